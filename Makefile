@@ -1,0 +1,67 @@
+PYTHON ?= python3
+BIN := .venv/bin
+HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
+EXTRAS := dev$(shell [ -z "$(HAS_GPU)" ] || echo ,vllm)
+
+.PHONY: install demo test test-vllm test-faults lint docs bench chaos soak compare-losses pins
+
+install: .venv/installed
+	@ops/install_redis.sh $(BIN)
+
+demo: install
+	$(BIN)/rollq run example:arithmetic
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-vllm: install .venv-vllm/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" .venv-vllm/bin/python -m pytest --numprocesses 2 --dist loadfile -m vllm
+
+test-faults: install
+	@ops/install_seaweedfs.sh $(BIN)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m faults -rs
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p rollq
+	$(BIN)/lint-imports --no-logo
+
+# Rewrites the tables in docs/ that come from the code.
+docs: .venv/installed
+	$(BIN)/python ops/reference.py
+
+bench: install .venv-trl/installed
+	$(BIN)/python ops/benchmark/against_trl.py .venv-trl/bin/python
+
+chaos: install
+	PYTHONPATH=. $(BIN)/python ops/chaos.py
+
+soak: install
+	PYTHONPATH=. $(BIN)/python ops/benchmark/soak.py
+
+compare-losses: .venv-trl/installed
+	PYTHONPATH=. .venv-trl/bin/python ops/compare_losses.py
+
+# Records what .venv holds. Torch picks its own CUDA packages, which differ by platform.
+pins:
+	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)' | sed 's/+.*//' > constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rollq needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+# It sees the packages of .venv, and keeps its own to itself.
+.venv-vllm/installed: .venv/installed ops/install_vllm_cpu.sh
+	$(PYTHON) -m venv .venv-vllm
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-vllm/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+	$(if $(HAS_GPU),,ops/install_vllm_cpu.sh .venv-vllm/bin)
+	touch $@
+
+.venv-trl/installed: ops/benchmark/requirements-trl.txt
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/pip install --quiet --requirement $<
+	touch $@
