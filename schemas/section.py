@@ -1,0 +1,23 @@
+"""The base of every part of a job file."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+Dtype = Literal["float32", "bfloat16"]
+EngineName = Literal["transformers", "vllm"]
+
+
+class Section(BaseModel):
+    # Strict, so that `steps: true` is an error and not one step.
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+def _names_an_object(reference: str) -> str:
+    source, _, name = reference.rpartition(":")
+    if not source or not name.isidentifier():
+        raise ValueError(f"write it as file.py:name, such as rewards.py:score, not {reference!r}")
+    return reference
+
+
+CodeReference = Annotated[str, AfterValidator(_names_an_object)]
