@@ -1,0 +1,1 @@
+"""The RL itself. Nothing here knows about queues, ledgers or trackers."""

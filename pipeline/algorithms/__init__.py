@@ -1,0 +1,1 @@
+"""An algorithm turns a step's rollouts into a loss."""

@@ -1,0 +1,70 @@
+"""The clipped policy gradient that PPO and the GRPO family share."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from rollq.pipeline.algorithms.algorithm import Algorithm, count_tokens
+from rollq.pipeline.algorithms.micro_batch import MicroBatch
+from rollq.pipeline.algorithms.samples import Sample
+from rollq.pipeline.statistics import MAX_LOG_RATIO
+from rollq.schemas.algorithms import ClippedConfig
+from rollq.schemas.job import Job
+
+
+class Clipped(Algorithm):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        assert isinstance(job.algorithm, ClippedConfig)
+        self.config: ClippedConfig = job.algorithm
+        if job.importance_cap:
+            self.logged += ["importance_weight", "importance_capped_fraction"]
+        if self.config.clipping == "weight":
+            self.logged += ["weight_clip_ratio"]
+
+    def token_losses(self, batch: MicroBatch) -> Tensor:
+        ratio = self._ratio(batch, batch.logprobs - batch.old_logprobs)
+        lowest, highest = 1 - self.config.epsilon_low, 1 + self.config.epsilon_high
+        bounded = ratio.detach().clamp(lowest, highest)
+        if self.config.clipping == "weight":
+            batch.log_token_mean("weight_clip_ratio", (bounded != ratio) & (batch.advantages != 0))
+            losses = -batch.advantages * bounded * batch.logprobs
+        else:
+            low = (ratio < lowest) & (batch.advantages < 0)
+            high = (ratio > highest) & (batch.advantages > 0)
+            batch.log_token_mean("clip_ratio_low", low)
+            batch.log_token_mean("clip_ratio_high", high)
+            losses = -batch.advantages * torch.where(low | high, bounded, ratio)
+        if cap := self.job.importance_cap:
+            weights = self._ratio(batch, batch.old_logprobs - batch.sampler_logprobs)
+            losses = losses * weights.clamp(max=cap)
+        return losses
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        by_rollout = batch.means if self.config.aggregation == "sequence_mean" else batch.sums
+        return by_rollout(self.token_losses(batch)).sum()
+
+    def denominator(self, minibatch: Sequence[Sample]) -> float:
+        rollouts = sum(sample.in_loss for sample in minibatch)
+        return {
+            "token_mean": count_tokens(minibatch),
+            "sequence_mean": rollouts,
+            "constant": rollouts * self.job.generate.max_new_tokens,
+        }[self.config.aggregation]
+
+    def means(self, tallies: Mapping[str, float], trained: Sequence[Sample]) -> dict[str, float]:
+        means = super().means(tallies, trained)
+        if (cap := self.job.importance_cap) and trained:
+            # From the samples, since those without a gradient are in no micro-batch.
+            batch = MicroBatch.without_policy(trained)
+            weights = self._ratio(batch, batch.old_logprobs - batch.sampler_logprobs)[batch.mask]
+            means["importance_weight"] = weights.clamp(max=cap).mean().item()
+            means["importance_capped_fraction"] = (weights > cap).float().mean().item()
+        return means
+
+    def _ratio(self, batch: MicroBatch, log_ratios: Tensor) -> Tensor:
+        if self.config.ratio != "token":
+            by_rollout = batch.means if self.config.ratio == "sequence_mean" else batch.sums
+            log_ratios = by_rollout(log_ratios)[:, None].expand_as(log_ratios)
+        return log_ratios.clamp(max=MAX_LOG_RATIO).exp()

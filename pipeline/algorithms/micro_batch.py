@@ -1,0 +1,54 @@
+"""What a loss is computed from: some rollouts, with the log-probs that they have now."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rollq.pipeline.algorithms.samples import Sample
+from rollq.pipeline.models.policy import TokenScores
+
+
+class MicroBatch:
+    """Tensors are [rollouts, tokens], padded with 0. `logprobs` and `values` have gradients."""
+
+    def __init__(self, samples: Sequence[Sample], scores: TokenScores) -> None:
+        self.samples = samples
+        lengths = [len(sample.loss_mask) for sample in samples]
+        self.logprobs = pad_sequence(list(scores.logprobs.split(lengths)), batch_first=True)
+        self.values = None
+        if scores.values is not None:
+            self.values = pad_sequence(list(scores.values.split(lengths)), batch_first=True)
+        self.mask = self.padded(sample.loss_mask for sample in samples).bool()
+        self.advantages = self.padded(sample.advantage for sample in samples)
+        self.old_logprobs = self.padded(sample.logprobs for sample in samples)
+        self.sampler_logprobs = self.padded(sample.sampler_logprobs for sample in samples)
+        self.ref_logprobs = self.padded(sample.ref_logprobs for sample in samples)
+        self.tallies: dict[str, float] = {}
+
+    @classmethod
+    def without_policy(cls, samples: Sequence[Sample]) -> "MicroBatch":
+        """With the log-probs that the rollouts were sampled with in place of today's."""
+        logprobs = np.concatenate([sample.logprobs for sample in samples])
+        return cls(samples, TokenScores(torch.from_numpy(logprobs)))
+
+    def padded(self, rows: Iterable[ArrayLike]) -> Tensor:
+        """A tensor from each sample's array, or from its one number repeated."""
+        table = np.zeros(self.logprobs.shape)
+        for target, sample, row in zip(table, self.samples, rows, strict=True):
+            target[: len(sample.loss_mask)] = row
+        return torch.from_numpy(table).to(self.logprobs)
+
+    def sums(self, per_token: Tensor) -> Tensor:
+        """For each rollout, over its tokens in the mask."""
+        return per_token.masked_fill(~self.mask, 0).sum(-1)
+
+    def means(self, per_token: Tensor) -> Tensor:
+        return self.sums(per_token) / self.mask.sum(-1).clamp(min=1)
+
+    def log_token_mean(self, name: str, per_token: Tensor) -> None:
+        """Logs `update/NAME`: the mean over all tokens in the step's loss mask."""
+        self.tallies[name] = self.sums(per_token.detach().float()).sum().item()

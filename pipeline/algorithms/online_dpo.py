@@ -1,0 +1,76 @@
+"""Online DPO: prefers the best response of each group to its worst."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from rollq.pipeline.algorithms.algorithm import Algorithm
+from rollq.pipeline.algorithms.micro_batch import MicroBatch
+from rollq.pipeline.algorithms.samples import Sample, by_group
+from rollq.pipeline.statistics import rewards_differ
+from rollq.schemas.algorithms import OnlineDpoConfig
+from rollq.schemas.job import Job
+from rollq.schemas.metrics import Metrics
+
+# Equal log-probs differ by this much rounding, which must not count as a preference.
+MARGIN_TOLERANCE = 1e-4
+
+
+class OnlineDpo(Algorithm):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        assert isinstance(job.algorithm, OnlineDpoConfig)
+        self.config = job.algorithm
+        self.logged += ["margin", "accuracy"]
+
+    def prepare(self, samples: Sequence[Sample]) -> Metrics:
+        """The chosen response gets the advantage 1, and the rejected one -1."""
+        groups, chosen, rejected = by_group(samples), [], []
+        for group in groups:
+            usable = [sample for sample in group if sample.reward is not None and sample.in_loss]
+            rewards = [sample.reward or 0.0 for sample in usable]
+            if rewards_differ(rewards):
+                chosen.append(usable[rewards.index(max(rewards))])
+                rejected.append(usable[rewards.index(min(rewards))])
+                chosen[-1].advantage, rejected[-1].advantage = 1.0, -1.0
+        for sample in samples:
+            if not sample.advantage:
+                sample.leave_out()
+        untied = sum(rewards_differ(sample.reward for sample in group) for group in groups)
+        return {
+            "update/pairs": len(chosen),
+            "update/tie_fraction": 1 - untied / len(groups),
+            "logprob/chosen_entropy": _mean_entropy(chosen),
+            "logprob/rejected_entropy": _mean_entropy(rejected),
+        }
+
+    def examples(self, minibatch: Sequence[Sample]) -> list[list[Sample]]:
+        pairs = by_group(sample for sample in minibatch if sample.in_loss)
+        return [pair if pair[0].advantage == 1 else pair[::-1] for pair in pairs]
+
+    def denominator(self, minibatch: Sequence[Sample]) -> float:
+        return sum(sample.in_loss for sample in minibatch) / 2
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        config = self.config
+        by_rollout = batch.means if config.length_normalise else batch.sums
+        chosen, rejected = by_rollout(batch.logprobs - batch.ref_logprobs).view(-1, 2).T
+        preference = chosen - rejected
+        if config.loss == "ipo":
+            losses = (preference - 1 / (2 * config.beta)).square()
+        else:
+            losses = -logsigmoid(config.beta * preference)
+        batch.tallies["margin"] = config.beta * preference.sum().item()
+        batch.tallies["accuracy"] = (preference > MARGIN_TOLERANCE).sum().item()
+        total: Tensor = (losses - config.nll_weight * batch.means(batch.logprobs)[::2]).sum()
+        return total
+
+    def means(self, tallies: Mapping[str, float], trained: Sequence[Sample]) -> dict[str, float]:
+        return {name: total / max(1, self.denominator(trained)) for name, total in tallies.items()}
+
+
+def _mean_entropy(samples: Sequence[Sample]) -> float | None:
+    entropies = [sample.entropy[sample.loss_mask] for sample in samples]
+    return float(np.concatenate(entropies).mean()) if samples else None

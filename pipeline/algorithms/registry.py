@@ -1,0 +1,35 @@
+"""Finds the algorithm that a job names."""
+
+from rollq.pipeline.algorithms.algorithm import Algorithm
+from rollq.pipeline.algorithms.grpo import Grpo
+from rollq.pipeline.algorithms.online_dpo import OnlineDpo
+from rollq.pipeline.algorithms.ppo import Ppo
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.user_code import load_object
+from rollq.schemas.algorithms import GrpoConfig, OnlineDpoConfig, PpoConfig
+from rollq.schemas.errors import InputError, describe
+
+ALGORITHMS: dict[type, type[Algorithm]] = {
+    GrpoConfig: Grpo,
+    PpoConfig: Ppo,
+    OnlineDpoConfig: OnlineDpo,
+}
+
+
+def load_algorithm(inputs: Inputs) -> Algorithm:
+    job = inputs.job
+    if built_in := ALGORITHMS.get(type(job.algorithm)):
+        return built_in(job)
+    try:
+        own = load_object(job.algorithm.type, inputs.algorithm_folder)
+        if not (isinstance(own, type) and issubclass(own, Algorithm)):
+            raise InputError("name a subclass of rollq.Grpo or rollq.Algorithm.")
+        compares = issubclass(own, Grpo) and (own.advantages, own.prepare) == (
+            Grpo.advantages,
+            Grpo.prepare,
+        )
+        if compares and not job.has_token_advantages and job.generate.rollouts_per_prompt < 2:
+            raise InputError("it compares rollouts. Set generate.rollouts_per_prompt to 2 or more.")
+        return own(job)
+    except Exception as error:
+        raise InputError(f"algorithm.type: cannot use it: {describe(error)}") from None

@@ -1,0 +1,1 @@
+"""Reads prompts, orders them and turns them into token ids."""

@@ -1,0 +1,1 @@
+"""Engines sample responses: token ids in, token ids out."""

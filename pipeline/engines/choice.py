@@ -1,0 +1,69 @@
+"""Which engine samples a job."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rollq.pipeline.engines.vllm_setup import LORA_RANKS, has_vllm
+from rollq.pipeline.inputs import Inputs
+from rollq.schemas.errors import InputError
+from rollq.schemas.job import Job
+from rollq.schemas.section import EngineName
+
+# Of the model types that vLLM knows, the common ones for which it has no LoRA.
+WITHOUT_LORA = ("bloom", "falcon", "gpt2", "gptj")
+
+
+def default_engine() -> EngineName:
+    import torch
+
+    return "vllm" if torch.cuda.is_available() and has_vllm() else "transformers"
+
+
+def check_vllm(job: Job, on_a_worker: bool = False) -> None:
+    if job.vllm_stages and not (on_a_worker or has_vllm()):
+        key = next(iter(job.vllm_stages.values()))
+        raise InputError(
+            f"{key}: vLLM is not installed here or on any worker. Install it with "
+            f"`pip install '.[vllm]'` in rollq's folder, or set {key}=transformers."
+        )
+
+
+def possible_engine(inputs: Inputs) -> str:
+    """The job's `generate.engine`, with `auto` as transformers if vLLM cannot sample it."""
+    job = inputs.job
+    for index, reward in enumerate(job.rewards):
+        on_vllm = reward.type == "model" and reward.engine == "vllm"
+        if on_vllm and _config(inputs.reward_folder(index)).get("model_type") == "distilbert":
+            raise InputError(f"rewards.{index}.engine: vLLM has no DistilBERT. Use transformers.")
+    reason = _why_not_vllm(inputs)
+    if reason and job.generate.engine == "vllm":
+        raise InputError(f"generate.engine: {reason}. Change that, or use transformers.")
+    return "transformers" if reason else job.generate.engine
+
+
+def _why_not_vllm(inputs: Inputs) -> str | None:
+    job, config = inputs.job, _config(inputs.model_folder)
+    if "text_config" in config:
+        return "vLLM names the weights of a multimodal model unlike the text model that is trained"
+    heads, ranks = config.get("num_attention_heads", 0), job.generate.tensor_parallel_size
+    if heads % ranks:
+        return f"vLLM cannot split {heads} attention heads over a tensor_parallel_size of {ranks}"
+    if job.lora is None:
+        return None
+    if config.get("model_type") in WITHOUT_LORA:
+        return f"vLLM has no LoRA for the {config['model_type']} architecture"
+    if inputs.lora_rank > max(LORA_RANKS):
+        return f"vLLM takes a LoRA rank of at most {max(LORA_RANKS)}"
+    adapter = inputs.adapter_config
+    if (
+        adapter.get("use_dora")
+        or adapter.get("modules_to_save")
+        or adapter.get("bias", "none") != "none"
+    ):
+        return "vLLM takes no adapter with DoRA, biases or whole modules"
+    return None
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / "config.json").read_bytes()))

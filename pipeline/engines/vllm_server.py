@@ -1,0 +1,154 @@
+"""The main program of vLLM's process."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollq.pipeline.child import serve
+from rollq.pipeline.engines.interface import NOT_FINITE
+from rollq.pipeline.engines.vllm_setup import LORA_RANKS, start_vllm
+from rollq.pipeline.inputs import Inputs
+from rollq.schemas.errors import RollqError
+from rollq.schemas.job import Job
+
+FIT_IN_MEMORY = -1
+
+
+class Server:
+    """A `folder` is that of a version, and None stands for version 0."""
+
+    def start(
+        self, job: dict[str, Any], inputs_folder: str, folder: str | None, sequences: int
+    ) -> None:
+        self._inputs = inputs = Inputs(Job.model_validate(job), Path(inputs_folder))
+        model, generate, lora = inputs.job.model, inputs.job.generate, inputs.job.lora
+        weights = None if lora else folder
+        self._llm = start_vllm(
+            weights or inputs.model_source,
+            revision=None if weights else model.revision,
+            tokenizer=str(inputs.model_folder),
+            dtype=model.dtype,
+            # Sampling follows the job alone, not the checkpoint's own settings.
+            generation_config="vllm",
+            logprobs_mode="raw_logprobs",
+            max_model_len=_longest_rollout(inputs.job) or FIT_IN_MEMORY,
+            max_num_seqs=sequences,
+            tensor_parallel_size=generate.tensor_parallel_size,
+            gpu_memory_utilization=generate.gpu_memory_utilization,
+            enable_sleep_mode=torch.cuda.is_available(),
+            worker_extension_cls="rollq.pipeline.engines.vllm_rank.Rank",
+            **({"enable_lora": True, "max_lora_rank": self._lora_rank()} if lora else {}),
+        )
+        self._asleep, self._adapters_loaded = False, 0
+        self._adapter: Any = None
+        if lora:
+            self.load(folder)
+
+    def load(self, folder: str | None) -> None:
+        self._wake()
+        if self._inputs.job.lora:
+            start = str(self._inputs.adapter_folder) if self._inputs.has_adapter else None
+            self._load_adapter(folder or start)
+        else:
+            self._llm.collective_rpc("load_version", args=(folder, _tied_weights(str(folder))))
+
+    def generate(
+        self,
+        prompts: list[tuple[list[int], int]],
+        max_new_tokens: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        eos_ids: list[int],
+        stop: list[str],
+    ) -> list[tuple[list[int], list[float], str]]:
+        from vllm import SamplingParams
+
+        self._wake()
+        longest = max(len(ids) for ids, _ in prompts) + max_new_tokens
+        if longest > (room := self._llm.model_config.max_model_len):
+            raise RollqError(
+                f"a rollout may reach {longest} tokens, but vLLM has memory for {room}. Raise "
+                "generate.gpu_memory_utilization, or lower data.max_prompt_tokens."
+            )
+        # What it holds may be an older version's, and would make rounding depend on earlier units.
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM could not clear its prefix cache")
+        self._llm.collective_rpc("set_temperature", args=(temperature,))
+        settings = {
+            "max_tokens": max_new_tokens,
+            "temperature": 1.0,
+            "top_k": top_k,
+            "top_p": top_p,
+            "stop_token_ids": eos_ids,
+            "stop": stop,
+            "detokenize": bool(stop),
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+            "logprobs": 0,
+        }
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": ids} for ids, _ in prompts],
+            [SamplingParams(seed=seed, **settings) for _, seed in prompts],
+            lora_request=self._adapter,
+            use_tqdm=False,
+        )
+        if temperature != 1 and not any(self._llm.collective_rpc("has_tempered")):
+            raise RollqError(
+                "the temperature cannot be applied to this model on vLLM. Set "
+                "generate.temperature=1.0, or generate.engine=transformers."
+            )
+        return [_response(output.outputs[0]) for output in outputs]
+
+    def sleep(self) -> None:
+        if not self._asleep:
+            # Level 1 keeps the weights in host memory. On a CPU there is only the pause.
+            self._llm.sleep(level=1 if torch.cuda.is_available() else 0)
+            self._asleep = True
+
+    def _wake(self) -> None:
+        if self._asleep:
+            self._llm.wake_up()
+            self._asleep = False
+
+    def _load_adapter(self, folder: str | None) -> None:
+        from vllm.lora.request import LoRARequest
+
+        if self._adapter:
+            self._llm.llm_engine.remove_lora(self._adapter.lora_int_id)
+        # A new id every time, as vLLM would serve the old adapter under the old one.
+        self._adapters_loaded += 1
+        number = self._adapters_loaded
+        self._adapter = LoRARequest(f"version-{number}", number, folder) if folder else None
+
+    def _lora_rank(self) -> int:
+        return min(rank for rank in LORA_RANKS if rank >= self._inputs.lora_rank)
+
+
+def _response(output: Any) -> tuple[list[int], list[float], str]:
+    tokens = list(output.token_ids)
+    logprobs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs, strict=True)]
+    if output.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended a response with the reason '{output.finish_reason}'")
+    if not all(map(math.isfinite, logprobs)):
+        raise RollqError(NOT_FINITE)
+    return tokens, logprobs, output.finish_reason
+
+
+def _longest_rollout(job: Job) -> int | None:
+    new_tokens = max(job.generate.max_new_tokens, (job.eval and job.eval.max_new_tokens) or 0)
+    return job.data.max_prompt_tokens and job.data.max_prompt_tokens + new_tokens
+
+
+def _tied_weights(folder: str) -> dict[str, str]:
+    """Each name that the files leave out, with the name that they have it under."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    return dict(model.all_tied_weights_keys)
+
+
+if __name__ == "__main__":
+    serve(Server())

@@ -1,0 +1,46 @@
+"""Finds and starts vLLM. It changes its process for good, so that must be a child with no other."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+# Defaults: a variable that the user has set stays as it is.
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    # Else it probes an outside address to find its own, and listens on that.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # A fork cannot use CUDA once its parent has.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+}
+CPU_CACHE_BYTES = 2**30
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def has_vllm() -> bool:
+    return importlib.util.find_spec("vllm") is not None
+
+
+def start_vllm(model: str, **options: Any) -> Any:
+    import torch
+
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    # It runs ninja, which pip puts beside Python.
+    os.environ["PATH"] = os.pathsep.join(
+        [os.environ.get("PATH", ""), str(Path(sys.executable).parent)]
+    )
+    if not torch.cuda.is_available():
+        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
+        # Else each rank wants a NUMA node to itself.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        # On a CPU the share is of all memory, and is only checked for being free.
+        options |= {"enforce_eager": True, "gpu_memory_utilization": 0.05}
+        options |= {"kv_cache_memory_bytes": CPU_CACHE_BYTES}
+    from vllm import LLM
+
+    return LLM(model, use_tqdm_on_load=False, **options)

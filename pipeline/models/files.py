@@ -1,0 +1,79 @@
+"""Finds a model's files, on disk or on the hub, without loading it."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from rollq.schemas.errors import InputError
+
+# Configuration, tokenizer and chat templates.
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*chat_templates/*.jinja")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors")
+
+
+def copy_model(path: str, revision: str | None, key: str, target: Path) -> str | None:
+    """Copies a folder whole. Of a hub model it copies the small files and returns the commit."""
+    patterns: tuple[str, ...] = SMALL_FILES
+    if Path(path).is_absolute():
+        source, commit = Path(path), None
+        _check_folder(source, revision, key)
+        patterns += ("*.safetensors",)
+    else:
+        source = _download(path, revision, key, SMALL_FILES)
+        commit = source.name
+    if (source / ADAPTER_CONFIG).exists():
+        raise InputError(
+            f"{key}: {path} is an adapter. Name its base model here, and to train it further "
+            "name the adapter in lora.adapter."
+        )
+    for file in {file for pattern in patterns for file in source.glob(pattern)}:
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    return commit
+
+
+def copy_adapter(path: str, target: Path) -> None:
+    is_local = Path(path).is_absolute()
+    source = Path(path) if is_local else _download(path, None, "lora.adapter", ADAPTER_FILES)
+    target.mkdir(parents=True)
+    for name in ADAPTER_FILES:
+        if not (source / name).is_file():
+            raise InputError(
+                f"lora.adapter: {path} has no {name}. Name what peft's save_pretrained wrote."
+            )
+        shutil.copyfile(source / name, target / name)
+
+
+def _check_folder(folder: Path, revision: str | None, key: str) -> None:
+    if (folder / ADAPTER_CONFIG).exists():
+        return  # It is refused as an adapter.
+    if not (folder / "config.json").is_file():
+        problem = "has no config.json" if folder.is_dir() else "is not a folder"
+        raise InputError(
+            f"{key}: {folder} {problem}. Name a folder that save_pretrained wrote, or a hub id."
+        )
+    if not any(folder.glob("*.safetensors")):
+        raise InputError(
+            f"{key}: {folder} has no safetensors weights, and rollq stores nothing pickled. "
+            "Load the model and call save_pretrained to convert it."
+        )
+    if revision:
+        raise InputError(f"{key}.revision: only a hub model has one, not a folder. Remove it.")
+
+
+def _download(name: str, revision: str | None, key: str, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:
+        at_revision = f" at revision {revision}" if revision else ""
+        raise InputError(
+            f"{key}: '{name}' is not a folder, and the Hugging Face hub did not give it"
+            f"{at_revision} ({type(error).__name__}). Check the spelling and the network; "
+            "for a private or gated model, set HF_TOKEN."
+        ) from None

@@ -1,0 +1,105 @@
+"""Loads policies onto the device, and saves their weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from rollq.pipeline.models.architectures import why_not_fast
+from rollq.pipeline.models.attention import FAST_ATTENTION
+from rollq.pipeline.models.cpu_linear import speed_up_linear_layers
+from rollq.pipeline.models.fast import FastPolicy
+from rollq.pipeline.models.plain import PlainPolicy
+from rollq.pipeline.models.policy import Policy
+from rollq.schemas.errors import RollqError
+from rollq.schemas.section import Dtype
+
+DTYPES: dict[str, torch.dtype] = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+SHARD_SIZE = "2GB"
+
+transformers.logging.disable_progress_bar()
+
+
+def find_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def use_threads(count: int | None) -> None:
+    if count:
+        torch.set_num_threads(count)
+
+
+def default_dtype() -> Dtype:
+    native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if native else "float32"
+
+
+def load_policy(
+    path: str, dtype: torch.dtype, revision: str | None = None, trainable: bool = False
+) -> Policy:
+    """A policy that computes in `dtype`. If it is to be trained, its weights are float32."""
+    config = AutoConfig.from_pretrained(path, revision=revision)
+    reason = why_not_fast(config)
+    attention = exact_attention(config) if reason else FAST_ATTENTION
+    model = load_model(path, torch.float32 if trainable else dtype, revision, attention)
+    for parameter in model.parameters():
+        # A copy even on the CPU: where a mapped file puts a matrix can change how it is rounded.
+        parameter.data = parameter.data.to(find_device(), copy=True)
+    model.to(find_device())
+    if reason is None:
+        speed_up_linear_layers(model)
+        return FastPolicy(model, dtype)
+    notice = f"Using the plain path, which is exact but runs one rollout at a time: {reason}."
+    return PlainPolicy(model, dtype, notice)
+
+
+def load_model(
+    path: str, dtype: torch.dtype, revision: str | None, attention: str | None = None
+) -> Any:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        path,
+        revision=revision,
+        dtype=dtype,
+        attn_implementation=attention,
+        # Sampling follows the job alone, and a checkpoint's own settings may refuse to be saved.
+        generation_config=GenerationConfig(),
+        output_loading_info=True,
+    )
+    model, loading = loaded
+    refuse_missing_weights(path, loading)
+    return model
+
+
+def exact_attention(config: PreTrainedConfig) -> str | None:
+    """Of transformers' own kernels, only the eager one applies a soft cap to attention."""
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
+
+
+def refuse_missing_weights(path: str, loading: dict[str, Any]) -> None:
+    if missing := sorted(loading["missing_keys"]):
+        raise RollqError(
+            f"the checkpoint {path} lacks {len(missing)} of the model's weights, such as "
+            f"{missing[0]}, which would start out random. Use a complete checkpoint."
+        )
+
+
+def save_weights(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
+    """Writes a folder that `from_pretrained` loads."""
+    converted = {p: p.detach().to(dtype).cpu() for p in model.parameters()}
+    # By way of the parameter, so that two names of a tied weight still share one tensor.
+    named = model.named_parameters(remove_duplicate=False)
+    weights = model.state_dict() | {name: converted[parameter] for name, parameter in named}
+    model.save_pretrained(folder, state_dict=weights, max_shard_size=SHARD_SIZE)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

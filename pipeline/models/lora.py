@@ -1,0 +1,121 @@
+"""Adds, saves and merges LoRA adapters, with peft."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.models.files import ADAPTER_CONFIG
+from rollq.pipeline.models.loading import DTYPES, load_model, save_weights
+from rollq.pipeline.seeds import derive_seed
+from rollq.schemas.errors import InputError, RollqError, suggest
+from rollq.schemas.job import Job
+from rollq.schemas.lora import DEFAULT_RANK
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def add_adapter(model: PreTrainedModel, inputs: Inputs) -> Any:
+    """Puts version 0's adapter into the model's layers, in float32, and freezes all else."""
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for GPT-2.
+        # On the CPU, where peft draws the new weights.
+        torch.default_generator.manual_seed(derive_seed("lora", inputs.job.seed))
+        wrapped: Any = peft.get_peft_model(model, _config(inputs))
+        for parameter in wrapped.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+    if inputs.has_adapter:
+        _load_start(wrapped, inputs)
+    return wrapped.eval()
+
+
+def check_adapter(inputs: Inputs) -> None:
+    """Tries it on a model without weights."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(inputs.model_folder))
+    layers = {name for name, module in model.named_modules() if hasattr(module, "weight")}
+    assert inputs.job.lora
+    # peft would pass over a misspelt name if another one matches.
+    for target in inputs.job.lora.target_modules or []:
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            fix = suggest(target, {name.rpartition(".")[2] for name in layers})
+            raise InputError(f"lora.target_modules: the model has no layer '{target}'. {fix}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            add_adapter(model, inputs)
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"lora: peft cannot put it on {inputs.job.model.path}: {str(error)[:300]} "
+            "Name linear layers, or an adapter that was made for this model."
+        ) from None
+
+
+def save_adapter(wrapped: Any, weights: dict[str, Tensor], job: Job, folder: Path) -> None:
+    """What peft's `save_pretrained` writes, but with the same bytes in every process."""
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    config = wrapped.active_peft_config.to_dict() | {"inference_mode": True}
+    config |= {"base_model_name_or_path": job.model.path, "revision": job.model.revision}
+    text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
+    (folder / ADAPTER_CONFIG).write_text(text, encoding="utf-8")
+
+
+def save_merged(inputs: Inputs, adapter: Path, folder: Path) -> None:
+    """Merges on the CPU in float32, so that the sum is rounded only once."""
+    job = inputs.job
+    model = load_model(inputs.model_source, torch.float32, job.model.revision)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for name, module in model.named_modules() if module in ends]
+    with safe_open(adapter / WEIGHTS_FILE, framework="pt") as tensors:
+        adapted = any(f".{name}." in key for name in names for key in tensors.keys())  # noqa: SIM118
+    if adapted and ends[0].weight is ends[1].weight:
+        # Else what is merged into one would change the other too.
+        ends[1].weight = torch.nn.Parameter(ends[1].weight.clone())
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        wrapped: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    save_weights(wrapped.merge_and_unload(), DTYPES[job.model.dtype], folder)
+
+
+def _config(inputs: Inputs) -> Any:
+    if inputs.has_adapter:
+        config: Any = peft.PeftConfig.from_pretrained(str(inputs.adapter_folder))
+        start = getattr(config, "init_lora_weights", True)
+        if not isinstance(config, peft.LoraConfig) or str(start).startswith(CHANGING_THE_BASE):
+            raise InputError(
+                "lora.adapter: only a LoRA adapter on the unchanged model can be trained further. "
+                "Merge this one into its model, and name that as `model`."
+            )
+        config.inference_mode, config.base_model_name_or_path = False, None
+        return config
+    lora = inputs.job.lora
+    assert lora
+    rank = lora.rank or DEFAULT_RANK
+    options: dict[str, Any] = {"r": rank, "lora_alpha": lora.alpha or 2 * rank}
+    targets = lora.target_modules or "all-linear"
+    return peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **options)
+
+
+def _load_start(wrapped: Any, inputs: Inputs) -> None:
+    weights = load_file(inputs.adapter_folder / WEIGHTS_FILE)
+    expected = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+    # peft saves a copy of an embedding that has an adapter, in case it was changed.
+    for name in [name for name in weights if ".base_layer." in name and name not in expected]:
+        saved, own = weights.pop(name), wrapped.get_parameter(name)
+        if not (own.is_meta or torch.equal(saved.to(own), own)):
+            raise RollqError(f"lora.adapter: it has its own {name}. Merge it into its model first.")
+    # peft would leave the layers that the file lacks as they were drawn, with only a warning.
+    if odd := sorted(set(weights) ^ set(expected)):
+        raise ValueError(f"the adapter and the model differ in {odd[0]}.")
+    peft.set_peft_model_state_dict(wrapped, weights)

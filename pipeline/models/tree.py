@@ -1,0 +1,44 @@
+"""Merges sequences into a prefix tree, so that a shared prefix is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    """Nodes are in depth-first order: j is i or an ancestor of it when j <= i < subtree_ends[j]."""
+
+    tokens: Indices
+    positions: Indices
+    subtree_ends: Indices
+    # For each sequence, the node of each of its tokens.
+    paths: list[Indices]
+
+
+def build_tree(sequences: Sequence[list[int]]) -> PrefixTree:
+    tokens: list[int] = []
+    positions: list[int] = []
+    subtree_ends = np.zeros(sum(map(len, sequences)), dtype=np.int64)
+    path: Indices = np.zeros(0, dtype=np.int64)
+    paths = [path] * len(sequences)
+    previous: list[int] = []
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[index]
+        shared = shared_prefix(previous, sequence)
+        new_nodes = np.arange(len(tokens), len(tokens) + len(sequence) - shared)
+        paths[index] = path = np.concatenate([path[:shared], new_nodes])
+        tokens += sequence[shared:]
+        positions += range(shared, len(sequence))
+        subtree_ends[path] = len(tokens)
+        previous = sequence
+    return PrefixTree(np.array(tokens), np.array(positions), subtree_ends[: len(tokens)], paths)
+
+
+def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

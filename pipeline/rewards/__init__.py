@@ -1,0 +1,1 @@
+"""Scores responses, in child processes that can be killed."""

@@ -1,0 +1,101 @@
+"""What a reward model reads, and which of its outputs is the score. Needs none of its weights."""
+
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoConfig, AutoTokenizer
+
+from rollq.pipeline.data.conversation import (
+    as_messages,
+    as_text,
+    with_system_prompt,
+    without_answer,
+)
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.rewards.functions import Rollout
+from rollq.schemas.errors import InputError, suggest
+from rollq.schemas.rewards import ModelReward
+
+# Tokenizers without a limit give a huge number.
+NO_LIMIT = 10**9
+
+# `input_ids`, and `token_type_ids` if the model takes them.
+Encoding = dict[str, list[int]]
+
+
+class ModelText:
+    def __init__(self, inputs: Inputs, index: int) -> None:
+        reward, folder = inputs.job.rewards[index], inputs.reward_folder(index)
+        assert isinstance(reward, ModelReward)
+        self.reward, self._data, self._key = reward, inputs.job.data, f"rewards.{index}"
+        self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        saved_as = (self.config.architectures or [self.config.model_type])[0]
+        if not saved_as.endswith("ForSequenceClassification"):
+            raise InputError(
+                f"{self._key}.model: {reward.model} is a {saved_as}, which has no score to give. "
+                "Name one that was saved as a sequence classifier."
+            )
+        # From the left, as it is the response that is to be judged.
+        self._tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, truncation_side="left"
+        )
+        context = getattr(self.config.get_text_config(), "max_position_embeddings", NO_LIMIT)
+        context = min(context, self._tokenizer.model_max_length, NO_LIMIT)
+        if (reward.max_tokens or 0) > context:
+            raise InputError(f"{self._key}.max_tokens: set it to at most the model's {context}.")
+        self.limit: int = reward.max_tokens or context
+        self.label = self._find_label()
+
+    def encode(self, rollout: Rollout) -> tuple[Encoding, bool]:
+        """The model's input, and whether it lost its start to the length limit."""
+        texts, options = self._texts(rollout)
+        encoding = self._tokenize(texts, **options)
+        truncated = len(encoding["input_ids"]) > self.limit
+        if truncated:
+            encoding = self._tokenize(texts, **options, truncation=True, max_length=self.limit)
+        if not encoding["input_ids"]:
+            return {"input_ids": [self._tokenizer.eos_token_id]}, False
+        return encoding, truncated
+
+    def _tokenize(self, texts: list[str], **options: Any) -> Encoding:
+        # As a batch of one: alone, a pair whose response is empty would be taken for no pair.
+        rows = self._tokenizer(*([text] for text in texts), **options, verbose=False)
+        return {name: rows[name][0] for name in ("input_ids", "token_type_ids") if name in rows}
+
+    def _texts(self, rollout: Rollout) -> tuple[list[str], dict[str, Any]]:
+        prompt = without_answer(rollout["data"][self._data.prompt_column])
+        response = rollout["response"]
+        if self.reward.input == "response":
+            return [response], {}
+        if self.reward.input == "pair":
+            return [as_text(prompt), response], {}
+        answer = {"role": "assistant", "content": response}
+        messages = [*with_system_prompt(as_messages(prompt), self._data.system_prompt), answer]
+        if not self._tokenizer.chat_template:
+            return [prompt + response if isinstance(prompt, str) else as_text(messages)], {}
+        try:
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except TemplateError as error:
+            raise InputError(
+                f"{self._key}: its chat template refuses the conversation: {error}. Change the "
+                "roles, or set its `input` to response."
+            ) from None
+        # The template writes the BOS if the model wants one, so the tokenizer must not.
+        return [str(text)], {"add_special_tokens": False}
+
+    def _find_label(self) -> int:
+        labels = {str(name): int(place) for place, name in self.config.id2label.items()}
+        wanted, key = self.reward.label, f"{self._key}.label"
+        if wanted is None and len(labels) > 1:
+            raise InputError(
+                f"{key}: the model has {len(labels)} labels, so name the one to reward: "
+                f"{', '.join(list(labels)[:30])}."
+            )
+        if isinstance(wanted, str):
+            if wanted in labels:
+                return labels[wanted]
+        elif (wanted or 0) in labels.values():
+            return wanted or 0
+        raise InputError(
+            f"{key}: the model has no label {wanted!r}. {suggest(str(wanted), labels)}"
+        )

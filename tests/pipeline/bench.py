@@ -1,0 +1,74 @@
+"""The update stage on made-up rollouts."""
+
+import random
+
+import pyarrow as pa
+import torch
+
+from rollq.pipeline.algorithms.registry import load_algorithm
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.models.loading import load_policy
+from rollq.pipeline.report import Report
+from rollq.pipeline.stages.update import UpdateStage
+from rollq.pipeline.statistics import rollout_metrics
+from rollq.schemas.job_file import load_job
+from rollq.schemas.metrics import check_metrics
+from rollq.schemas.rollouts import schema_after
+from tests import oracle
+from tests.tiny import write_job
+
+
+class Bench:
+    """An update stage, and the gradient of its last optimiser update."""
+
+    def __init__(self, folder, model, **sections):
+        sections["train"] = {"max_grad_norm": 0} | sections.get("train", {})
+        self.job = load_job(write_job(folder, model, **sections))
+        self.own, self.policy = oracle.load(model), load_policy(str(model), torch.float32)
+        self.stage = UpdateStage(load_algorithm(Inputs(self.job, folder)), self.policy)
+        self.gradient, self.rows = {}, []
+        for name, parameter in self.policy.model.named_parameters():
+            parameter.register_post_accumulate_grad_hook(
+                lambda p, name=name: self.gradient.update({name: p.grad.clone()})
+            )
+
+    def add(
+        self,
+        reward,
+        length=3,
+        group=0,
+        truncated=False,
+        log_ratio=0.0,
+        ref_gap=0.0,
+        sampler_gap=0.0,
+    ):
+        prompt, response = (
+            [0, 5 + group],
+            random.Random(len(self.rows)).choices(range(4, 18), k=length),
+        )
+        now = oracle.logprobs(self.own, prompt, response).detach()
+        old = (now - torch.tensor(log_ratio)).tolist()
+        self.rows.append(
+            dict.fromkeys(("data", "prompt", "response"), "")
+            | dict.fromkeys(("logprobs", "entropy"), old)
+            | {"sampler_logprobs": (torch.tensor(old) - torch.tensor(sampler_gap)).tolist()}
+            | {"step": 1, "version": 0, "row": 0, "group": group, "rollout": len(self.rows)}
+            | {"prompt_ids": prompt, "response_ids": response, "prompt_truncated": False}
+            | {"reward": reward, "score_share_of_a": reward, "loss_mask": [True] * length}
+            | {"finish_reason": "length" if truncated else "stop"}
+            | {"ref_logprobs": (now + torch.tensor(ref_gap)).tolist()}
+        )
+
+    def run(self):
+        self.report = Report()
+        rows = random.Random(0).sample(self.rows, len(self.rows))
+        table = self.stage(
+            pa.Table.from_pylist(rows, schema_after("logprob", self.job)), self.report
+        )
+        self.out = table.to_pylist()
+        metrics = rollout_metrics(table, self.job, []) | self.report.metrics
+        check_metrics(metrics, self.job)
+        return metrics
+
+    def weights(self):
+        return {name: p.detach().clone() for name, p in self.policy.model.named_parameters()}

@@ -1,0 +1,42 @@
+import pytest
+
+from rollq.pipeline.rewards.math_answer import score_answer
+
+PROSE = "That took 3 steps and 17 apples, as anybody can check. " * 8
+
+
+@pytest.mark.parametrize(
+    ("response", "gold", "score"),
+    [
+        ("So the answer is 42.", "42", 1),
+        ("So the answer is 41.", "42", 0),
+        ("", "42", 0),
+        ("I do not know", "42", 0),
+        ("It is 18", "She sells 16 - 7 = <<16-7=9>>9, at $2 each, so $9 * 2$.\n#### 18", 1),
+        ("It is 9", "She sells 16 - 7 = <<16-7=9>>9, at $2 each, so $9 * 2$.\n#### 18", 0),
+        (f"#### 42\n{PROSE}", "42", 1),
+        (f"#### 42 {PROSE}", "42", 1),
+        (f"#### 42. {PROSE}", "42", 1),
+        (f"#### 42\n{PROSE}", "17", 0),
+        ("#### 1250", "#### 1,250", 1),
+        ("#### $1,250.00", 1250, 1),
+        ("#### -3", "#### -3", 1),
+        ("#### 3", "#### -3", 0),
+        ("#### Step 1\nAdd them to get 7", "7", 1),
+        ("#### 1. Add them\nThat gives 7", "7", 1),
+        ("#### 2\nNo, wait: \\boxed{7}", "7", 1),
+        ("#### \\frac{1}{2}", "1/2", 1),
+        ("\\boxed{0.5}", "\\frac{1}{2}", 1),
+        ("\\boxed{0.00001}", 1e-5, 1),
+        ("It is 4", ["3", "4"], 1),
+        ("It is 4", None, None),
+    ],
+)
+def test_the_final_answer_is_compared_with_the_gold(response, gold, score):
+    assert score_answer(response, gold) == score
+
+
+@pytest.mark.parametrize("gold", ["", "working\n#### ", {"a": 1}])
+def test_an_unusable_gold_is_an_error_and_not_a_wrong_answer(gold):
+    with pytest.raises(ValueError, match="the gold"):
+        score_answer("4", gold)

@@ -1,0 +1,181 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pyarrow as pa
+import pytest
+
+from rollq.schemas.errors import InputError, RollqError
+from tests.drivers import Stages, gather, train
+from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
+
+
+def score(tmp_path, model, code, rewards, responses, rows=None):
+    """Scores these responses, each to a row of its own."""
+    sizes = {"train": {"prompts_per_step": len(responses)}, "generate": {"rollouts_per_prompt": 2}}
+    stages = Stages(
+        write_job(tmp_path, model, rows, code, rewards=rewards, data={"shuffle": False}, **sizes)
+    )
+    batch = stages.generate().take(list(range(0, 2 * len(responses), 2)))
+    index = batch.schema.get_field_index("response")
+    batch = batch.set_column(index, batch.schema.field(index), pa.array(responses))
+    return stages.reward(batch).to_pydict(), stages.report
+
+
+def test_scores_are_weighted_and_none_leaves_a_reward_out(tmp_path, model):
+    code = """
+        import numpy
+        def length(completions): return numpy.array([len(text) for text in completions])
+        async def picky(completions): return [2 if "a" in text else None for text in completions]
+    """
+    rewards = [python_reward("length", weight=0.5), python_reward("picky", weight=-3)]
+    columns, report = score(tmp_path, model, code, rewards, ["ab", "cdef"])
+    assert (columns["score_length"], columns["score_picky"]) == ([2, 4], [2, None])
+    assert (columns["reward"], report.reward_failures) == ([-5, 2], {})
+
+
+def test_a_rollout_that_every_reward_skips_is_unscored(tmp_path, model):
+    columns, _ = score(
+        tmp_path, model, "def f(**unused): return [None, 0]", [python_reward("f")], ["a", "b"]
+    )
+    assert columns["reward"] == [None, 0]
+
+
+def test_the_function_gets_trls_arguments_and_each_value_as_written(tmp_path):
+    model = make_model(tmp_path / "model", chat_template=CHAT_TEMPLATE)
+    code = f"""
+        import json, pathlib
+        def spy(trainer_state, **arguments):
+            arguments["state"] = [trainer_state.global_step, trainer_state.max_steps]
+            pathlib.Path("{tmp_path}/seen.json").write_text(json.dumps(arguments))
+            return [0] * 4
+    """
+    chat = [{"role": "user", "content": "c"}]
+    rows = [
+        {"prompt": "b", "answer": 4, "reward": {"a": 1}},
+        {"prompt": chat, "answer": "1/2", "reward": {"b": 2}},
+        {"prompt": "b", "answer": None},
+        {"prompt": "b", "answer": ["a"]},
+    ]
+    columns, _ = score(tmp_path, model, code, [python_reward("spy")], ["e", "f", "g", "h"], rows)
+    assert json.loads((tmp_path / "seen.json").read_text()) == {
+        "prompts": ["b", chat, "b", "b"],
+        "prompt": ["b", chat, "b", "b"],
+        "completions": ["e", [{"role": "assistant", "content": "f"}], "g", "h"],
+        "completion_ids": columns["response_ids"],
+        "answer": [4, "1/2", None, ["a"]],
+        "reward": [{"a": 1}, {"b": 2}, None, None],
+        "state": [0, 3],
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("time.sleep(600)", "timeout_seconds of 2"),
+        ("os.abort()", "its process died"),
+        ("sys.exit(3)", "SystemExit"),
+        ("1 / 0", "ZeroDivisionError: division by zero (rewards.py, line 4)"),
+        ("float('nan')", "it returned nan"),
+        ("float('inf')", "it returned inf"),
+    ],
+)
+def test_a_fault_leaves_only_its_own_rollout_unscored(tmp_path, model, fault, cause):
+    code = f"""
+        import os, resource, sys, time; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        def fragile(completions):
+            return [{fault} if text == "bad" else 1 for text in completions]
+        def steady(completions): return [10] * len(completions)
+    """
+    rewards = [python_reward("fragile", timeout_seconds=2), python_reward("steady")]
+    before = set(psutil.Process().children())
+    columns, report = score(tmp_path, model, code, rewards, ["a", "bad", "c"])
+    assert (columns["reward"], columns["score_steady"]) == ([11, None, 11], [10, 10, 10])
+    assert report.reward_failures["fragile"].count == 1
+    assert cause in report.reward_failures["fragile"].first_cause
+    assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [("[1]", "1 scores for 2"), ("1.0", "returned 1.0"), ("['1', '2']", "the score '1'")],
+)
+def test_a_result_of_the_wrong_shape_names_the_function(tmp_path, model, result, message):
+    with pytest.raises(RollqError, match=f"reward 'odd'.*{message}"):
+        score(
+            tmp_path,
+            model,
+            f"def odd(**unused): return {result}",
+            [python_reward("odd")],
+            ["a", "b"],
+        )
+
+
+def test_a_function_that_always_hangs_is_given_up_on(tmp_path, model):
+    code = "import time\ndef stuck(**unused): time.sleep(600)"
+    with pytest.raises(RollqError, match="never answered"):
+        score(tmp_path, model, code, [python_reward("stuck", timeout_seconds=0.1)], ["a"] * 8)
+
+
+def test_calls_are_small_and_are_halved_when_memory_runs_out(tmp_path, model):
+    code = """
+        def size(completions): return [len(completions)] * len(completions)
+        def hungry(completions): return size(completions) if len(completions) < 5 else bytes(2**60)
+    """
+    columns, report = score(
+        tmp_path, model, code, [python_reward("size"), python_reward("hungry")], ["a"] * 20
+    )
+    assert (columns["score_size"], columns["score_hungry"]) == ([16] * 16 + [4] * 4, [4] * 20)
+    assert report.oom_splits == 2
+
+
+def test_math_works_off_the_main_thread_and_counts_errors_apart(tmp_path, model):
+    rows = [{"prompt": "a", "answer": answer} for answer in ("#### 42", "42", "####")]
+    with ThreadPoolExecutor(1) as thread:
+        arguments = (tmp_path, model, "", [{"type": "math"}], ["6 * 7 = 42", "41", "42"], rows)
+        columns, report = thread.submit(score, *arguments).result()
+    assert (columns["reward"], report.reward_failures["math"].count) == ([1, 0, None], 1)
+
+
+def test_some_failures_are_counted_and_warned_of_and_many_fail_the_job(tmp_path, model):
+    code = "def share_of_a(limit): return [1 / value for value in limit]"
+    rows = [{"prompt": "a", "limit": limit} for limit in (0, 1, 2, 4)]
+    finished = train(write_job(tmp_path / "some", model, rows, code), "train.steps=1")
+    assert finished.metric("reward/unscored_fraction") == [0.25]
+    assert finished.metric("reward/share_of_a/failed_fraction") == [0.25]
+    assert "4 of 16 rollouts, first with ZeroDivisionError" in str(finished.state.warnings)
+    failed = train(write_job(tmp_path / "all", model, rows[:1], code), expect="failed")
+    assert "'share_of_a' failed on 16 of 16 rollouts, first with ZeroDivision" in failed.state.error
+
+
+def test_the_job_keeps_its_own_copy_of_the_code_and_what_that_reads(tmp_path, model):
+    code = """
+        from pathlib import Path
+        from helpers.numbers import ONE
+        TWO = int(Path(__file__).with_name("two.txt").read_text())
+        def f(completions): return [ONE + TWO] * len(completions)
+    """
+    job = write_job(tmp_path, model, code=code, rewards=[python_reward("f", include=["*.txt"])])
+    (tmp_path / "helpers").mkdir()
+    files = {"helpers/numbers.py": "from base import ONE", "base.py": "ONE = 1", "two.txt": "2"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    stages = Stages(job)
+    for name in [*files, "rewards.py", "train.jsonl"]:
+        (tmp_path / name).unlink()
+    assert set(stages.reward(stages.generate())["reward"].to_pylist()) == {3}
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def share_of_b(completions): ...", "has no 'share_of_a'. Did you mean 'share_of_b'"),
+        ("def share_of_a(completion): ...", "takes 'completion'.*Did you mean 'completions'"),
+        ("share_of_a = 1", "is not a function"),
+        ("import not_installed", "No module named 'not_installed'"),
+        ("def share_of_a(:", "SyntaxError.*line 1"),
+    ],
+)
+def test_code_that_cannot_work_is_refused_at_submit(tmp_path, model, code, message):
+    with pytest.raises(InputError, match=f"rewards.0.function: .*{message}"):
+        gather(write_job(tmp_path, model, code=code))

@@ -1,0 +1,17 @@
+"""Real vLLM, on a device that has room for two sequences."""
+
+import torch
+
+from rollq.pipeline.child import serve
+from rollq.pipeline.engines.vllm_server import Server
+
+
+class Cramped(Server):
+    def generate(self, **arguments):
+        if self._llm.llm_engine.vllm_config.scheduler_config.max_num_seqs > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().generate(**arguments)
+
+
+if __name__ == "__main__":
+    serve(Cramped())
