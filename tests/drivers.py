@@ -1,0 +1,97 @@
+"""Runs a job's stages, or a whole job, in the test's own process."""
+
+import contextlib
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+from safetensors.torch import load_file
+
+from rollq.pipeline.gather import gather_inputs
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.report import Report
+from rollq.pipeline.stages.held import HeldStages
+from rollq.pipeline.stages.reward import RewardStage
+from rollq.pipeline.versions import START
+from rollq.schemas.job_file import load_job
+from rollq.workers.inline import run_inline
+from rollq.workers.job_store import JobStore
+from rollq.workers.ledger import MemoryLedger
+from rollq.workers.state import JobState
+from rollq.workers.store import Store
+from rollq.workers.submit import store_job
+
+
+def gather(job_file, *overrides):
+    folder = Path(tempfile.mkdtemp(dir=job_file.parent))
+    job = gather_inputs(load_job(job_file, overrides), folder)
+    dtype = "float32" if job.model.dtype == "auto" else job.model.dtype
+    return Inputs(job.replace(model={"dtype": dtype}), folder)
+
+
+class Stages:
+    """The stages of a job at version 0."""
+
+    def __init__(self, job_file, *overrides):
+        self.inputs = gather(job_file, *overrides)
+        self.held, self.job, self.report = HeldStages(self.inputs), self.inputs.job, Report()
+
+    @property
+    def models(self):
+        return self.held.models
+
+    def generate(self, step=1):
+        return self.held.generate(step, 0, START, self.report)
+
+    def reward(self, batch):
+        with contextlib.closing(RewardStage(self.inputs)) as stage:
+            return stage(batch, self.report)
+
+    def logprob(self, batch):
+        return self.held.logprob(batch, START, self.report)
+
+
+@dataclass
+class Finished:
+    state: JobState
+    files: JobStore
+
+    @property
+    def records(self):
+        steps = range(self.state.first_step + 1, self.state.step + 1)
+        return [self.files.read_record(self.state, step) for step in steps]
+
+    def metric(self, name):
+        return [record.metrics[name] for record in self.records]
+
+    def rollouts(self, step=None):
+        records = [record for record in self.records if step in (None, record.step)]
+        return pa.concat_tables(map(self.files.read_rollouts, records)).to_pylist()
+
+    def weights(self):
+        with self.files.open(self.records[-1].version) as folder:
+            return load_file(next(folder.glob("*.safetensors")))
+
+    @property
+    def checksum(self):
+        return self.records[-1].version.files
+
+
+def submit_inline(job_file, *overrides, store_url=None):
+    store, ledger = Store(store_url or str(job_file.parent / "store")), MemoryLedger()
+    state = store_job(load_job(job_file, overrides), store)
+    ledger.create(state)
+    return ledger, store, state.id
+
+
+def train(job_file, *overrides, store_url=None, expect="succeeded"):
+    return drive(*submit_inline(job_file, *overrides, store_url=store_url), expect)
+
+
+def drive(ledger, store, job_id, expect="succeeded"):
+    for _ in run_inline(ledger, store, job_id):
+        pass
+    state = ledger.read(job_id)
+    assert state.state == expect, state.error
+    return Finished(state, JobStore(store, job_id))

@@ -1,0 +1,80 @@
+"""A queue of real parts: Redis, worker processes and, if asked for, an MLflow server."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+from mlflow import MlflowClient
+
+from rollq import Client
+from rollq.workers.job_store import JobStore
+from rollq.workers.redis_ledger import RedisLedger
+from rollq.workers.store import Store
+from tests.drivers import Finished
+from tests.services import free_port, mlflow_server, running_redis, wait_until, worker
+
+EVERY_STAGE = "generate,reward,logprob,update"
+
+
+class Pool(contextlib.ExitStack):
+    def __init__(self, folder, with_mlflow_server=True):
+        super().__init__()
+        self.folder, self._port = folder, free_port()
+        # Short, as the path of a socket must be.
+        self._redis_folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.redis_server = self.enter_context(contextlib.ExitStack())
+        self.mlflow_server = self.enter_context(contextlib.ExitStack())
+        self.start_redis()
+        self.environment = {
+            "ROLLQ_HOME": str(folder / "home"),
+            "ROLLQ_REDIS_URL": self.redis_url,
+            "ROLLQ_STORE": str(folder / "store"),
+            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{self._port}" if with_mlflow_server else "",
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+        }
+        self.ledger = RedisLedger(self.redis_url, keep_waiting=lambda: True)
+        self.client = Client(self.redis_url, str(folder / "store"))
+        self.log = self.enter_context((folder / "workers.log").open("a"))
+        self.processes = {}
+
+    @property
+    def mlflow(self):
+        local = f"sqlite:///{self.folder}/home/mlflow/mlflow.db"
+        return MlflowClient(self.environment["MLFLOW_TRACKING_URI"] or local)
+
+    def start(self, stages=EVERY_STAGE, *arguments):
+        started = worker(stages, self.environment, *arguments, stdout=self.log, stderr=self.log)
+        process = self.enter_context(started)
+        self.processes[process.pid] = process
+        return process
+
+    def start_redis(self):
+        self.redis_url = self.redis_server.enter_context(running_redis(self._redis_folder))
+
+    def start_mlflow(self, wait=True):
+        self.mlflow_server.enter_context(mlflow_server(self.folder, self._port, wait=wait))
+
+    def holder(self, job_id):
+        """The process that holds the job's optimiser."""
+        adverts = wait_until(
+            lambda: [w for w in self.ledger.live_workers() if w.held_job == job_id]
+        )
+        return self.processes[adverts[0].pid]
+
+    def reach(self, job_id, step):
+        def is_there():
+            state = self.ledger.read(job_id)
+            assert state.is_active or state.step >= step, state.error
+            return state.step >= step
+
+        wait_until(is_there)
+
+    def finish(self, job_id, seconds=120):
+        wait_until(lambda: (s := self.ledger.read(job_id)).has_ended and s.is_at_rest, seconds)
+        files = JobStore(Store(self.environment["ROLLQ_STORE"]), job_id)
+        return Finished(self.ledger.read(job_id), files)
+
+    def logged_steps(self, finished, metric="update/loss"):
+        points = self.mlflow.get_metric_history(finished.state.tracking.run_id, metric)
+        return sorted(point.step for point in points)

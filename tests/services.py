@@ -1,0 +1,95 @@
+"""Real servers and worker processes, each on a private socket or a loopback port."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+from rollq.pipeline.processes import PYTHON, kill_tree, spawn
+from rollq.stack import find_redis_server
+
+ROLLQ = [*PYTHON, "-m", "rollq"]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def all_gone(processes):
+    def is_gone(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(is_gone, processes))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def fetch(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=30) as response:
+        return response.read()
+    return None
+
+
+def rollq(*arguments, **options):
+    command = [*ROLLQ, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+@contextlib.contextmanager
+def running(command, environment=None, **options):
+    process = spawn(list(map(str, command)), env=os.environ | (environment or {}), **options)
+    try:
+        yield process
+    finally:
+        kill_tree(process)
+
+
+@contextlib.contextmanager
+def redis_server(*options):
+    with tempfile.TemporaryDirectory() as folder, running_redis(Path(folder), *options) as url:
+        yield url
+
+
+@contextlib.contextmanager
+def running_redis(folder, *options):
+    """It is killed at the end, and finds its data again if given the same folder."""
+    program, path = find_redis_server(), folder / "redis.sock"
+    assert program, "there is no redis-server: run `make install`"
+    path.unlink(missing_ok=True)
+    command = [program, "--port", 0, "--unixsocket", path, "--dir", folder, "--save", ""]
+    with running([*command, "--appendonly", "yes", *options], stdout=subprocess.DEVNULL):
+        wait_until(path.exists)
+        yield f"unix://{path}"
+
+
+@contextlib.contextmanager
+def mlflow_server(folder, port, host="127.0.0.1", wait=True):
+    command = [*PYTHON, "-m", "mlflow", "server", "--host", host, "--port", port]
+    command += ["--workers", 1, "--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
+    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PATH": str(folder)}
+    with (
+        (folder / "mlflow.log").open("a") as log,
+        running(command, environment, cwd=folder, stdout=log, stderr=log),
+    ):
+        wait_until(lambda: not wait or fetch(f"http://{host}:{port}/health"))
+        yield
+
+
+def worker(stages, environment=None, *arguments, prefix=(), **options):
+    command = [*prefix, *ROLLQ, "worker", "start", "--stages", stages, "--threads", 1, *arguments]
+    return running(command, environment, **options)

@@ -1,0 +1,126 @@
+"""Jobs on real worker processes, through a real Redis, logged to a real MLflow server."""
+
+import json
+import signal
+
+import pytest
+import redis
+
+from rollq.schemas.job import STAGES
+from rollq.workers.celery_app import create_app, queue_name, task_name
+from tests.drivers import train
+from tests.pool import Pool
+from tests.services import rollq, wait_until
+from tests.tiny import write_job
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with Pool(tmp_path_factory.mktemp("pool")) as pool:
+        pool.workers = {stage: pool.start(stage) for stage in STAGES}
+        pool.start_mlflow()
+        yield pool
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (),
+        ("train.staleness=1", "model.dtype=bfloat16"),
+        ("algorithm.type=dapo", "generate.rollouts_per_prompt=2", "data.eval=train.jsonl"),
+        ("algorithm.type=ppo", "lora.rank=2", "model.dtype=bfloat16", "train.staleness=1"),
+    ],
+)
+def test_separate_workers_give_the_weights_of_an_inline_run_bit_for_bit(
+    pool, tmp_path, model, overrides
+):
+    sections = {
+        "algorithm": {"beta": 0.05},
+        "generate": {"prompts_per_batch": 2, "temperature": 0.7, "top_k": 5},
+        "train": {"prompts_per_step": 5, "passes": 2, "minibatches": 2, "steps": 4},
+    }
+    job = write_job(tmp_path, model, **sections)
+    on_workers, inline = pool.finish(pool.client.submit(job, overrides)), train(job, *overrides)
+    assert on_workers.state.state == "succeeded", on_workers.state.error
+    assert min(inline.metric("update/grad_norm")) > 0
+    assert on_workers.checksum == inline.checksum
+    assert on_workers.rollouts() == inline.rollouts()
+    assert pool.logged_steps(on_workers) == [1, 2, 3, 4]
+    evaluated = [0, 4] if "data.eval=train.jsonl" in overrides else []
+    assert pool.logged_steps(on_workers, "eval/pass_at_1") == evaluated
+    assert pool.mlflow.get_run(on_workers.state.tracking.run_id).info.status == "FINISHED"
+    assert not redis.from_url(pool.redis_url).keys("rollq:job:*:batch:*")
+
+
+def test_submit_status_and_export_as_commands(pool, tmp_path, model, monkeypatch):
+    for name, value in pool.environment.items():
+        monkeypatch.setenv(name, value)
+    submitted = rollq("submit", write_job(tmp_path, model), "train.steps=2", "--wait")
+    (job_id,) = submitted.stdout.split()
+    assert submitted.returncode == 0
+    assert "step 2/2" in submitted.stderr
+    run_id = pool.finish(job_id).state.tracking.run_id
+    status = json.loads(rollq("status", job_id, "--json").stdout)
+    expected = {"id": job_id, "state": "succeeded", "step": 2, "steps": 2, "error": None}
+    assert status.items() >= (expected | {"mlflow_run_id": run_id}).items()
+    assert rollq("export", job_id, tmp_path / "out").returncode == 0
+    assert len((tmp_path / "out/metrics.jsonl").read_text().splitlines()) == 2
+
+
+def test_a_stage_that_raises_fails_its_job_and_the_next_job_runs(pool, tmp_path, model):
+    code = "def share_of_a(**unused): raise ValueError('no [b]luck')"
+    failing = pool.client.submit(write_job(tmp_path / "bad", model, code=code))
+    following = pool.client.submit(write_job(tmp_path / "good", model))
+    run = pool.mlflow.get_run(pool.finish(failing).state.tracking.run_id)
+    status = pool.client.status(failing)
+    assert (status.state, run.info.status) == ("failed", "FAILED")
+    assert "ValueError: no [b]luck" in status.error
+    assert run.data.tags["rollq.error"] == status.error
+    assert pool.client.wait(following, timeout=120).state == "succeeded"
+
+
+def test_repeated_and_lost_messages_change_nothing(pool, gated_job):
+    (gate := gated_job.with_name("gate")).touch()
+    job_id, app = pool.client.submit(gated_job), create_app(pool.redis_url, None)
+    wait_until(lambda: pool.ledger.read(job_id).step == 2)
+    holder = pool.ledger.read(job_id).holder.worker
+    for stage in STAGES:
+        for target, step in ((job_id, 1), (job_id, 2), (job_id, 3), ("unknown", 1)):
+            app.send_task(task_name(stage), (target, step, 0), queue=queue_name(stage, holder))
+    # A worker that is asleep on a queue pops the first message and loses it when it is killed.
+    wait_until(lambda: not pool.ledger.queue_length("rollq.logprob"))
+    pool.workers["logprob"].send_signal(signal.SIGSTOP)
+    gate.unlink()
+    wait_until(lambda: "3.0.logprob" in pool.ledger.read(job_id).units)
+    pool.workers["logprob"].kill()
+    redis.from_url(pool.redis_url).delete("rollq.logprob")
+    pool.workers["logprob"] = pool.start("logprob")
+    finished = pool.finish(job_id)
+    assert finished.checksum == train(gated_job).checksum
+    assert pool.logged_steps(finished) == [1, 2, 3, 4]
+
+
+def test_a_job_outlasts_its_updater_and_mlflow(pool, gated_job):
+    pool.mlflow_server.close()
+    (gate := gated_job.with_name("gate")).touch()
+    job_id = pool.client.submit(gated_job)
+    wait_until(lambda: pool.ledger.read(job_id).step == 2)
+    pool.workers["update"].kill()
+    gate.unlink()
+    pool.start("update")
+    assert pool.client.wait(job_id, timeout=120).state == "succeeded"
+    assert "MLflow is behind" in pool.client.status(job_id).warnings[0]
+    pool.start_mlflow()
+    finished = pool.finish(job_id)
+    assert finished.checksum == train(gated_job).checksum
+    assert pool.logged_steps(finished) == [1, 2, 3, 4]
+
+
+def test_status_names_a_stage_that_no_worker_serves(pool, tmp_path, model):
+    wait_until(lambda: any(w.stages == ["reward"] for w in pool.ledger.live_workers()))
+    pool.workers["reward"].terminate()
+    assert pool.workers["reward"].wait(60) == 0
+    job_id = pool.client.submit(write_job(tmp_path, model), ["train.steps=1"])
+    wait_until(lambda: "no worker serves reward:" in (pool.client.status(job_id).waiting or ""))
+    pool.start("reward")
+    assert pool.finish(job_id).state.state == "succeeded"

@@ -1,0 +1,136 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import rollq
+from rollq.schemas.job_file import load_job
+from rollq.schemas.metrics import catalogue
+from rollq.workers.histograms import bin_edges, draw_histogram
+from rollq.workers.job_store import JobStore
+from rollq.workers.mlflow_run import MlflowRun, listed_steps
+from rollq.workers.mlflow_setup import connect
+from rollq.workers.settings import Settings
+from rollq.workers.store import Store
+from tests.drivers import Finished
+from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
+
+
+class Logged:
+    def __init__(self, job_file, *overrides):
+        self.status = rollq.run(job_file, overrides, inline=True, ui=False)
+        self.settings = Settings.from_environment()
+        self.client, self.run_id = connect(self.settings), self.status.mlflow_run_id
+        self.run = self.client.get_run(self.run_id)
+        self.artifacts = Path(self.run.info.artifact_uri.removeprefix("file://"))
+        files = JobStore(Store(self.settings.store_url), self.status.id)
+        self.finished = Finished(files.read_snapshot(), files)
+
+    def history(self, name):
+        return sorted((m.step, m.value) for m in self.client.get_metric_history(self.run_id, name))
+
+    def samples(self, step):
+        table = json.loads((self.artifacts / f"samples/step-{step:06}.json").read_text())
+        return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+
+
+def test_every_step_logs_every_metric_histogram_and_sample_once(tmp_path, model):
+    job = write_job(tmp_path, model, rewards=[python_reward("share_of_a", name="pass@1")] * 2)
+    logged = Logged(job)
+    finished = logged.finished
+    again = MlflowRun(logged.settings, finished.state, load_job(job))
+    again.log_step(finished.records[0], finished.files.read_rollouts(finished.records[0]))
+
+    assert logged.run.info.status == "FINISHED"
+    assert set(logged.run.data.metrics) == set(catalogue(load_job(job)))
+    assert {
+        "generate/prompt_len_mean",
+        "generate/response_len_std",
+        "reward/pass_at_1_2/mean",
+    } < set(logged.run.data.metrics)
+    for name in logged.run.data.metrics:
+        assert logged.history(name) == list(enumerate(finished.metric(name), start=1))
+    tables = json.loads(logged.run.data.tags["mlflow.loggedArtifacts"])
+    assert [table["path"] for table in tables] == [f"samples/step-00000{n}.json" for n in (1, 2, 3)]
+    for step in (1, 2, 3):
+        rows = finished.rollouts(step)
+        pictured = {
+            "prompt_length": [len(row["prompt_ids"]) for row in rows],
+            "response_length": [len(row["response_ids"]) for row in rows],
+            "reward": [row["reward"] for row in rows],
+        }
+        for name, values in pictured.items():
+            (file,) = logged.artifacts.glob(f"images/{name}+step+{step}+*.png")
+            assert (
+                Image.open(file).tobytes()
+                == draw_histogram(values, name.replace("_", " ")).tobytes()
+            )
+        columns = ("prompt", "response", "reward", "score_pass_at_1")
+        assert [[s[c] for c in columns] for s in logged.samples(step)] == [
+            [r[c] for c in columns] for r in rows
+        ]
+
+
+def test_pictures_are_named_as_mlflows_step_slider_names_its_own(tmp_path, model):
+    logged = Logged(write_job(tmp_path, model), "train.steps=1")
+    logged.client.log_image(logged.run_id, np.zeros((2, 2)), key="theirs", step=1)
+
+    def forms(key):
+        names = [file.name.split("+") for file in logged.artifacts.glob(f"images/{key}+*")]
+        return sorted([*parts[1:4], len(parts), parts[-1].rpartition(".")[2]] for parts in names)
+
+    assert forms("reward") == forms("theirs") != []
+    assert logged.client.get_run(logged.run_id).data.tags == logged.run.data.tags
+
+
+def test_the_overlong_filter_changes_the_loss_and_no_logged_sample_or_reward(tmp_path, model):
+    job = write_job(tmp_path, model, generate={"rollouts_per_prompt": 16}, train={"steps": 1})
+    off, on = Logged(job), Logged(job, "algorithm.overlong_filter=true")
+    assert 0 < on.run.data.metrics["generate/truncated_fraction"] < 1
+    assert on.history("update/loss") != off.history("update/loss")
+    assert on.samples(1) == off.samples(1)
+    assert len(on.samples(1)) == 64
+    for name in ("mean", "std", "group_std", "zero_std_fraction", "share_of_a/mean"):
+        assert on.history(f"reward/{name}") == off.history(f"reward/{name}")
+
+
+def test_a_10000_character_system_prompt_is_cut_as_a_param_and_whole_as_an_artifact(tmp_path):
+    model = make_model(tmp_path / "model", chat_template=CHAT_TEMPLATE)
+    logged = Logged(
+        write_job(tmp_path, model, data={"system_prompt": "cd" * 5000}), "train.steps=1"
+    )
+    params = logged.run.data.params
+    assert (logged.run.info.status, params["train.steps"], params["model.dtype"]) == (
+        "FINISHED",
+        "1",
+        "float32",
+    )
+    assert params["data.system_prompt"].startswith("cdcd")
+    assert load_job(logged.artifacts / "job.yaml").data.system_prompt == "cd" * 5000
+
+
+def test_a_deleted_experiment_does_not_stop_the_next_run(tmp_path, model):
+    job = write_job(tmp_path, model, name="deleted", train={"steps": 1})
+    first = Logged(job)
+    first.client.delete_experiment(first.run.info.experiment_id)
+    assert Logged(job).run.info.status == "FINISHED"
+
+
+@pytest.mark.parametrize("step", [1, 61, 120, 179, 1000, 999_999])
+def test_the_list_of_tables_always_fits_its_tag(step):
+    listed = listed_steps(step)
+    assert (listed[0], listed[-1], len(set(listed))) == (1, step, len(listed))
+    assert (
+        len(json.dumps([{"path": "samples/step-000000.json", "type": "table"}] * len(listed)))
+        < 8000
+    )
+
+
+@pytest.mark.parametrize(
+    "values", [[], [7], [0.35] * 8, [3, 4, 4, 200], [-1.5, 0.0, 1e9], [0.3, 0.1 + 0.2], [1e300]]
+)
+def test_a_histogram_counts_every_value(values):
+    assert np.histogram(values, bin_edges(values))[0].sum() == len(values)
+    assert draw_histogram(values, "reward").size == (400, 400)

@@ -1,0 +1,63 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import redis
+
+from rollq.schemas.errors import InputError, RollqError
+from rollq.workers import transitions
+from rollq.workers.celery_app import broker_url
+from rollq.workers.redis_ledger import CHUNK_BYTES, RedisLedger
+from rollq.workers.state import Unit
+from tests.workers.test_transitions import commit, started
+
+
+def test_of_many_racing_claims_one_wins_each_unit(redis_url):
+    ledger = RedisLedger(redis_url)
+    ledger.create(started(batches=5))
+
+    def claim(number):
+        return ledger.change(
+            "j", transitions.claim, Unit("generate", 1, number % 5), "w", str(number)
+        )
+
+    with ThreadPoolExecutor(16) as threads:
+        winners = [number for number, won in enumerate(threads.map(claim, range(60))) if won]
+    assert sorted(number % 5 for number in winners) == [0, 1, 2, 3, 4]
+    assert {int(unit.lease.token) for unit in ledger.read("j").units.values()} == set(winners)
+
+
+def test_a_batch_is_chunked_kept_by_its_commit_and_dropped_after_use(redis_url):
+    ledger, raw, key = RedisLedger(redis_url), redis.from_url(redis_url), "rollq:job:j:batch:a"
+    ledger.create(started())
+    payload = random.Random(0).randbytes(2 * CHUNK_BYTES + 5)
+    ledger.write_batch("j", "a", payload)
+    assert max(map(len, raw.hvals(key))) == CHUNK_BYTES
+    assert raw.ttl(key) > 0
+    for stage, token in (("generate", "a"), ("reward", "b")):
+        assert ledger.read_batch("j", "a") == payload
+        ledger.change("j", transitions.claim, Unit(stage, 1), "w", token)
+        ledger.change("j", commit, Unit(stage, 1), token)
+        assert raw.ttl(key) == {"a": -1, "b": -2}[token]
+    with pytest.raises(RollqError, match="noeviction"):
+        ledger.read_batch("j", "a")
+
+
+def test_a_redis_that_is_not_there_is_named_without_its_password(tmp_path):
+    with pytest.raises(InputError, match="ROLLQ_REDIS_URL") as error:
+        RedisLedger(f"unix://:secret@{tmp_path}/none.sock")
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("redis://:pw@host:1/2", "redis://:pw@host:1/2"),
+        ("unix:///a.sock?password=p%40", "redis+socket://:p%40@/a.sock?virtual_host=0"),
+        ("redis://host?db=3", "redis://host/3"),
+        ("rediss://host/0", "rediss://host/0?ssl_cert_reqs=required"),
+        ("unix:///a/b.sock?db=4", "redis+socket:///a/b.sock?virtual_host=4"),
+    ],
+)
+def test_celery_is_given_the_same_redis(url, expected):
+    assert broker_url(url) == expected

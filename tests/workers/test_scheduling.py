@@ -1,0 +1,45 @@
+from rollq.workers.adverts import Advert
+from rollq.workers.scheduling import default_engine_of, must_yield, startable
+from rollq.workers.state import JobState, Lease
+
+STAGES = ["generate", "reward", "logprob", "update"]
+
+
+def job(name, priority=0, age=0, holder=None, **fields):
+    fields |= {"steps": 1, "batches_per_step": 1, "staleness": 0, "submitted_at": -age}
+    if holder:
+        fields |= {"holder": Lease(worker=holder, expires=1), "state": "running"}
+    return JobState(id=name, name=name, priority=priority, **fields)
+
+
+def workers(names, **fields):
+    return [Advert(worker=name, **{"stages": STAGES} | fields) for name in names]
+
+
+def yielding(jobs, names):
+    found = {name: must_yield(name, jobs, workers(names), 0) for name in names}
+    return {name: other.id for name, other in found.items() if other}
+
+
+def test_jobs_start_by_priority_then_age_and_one_that_cannot_run_is_passed_over():
+    jobs = [job("new"), job("old", age=9), job("urgent", 1), job("held", 5, holder="a")]
+    jobs += [job("vllm", 9, vllm_stages=["generate"]), job("paused", 9, state="paused")]
+    assert [j.id for j in startable(jobs, workers("a"), 0)] == ["urgent", "old", "new"]
+    later = startable(jobs, workers("a", has_vllm=True), 2)
+    assert [j.id for j in later] == ["vllm", "held", "urgent", "old", "new"]
+
+
+def test_only_as_many_jobs_yield_as_must_and_the_lowest_first():
+    running = [job("low", 0, holder="a"), job("middle", 1, holder="b")]
+    assert yielding([*running, job("equal", 0, age=9)], "ab") == {}
+    assert yielding([*running, job("x", 2)], "ab") == {"a": "x"}
+    assert yielding([*running, job("x", 2)], "abc") == {}
+    assert yielding([*running, job("x", 2), job("y", 3)], "ab") == {"a": "y", "b": "x"}
+    running[0].yielding = True
+    assert yielding([*running, job("x", 2)], "ab") == {}
+
+
+def test_auto_is_vllm_if_a_worker_that_samples_prefers_it():
+    updater = workers("a", stages=["update"], default_engine="vllm")
+    assert default_engine_of([*updater, *workers("b")]) == "transformers"
+    assert default_engine_of([*workers("b"), *workers("c", default_engine="vllm")]) == "vllm"

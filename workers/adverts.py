@@ -1,0 +1,38 @@
+"""What a worker says about itself, once a second."""
+
+import functools
+from importlib import metadata
+
+from pydantic import BaseModel
+
+from rollq.schemas.job import Stage
+from rollq.schemas.section import EngineName
+from rollq.workers.state import JobState
+
+PACKAGES = ("rollq", "torch", "transformers", "peft")
+
+
+class Advert(BaseModel):
+    worker: str
+    stages: list[Stage]
+    host: str = ""
+    pid: int = 0
+    has_vllm: bool = False
+    default_engine: EngineName = "transformers"
+    versions: dict[str, str] = {}
+    # Differs between two stores, whatever they are called on each machine.
+    store_id: str = ""
+    # The job whose optimiser it holds, those whose models it holds, and the unit that it is on.
+    held_job: str | None = None
+    loaded_jobs: list[str] = []
+    unit: str | None = None
+    expires: float = 0.0
+
+    def serves(self, state: JobState, stage: Stage) -> bool:
+        return stage in self.stages and (self.has_vllm or stage not in state.vllm_stages)
+
+
+@functools.cache
+def package_versions() -> dict[str, str]:
+    # Without the build, such as +cpu.
+    return {name: metadata.version(name).partition("+")[0] for name in PACKAGES}

@@ -1,0 +1,29 @@
+"""Trouble that is not the job's fault."""
+
+import errno
+import re
+
+from rollq.schemas.errors import RollqError
+
+DISK_FULL_MESSAGES = ("No space left on device", "Disk quota exceeded")
+# What S3 servers answer when they, or a bucket, are full.
+STORE_FULL = re.compile(r"quota|insufficient ?storage|storage ?full|minimum free", re.IGNORECASE)
+
+
+class Outage(RollqError):
+    """A server does not answer. The work is tried again until it does."""
+
+
+class NoRoom(RollqError):
+    """Somebody must make room. The job pauses until then."""
+
+
+class Corrupt(RollqError):
+    """A stored file is missing, or is not what was written."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """safetensors and pyarrow give the cause only in their messages."""
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return True
+    return any(message in str(error) for message in DISK_FULL_MESSAGES)

@@ -1,0 +1,73 @@
+"""Connects to MLflow: the user's, or else a SQLite database in ROLLQ_HOME."""
+
+import functools
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from rollq.workers.settings import Settings
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+DATABASE = "mlflow.db"
+
+# Defaults: a variable that the user has set stays as it is.
+ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # The outbox does the retrying. MLflow's own blocks for minutes, and its async mode drops data.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
+
+
+def local_folder(settings: Settings) -> Path:
+    return settings.home / "mlflow"
+
+
+def local_database(settings: Settings) -> str:
+    return f"sqlite:///{local_folder(settings) / DATABASE}"
+
+
+def run_link(base_url: str, experiment_id: str, run_id: str) -> str:
+    """Opens on the run's charts, and not on MLflow's GenAI view."""
+    page = f"#/experiments/{experiment_id}/runs/{run_id}/model-metrics"
+    return f"{base_url.rstrip('/')}/{page}?workflowType=machine_learning"
+
+
+@functools.cache
+def connect(settings: Settings) -> "MlflowClient":
+    if not settings.tracking_uri:
+        create_local_database(settings)
+    return _client(settings.tracking_uri or local_database(settings))
+
+
+def create_local_database(settings: Settings) -> None:
+    folder = local_folder(settings)
+    folder.mkdir(parents=True, exist_ok=True)
+    # Two processes that create the tables at once both crash.
+    with FileLock(folder / "create.lock"):
+        if not (folder / DATABASE).exists():
+            # Under another name, as a process that is killed here leaves it half migrated.
+            for leftover in folder.glob("partial.db*"):
+                leftover.unlink()
+            _client(f"sqlite:///{folder / 'partial.db'}").get_experiment("0")
+            (folder / "partial.db").rename(folder / DATABASE)
+
+
+def set_environment() -> None:
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+def _client(uri: str) -> "MlflowClient":
+    set_environment()
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    return MlflowClient(uri)

@@ -1,0 +1,210 @@
+"""All that the ledger knows about a job. Times are seconds on the ledger's clock."""
+
+import json
+from typing import Literal, NamedTuple, Self
+
+from pydantic import BaseModel
+
+from rollq.pipeline.report import Report
+from rollq.schemas.errors import RollqError
+from rollq.schemas.job import Stage
+from rollq.schemas.metrics import Metrics
+from rollq.schemas.recovery import CheckpointConfig, UnitConfig
+from rollq.schemas.section import Dtype, EngineName
+from rollq.workers.faults import Corrupt
+
+FORMAT = 1
+
+Ending = Literal["succeeded", "failed", "cancelled"]
+State = Literal["queued", "running", "paused", Ending]
+# Besides training, an update unit gathers the batches of an evaluation or writes a checkpoint.
+Kind = Literal["train", "eval", "checkpoint"]
+
+
+class Stored(BaseModel):
+    """A JSON document that carries its format's version."""
+
+    format: int = FORMAT
+
+    @classmethod
+    def parse(cls, text: str | bytes, origin: str) -> Self:
+        try:
+            fields = json.loads(text)
+            if fields["format"] > FORMAT:
+                raise RollqError(
+                    f"{origin} has format {fields['format']}. Upgrade rollq to read it."
+                )
+            return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise Corrupt(f"{origin} is corrupt. Restore it from a backup.") from error
+
+
+class Unit(NamedTuple):
+    stage: Stage
+    step: int
+    # Always 0 for the update, which takes every batch of its step.
+    batch: int = 0
+    kind: Kind = "train"
+
+    @property
+    def key(self) -> str:
+        return f"{'' if self.kind == 'train' else self.kind}{self.step}.{self.batch}.{self.stage}"
+
+
+class Lease(BaseModel):
+    worker: str
+    expires: float
+    token: str = ""
+
+
+class UnitState(BaseModel):
+    ready_at: float
+    published_at: float | None = None
+    lease: Lease | None = None
+    wait_seconds: float = 0.0
+    retries: int = 0
+    # Set by the commit. `output` is the token under which the batch was written.
+    output: str | None = None
+    report: Report | None = None
+
+
+class Manifest(BaseModel):
+    """A folder in the store, with the checksum of each of its files."""
+
+    folder: str
+    files: dict[str, str]
+
+
+class Record(Stored):
+    """A finished evaluation, and what a finished step has in common with one."""
+
+    step: int
+    token: str
+    ended_at: float = 0.0
+    rollouts: Manifest
+    metrics: Metrics
+
+
+class StepRecord(Record):
+    version: Manifest
+    # The job's length then, on which the learning rate depended. A replay must use the same.
+    planned_steps: int = 0
+
+
+class Checkpoint(BaseModel):
+    manifest: Manifest
+    # The folders of the versions that sample the steps after it, which stay as long as it does.
+    versions: list[str]
+    permanent: bool = False
+
+
+class Runtime(BaseModel):
+    """What `auto` came to mean when the job first started."""
+
+    dtype: Dtype
+    engine: EngineName
+
+
+class Owner(BaseModel):
+    """The `rollq run` process in which, or under which, a job's ledger lives."""
+
+    host: str
+    pid: int
+    created: float
+    # Of its private Redis, unless it runs inline.
+    redis_url: str | None = None
+
+
+class Event(BaseModel):
+    time: float
+    text: str
+
+
+class Tracking(BaseModel):
+    """How far MLflow has got. What the job has committed beyond that is its outbox."""
+
+    step: int = 0
+    evaluated_step: int = -1
+    changes: int = 0
+    experiment_id: str | None = None
+    run_id: str | None = None
+    lease: Lease | None = None
+    error: str | None = None
+
+
+class JobState(Stored):
+    id: str
+    name: str
+    priority: int = 0
+    submitted_at: float = 0.0
+    owner: Owner | None = None
+    # For a branch: ID@STEP, and that step.
+    parent: str | None = None
+    first_step: int = 0
+
+    # What the planner needs of the job file.
+    steps: int
+    batches_per_step: int
+    staleness: int
+    prompts_per_step: int = 1
+    sampling_rounds: int = 1
+    # 0 for a job without evaluation.
+    eval_every: int = 0
+    eval_batches: int = 0
+    vllm_stages: list[Stage] = []
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    unit: UnitConfig = UnitConfig()
+
+    state: State = "queued"
+    # How often `state` has changed, and how often the ledger was rebuilt from the store.
+    changes: int = 0
+    restores: int = 0
+    error: str | None = None
+    # Why the latest attempt could not reach the store, until one does.
+    outage: str | None = None
+    warnings: dict[str, str] = {}
+    events: list[Event] = []
+    runtime: Runtime | None = None
+    # When the job last started, or else when its latest step ended.
+    progressed_at: float = 0.0
+    # When any worker last looked at it.
+    seen_at: float = 0.0
+
+    # The worker that holds the optimiser, and whether it is to checkpoint and let go.
+    holder: Lease | None = None
+    yielding: bool = False
+    # The last finished step, and the units of later ones by key.
+    step: int = 0
+    units: dict[str, UnitState] = {}
+    # The latest finished steps: those whose version is still needed or whose record is not stored.
+    records: dict[int, StepRecord] = {}
+    archived_step: int = 0
+    # The latest evaluation, and earlier ones whose record is not stored.
+    evaluations: dict[int, Record] = {}
+    checkpoints: dict[int, Checkpoint] = {}
+    checkpoint_due: bool = False
+    checkpointed_at: float = 0.0
+    tracking: Tracking = Tracking()
+
+    @property
+    def evaluated_step(self) -> int:
+        return max(self.evaluations, default=-1)
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("queued", "running")
+
+    @property
+    def has_ended(self) -> bool:
+        return not self.is_active and self.state != "paused"
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether MLflow has all that there is. A job that never started has no run there."""
+        logged = self.tracking.step, self.tracking.evaluated_step, self.tracking.changes
+        return self.runtime is None or logged == (self.step, self.evaluated_step, self.changes)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it needs nothing of any worker but, if it is queued, to be taken."""
+        return self.state != "running" and self.holder is None and self.is_logged

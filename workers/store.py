@@ -1,0 +1,141 @@
+"""Files in a folder or behind an fsspec URL."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from rollq.pipeline.progress import note_progress
+from rollq.schemas.errors import InputError, RollqError, describe
+from rollq.workers.faults import STORE_FULL, NoRoom, Outage, is_disk_full
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        try:
+            # Other processes write here, so a remembered listing would be wrong.
+            self._fs, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        except (ValueError, ImportError) as error:
+            raise InputError(
+                f"ROLLQ_STORE: {error}. Name a folder or an fsspec URL; s3:// needs rollq's extra "
+                "`s3`."
+            ) from None
+        self._is_local = isinstance(self._fs, LocalFileSystem)
+
+    @property
+    def local_folder(self) -> Path | None:
+        return Path(self._root) if self._is_local else None
+
+    def identity(self) -> str:
+        """A random name that the store is given when first asked."""
+        if not self.names_in("identity"):
+            self.write(f"identity/{secrets.token_hex(8)}", b"rollq")
+        return self.names_in("identity")[0]
+
+    def read(self, path: str) -> bytes:
+        with self._reaching():
+            return bytes(self._fs.cat_file(self._full(path)))
+
+    def write(self, path: str, content: bytes) -> None:
+        """A reader finds all of the file or none of it."""
+        if not self._is_local:
+            with self._reaching(writes=True):
+                self._fs.pipe_file(self._full(path), content)
+            return
+        target = Path(self._full(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+        try:
+            partial.write_bytes(content)
+            _flush(partial)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def flush(self, folder: str) -> None:
+        """Makes a folder outlast a power cut. An object store has done so already."""
+        if self._is_local:
+            for path in [*Path(self._full(folder)).rglob("*"), Path(self._full(folder))]:
+                _flush(path)
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            with self._reaching():
+                paths = self._fs.ls(self._full(folder), detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        names = {path.rstrip("/").rpartition("/")[2] for path in paths}
+        return sorted(name for name in names if not name.startswith("."))
+
+    def delete(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._reaching():
+            self._fs.rm(self._full(path), recursive=True)
+
+    @contextlib.contextmanager
+    def writing(self, folder: str) -> Iterator[Path]:
+        """A new folder on this disk, which is in the store once the block ends without an error."""
+        try:
+            if self._is_local:
+                Path(self._full(folder)).mkdir(parents=True)
+                yield Path(self._full(folder))
+                return
+            with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
+                yield Path(scratch)
+                for file in filter(Path.is_file, Path(scratch).rglob("*")):
+                    with self._reaching(writes=True):
+                        target = self._full(f"{folder}/{file.relative_to(scratch)}")
+                        self._fs.put_file(str(file), target)
+                    note_progress()
+        except Outage:
+            raise
+        except BaseException:
+            with contextlib.suppress(RollqError, OSError):
+                self.delete(folder)
+            raise
+
+    @contextlib.contextmanager
+    def reading(self, folder: str, names: Iterable[str]) -> Iterator[Path]:
+        """The folder on this disk for as long as the block lasts, with those files that exist."""
+        if self._is_local:
+            yield Path(self._full(folder))
+            return
+        with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
+            for name in names:
+                Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(FileNotFoundError), self._reaching():
+                    self._fs.get_file(self._full(f"{folder}/{name}"), str(Path(scratch, name)))
+                note_progress()
+            yield Path(scratch)
+
+    @contextlib.contextmanager
+    def _reaching(self, writes: bool = False) -> Iterator[None]:
+        """Each kind of store has errors of its own for a server that does not answer."""
+        try:
+            yield
+        except Exception as error:
+            if self._is_local or isinstance(error, FileNotFoundError) or is_disk_full(error):
+                raise
+            if writes and (isinstance(error, PermissionError) or STORE_FULL.search(str(error))):
+                raise NoRoom(
+                    f"The store refuses a write: {describe(error)}. Make room, or allow it."
+                ) from None
+            raise Outage(
+                f"the store cannot be used: {describe(error)}. Check ROLLQ_STORE, its server and "
+                "the credentials."
+            ) from None
+
+    def _full(self, path: str) -> str:
+        return f"{self._root.rstrip('/')}/{path}"
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,72 @@
+"""Renews a worker's leases, and stops a unit that has hung or is no longer wanted."""
+
+import logging
+import os
+import signal
+import threading
+import time
+
+from rollq.pipeline.progress import seconds_without_progress
+from rollq.workers import control, transitions
+from rollq.workers.ledger import Ledger, UnknownJob
+from rollq.workers.runner import Claim, Interrupted, Runner
+
+logger = logging.getLogger(__name__)
+
+# How long a hung unit gets to heed the signal, which it cannot inside a C call.
+UNSTICK_SECONDS = 15.0
+
+
+class Watchdog:
+    """Must be made in the main thread, where units run."""
+
+    def __init__(self, ledger: Ledger, runner: Runner) -> None:
+        self._ledger, self._runner = ledger, runner
+        self._unwanted: Claim | None = None
+        self._unwanted_since = 0.0
+        signal.signal(signal.SIGALRM, self._interrupt)
+
+    def look(self) -> None:
+        """Called from another thread, once a second."""
+        runner = self._runner
+        if job_id := runner.held_job:
+            try:
+                still_held = self._ledger.change(job_id, control.keep_optimiser, runner.worker)
+            except UnknownJob:
+                still_held = False
+            if not still_held:
+                runner.held_job = None
+        if (claim := runner.claim) and not self._renew(claim) and claim.is_computing:
+            if claim is not self._unwanted:
+                self._unwanted, self._unwanted_since = claim, time.monotonic()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+        if (
+            claim
+            and claim is self._unwanted is runner.claim
+            and time.monotonic() - self._unwanted_since > UNSTICK_SECONDS
+            and seconds_without_progress() > claim.timeout_seconds
+        ):
+            logger.error("A hung unit cannot be stopped, so this worker exits.")
+            os._exit(1)
+
+    def _renew(self, claim: Claim) -> bool:
+        job_id, unit, token = claim.job_id, claim.unit, claim.token
+        try:
+            if not self._ledger.change(job_id, transitions.renew, unit, token):
+                return False
+            if not claim.is_computing or seconds_without_progress() < claim.timeout_seconds:
+                return True
+            cause = (
+                f"it made no progress for {claim.timeout_seconds:g} s. If it needs that long, "
+                "raise unit.timeout_seconds."
+            )
+            self._ledger.change(job_id, transitions.give_up, unit, token, cause, True)
+        except UnknownJob:
+            pass
+        return False
+
+    def _interrupt(self, number: int, frame: object) -> None:
+        # The unit may have ended since the signal was sent.
+        if (claim := self._runner.claim) and claim is self._unwanted and claim.is_computing:
+            claim.is_computing = False
+            raise Interrupted

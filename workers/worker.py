@@ -1,0 +1,165 @@
+"""The worker daemon: a Celery consumer that runs units, from its start to its leaving."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Sequence
+
+from celery import signals as celery_signals
+from celery.worker import state as celery_state
+
+from rollq.pipeline.engines.choice import default_engine
+from rollq.pipeline.engines.vllm_setup import has_vllm
+from rollq.schemas.job import Stage
+from rollq.workers import control
+from rollq.workers.adverts import Advert, package_versions
+from rollq.workers.archive import archive
+from rollq.workers.background import Repeating
+from rollq.workers.celery_app import create_app, queue_name
+from rollq.workers.chores import Chores, runs_policy
+from rollq.workers.faults import Outage
+from rollq.workers.job_store import JobStore
+from rollq.workers.ledger import UnknownJob
+from rollq.workers.outbox import Outbox
+from rollq.workers.publisher import publish
+from rollq.workers.redis_ledger import RedisLedger
+from rollq.workers.runner import Interrupted, Runner
+from rollq.workers.settings import Settings
+from rollq.workers.state import Unit
+from rollq.workers.store import Store
+from rollq.workers.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, settings: Settings, stages: Sequence[Stage], threads: int | None) -> None:
+        redis_url, host = settings.require_redis_url(), socket.gethostname()
+        self._leaving = False
+        self._ledger = RedisLedger(redis_url, keep_waiting=lambda: not self._leaving)
+        self._store = Store(settings.store_url)
+        self._advert = advert = Advert(
+            worker=f"{host}-{secrets.token_hex(4)}",
+            stages=list(stages),
+            host=host,
+            pid=os.getpid(),
+            has_vllm=has_vllm(),
+            versions=package_versions(),
+            store_id=self._store.identity(),
+        )
+        self._runner = Runner(self._ledger, self._store, advert.worker, runs_policy(advert))
+        self._watchdog = Watchdog(self._ledger, self._runner)
+        self._app = create_app(redis_url, self._run_unit)
+        outbox = Outbox(self._ledger, self._store, settings, advert.worker)
+        self._chores = Chores(self._ledger, self._store, self._app, self._runner, advert, outbox)
+        if runs_policy(advert):
+            # Before any lease is taken: a long import starves the thread that renews them.
+            from rollq.pipeline.models.loading import use_threads
+
+            use_threads(threads)
+            advert.default_engine = default_engine()
+        else:
+            # Now, while the others start, and not when it would take a core from the first step.
+            outbox.warm_up()
+
+    def serve(self, idle_seconds: float | None = None) -> int:
+        """Returns an exit status after a signal, or after so long without any job to run."""
+        name, stages = self._advert.worker, self._advert.stages
+        queues = {queue_name(s, name, vllm) for s in stages for vllm in (False, has_vllm())}
+        consumer = self._app.Worker(
+            hostname=f"rollq@{name}",
+            queues=sorted(queues),
+            # Prefork forbids child processes, and threads forbid signal handlers.
+            pool="solo",
+            concurrency=1,
+            without_mingle=True,
+            without_gossip=True,
+            without_heartbeat=True,
+            quiet=True,
+            loglevel="WARNING",
+        )
+        celery_signals.worker_ready.connect(self._replace_signal_handlers)
+        logger.info("Worker %s serves %s.", name, ", ".join(stages))
+        # A thread each, so that neither a slow store nor a slow MLflow delays a lease.
+        leases = Repeating(lambda: self._renew(idle_seconds), 1.0)
+        chores = [
+            Repeating(self._chores.plan, 1.0),
+            Repeating(self._chores.archive, 1.0),
+            Repeating(self._chores.log, 0.5),
+        ]
+        try:
+            consumer.start()
+        finally:
+            self._leaving, self._chores.takes_jobs = True, False
+            with contextlib.suppress(Outage, UnknownJob, Interrupted):
+                for chore in chores:
+                    chore.stop(wait_seconds=2)
+                self._hand_back_job()
+                leases.stop(wait_seconds=2)
+                self._ledger.withdraw(name)
+            self._runner.jobs.free(lambda job_id: True)
+        return int(consumer.exitcode or 0)
+
+    def _run_unit(self, job_id: str, unit: Unit) -> None:
+        if self._leaving:
+            return
+        runner = self._runner
+        with runner.busy:
+            self._chores.tidy()
+        try:
+            try:
+                runner.run(job_id, unit)
+            except Interrupted:
+                logger.info("%s %s was stopped.", job_id, unit.key)
+                if not self._leaving:
+                    # Its engine or reward process may still be at the work.
+                    with runner.busy:
+                        runner.jobs.free(lambda other: other == job_id)
+            publish(self._ledger, self._app, job_id)
+        except UnknownJob:
+            logger.info("Dropped a message for %s, which is not in the ledger.", job_id)
+
+    def _renew(self, idle_seconds: float | None) -> None:
+        runner, advert = self._runner, self._advert
+        self._watchdog.look()
+        claim = runner.claim
+        advert.held_job, advert.loaded_jobs = runner.held_job, runner.jobs.ids
+        advert.unit = f"{claim.job_id} {claim.unit.key}" if claim else None
+        self._ledger.advertise(advert)
+        idle = self._chores.idle_seconds
+        if idle_seconds is not None and idle > idle_seconds and not (claim or self._leaving):
+            logger.info("No job for %.0f s, so this worker exits.", idle)
+            self._leave()
+
+    def _replace_signal_handlers(self, **unused: object) -> None:
+        """Celery's would let any unit run to its end, for which there may be no time."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self._leaving and number == signal.SIGINT:
+            os._exit(130)
+        self._leave()
+        # An update is finished, since half of one cannot be checkpointed.
+        if (claim := self._runner.claim) and claim.is_computing and claim.unit.stage != "update":
+            claim.is_computing = False
+            raise Interrupted
+
+    def _leave(self) -> None:
+        self._leaving, self._chores.takes_jobs = True, False
+        celery_state.should_stop = 0
+
+    def _hand_back_job(self) -> None:
+        runner, ledger = self._runner, self._ledger
+        if (job_id := runner.held_job) is None:
+            return
+        step = ledger.read(job_id).step
+        if (work := runner.jobs.get(job_id)) and work.is_trained_to(step):
+            logger.info("Writing a checkpoint of %s at step %d.", job_id, step)
+            ledger.change(job_id, control.yield_optimiser, runner.worker, "it was told to stop")
+            runner.run(job_id, Unit("update", step, kind="checkpoint"))
+        ledger.change(job_id, control.release_optimiser, runner.worker)
+        archive(ledger, JobStore(self._store, job_id), job_id)
