@@ -1,0 +1,51 @@
+"""A job queue for online RL training of language models. Only these names are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollq.client import Client
+    from rollq.local import resume, run
+    from rollq.pipeline.algorithms.algorithm import Algorithm
+    from rollq.pipeline.algorithms.grpo import Grpo
+    from rollq.pipeline.algorithms.micro_batch import MicroBatch
+    from rollq.pipeline.algorithms.samples import Sample
+    from rollq.schemas.errors import InputError, RollqError
+    from rollq.status import JobStatus, LogLine, WorkerStatus
+
+__all__ = [
+    "Algorithm",
+    "Client",
+    "Grpo",
+    "InputError",
+    "JobStatus",
+    "LogLine",
+    "MicroBatch",
+    "RollqError",
+    "Sample",
+    "WorkerStatus",
+    "resume",
+    "run",
+]
+
+# Imported on first use, so that `rollq --help` and every child process start quickly.
+_MODULES = {
+    "Algorithm": "pipeline.algorithms.algorithm",
+    "Client": "client",
+    "Grpo": "pipeline.algorithms.grpo",
+    "InputError": "schemas.errors",
+    "JobStatus": "status",
+    "LogLine": "status",
+    "MicroBatch": "pipeline.algorithms.micro_batch",
+    "RollqError": "schemas.errors",
+    "Sample": "pipeline.algorithms.samples",
+    "WorkerStatus": "status",
+    "resume": "local",
+    "run": "local",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rollq' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"rollq.{_MODULES[name]}"), name)

@@ -1,0 +1,31 @@
+"""The `rollq` command. Each command imports what it needs, so that `--help` is instant."""
+
+import sys
+
+import typer
+
+from rollq.cli import jobs, machine, workers
+from rollq.schemas.errors import InputError, RollqError
+from rollq.terminal import say
+
+app = typer.Typer(
+    help="A job queue for online RL training of language models. Try: rollq run example:arithmetic",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for panel, commands in (("On this machine", machine.COMMANDS), ("Jobs", jobs.COMMANDS)):
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+app.add_typer(workers.app, name="worker", rich_help_panel="Workers")
+
+
+def main() -> None:
+    try:
+        app(prog_name="rollq")
+    except RollqError as error:
+        say(f"error: {error}", "red")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        say(f"error: {error}. Check the permissions and the free space.", "red")
+        sys.exit(1)

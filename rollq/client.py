@@ -1,0 +1,199 @@
+"""The queue: submits jobs to a pool of workers, controls them, and reads their results."""
+
+import contextlib
+import logging
+import shutil
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rollq.examples import job_file
+from rollq.export import export_job
+from rollq.lookup import Found, Lookup
+from rollq.pipeline.engines.choice import check_vllm
+from rollq.resuming import resumed_from_store, steps_to_resume
+from rollq.schemas.errors import InputError, RollqError
+from rollq.schemas.job_file import load_job, with_overrides
+from rollq.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
+from rollq.terminal import summarise, summarise_evaluation
+from rollq.workers import control
+from rollq.workers.archive import archive, reconcile
+from rollq.workers.branch import Branch
+from rollq.workers.faults import Corrupt, Outage
+from rollq.workers.redis_ledger import ALL
+from rollq.workers.settings import Settings
+from rollq.workers.submit import store_job
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.25
+EXPORT_TRIES = 5
+
+
+class Client:
+    """The arguments default to ROLLQ_REDIS_URL, or the Redis of `rollq up`, and ROLLQ_STORE."""
+
+    def __init__(self, redis_url: str | None = None, store: str | None = None) -> None:
+        self._lookup = Lookup(Settings.from_environment(redis_url, store))
+
+    def submit(
+        self,
+        job: str | Path | None = None,
+        overrides: Sequence[str] = (),
+        *,
+        priority: int = 0,
+        branch_from: str | None = None,
+    ) -> str:
+        """Checks and enqueues a job file or `example:NAME`, and returns the job's id.
+
+        `branch_from` is a checkpoint to start from, as ID@STEP. `job` then defaults to its job.
+        """
+        branch = self._branch(branch_from, new_files=job is not None) if branch_from else None
+        if job is not None:
+            loaded = load_job(job_file(job), overrides)
+        elif branch:
+            loaded = with_overrides(branch.parent_job.model_dump(), overrides)
+        else:
+            raise InputError("name a job file, or with --from a job to branch from.")
+        ledger = self._lookup.ledger
+        check_vllm(loaded, on_a_worker=any(worker.has_vllm for worker in ledger.live_workers()))
+        return store_job(loaded, self._lookup.store, None, priority, branch, ledger.create).id
+
+    def status(self, job_id: str) -> JobStatus:
+        return self._lookup.find(job_id).status()
+
+    def jobs(self) -> list[JobStatus]:
+        """Every job in the ledger or the store, oldest first."""
+        lookup = self._lookup
+        states = lookup.ledger.jobs(ALL) if lookup.settings.redis_url else []
+        workers = lookup.ledger.live_workers() if states else []
+        statuses = [status_of(state, workers) for state in states]
+        others = set(lookup.store.names_in("jobs")) - {state.id for state in states}
+        with ThreadPoolExecutor(8) as threads:
+            statuses += filter(None, threads.map(self._status_if_whole, others))
+        return sorted(statuses, key=lambda status: status.submitted_at)
+
+    def workers(self) -> list[WorkerStatus]:
+        return list(map(worker_status, self._lookup.ledger.live_workers()))
+
+    def logs(self, job_id: str, steps: int = 100) -> list[LogLine]:
+        """What has happened to the job on any worker, with a line for each of its latest steps."""
+        found = self._lookup.find(job_id, needs_redis=False)
+        state, files = found.state, found.files
+        lines = [LogLine(event.time, event.text) for event in state.events]
+        before = max(state.first_step, state.step - steps)
+        for record in (files.read_record(state, n) for n in range(before + 1, state.step + 1)):
+            lines.append(
+                LogLine(record.ended_at, f"step {record.step}  {summarise(record.metrics)}")
+            )
+        for result in files.read_evaluations(state, after=before - 1):
+            text = summarise_evaluation({"step": result.step, **result.metrics})
+            lines.append(LogLine(result.ended_at, f"eval {text}"))
+        return sorted(lines, key=lambda line: line.time)
+
+    def wait(self, job_id: str, timeout: float | None = None) -> JobStatus:
+        """Returns once the job has ended or is paused, or raises TimeoutError."""
+        started = time.monotonic()
+        while (status := self.status(job_id)).is_active or status.worker:
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise TimeoutError(f"{job_id} is at step {status.step} of {status.steps}.")
+            time.sleep(POLL_SECONDS)
+        return status
+
+    def pause(self, job_id: str, wait: bool = True) -> JobStatus:
+        """Its worker finishes any update and writes a checkpoint, which `wait` waits for."""
+        found = self._active(job_id, "paused")
+        if found.ledger is None:
+            raise InputError(f"{job_id} is in no Redis. Set ROLLQ_REDIS_URL, or run `rollq up`.")
+        found.ledger.change(job_id, control.pause)
+        try:
+            while wait and (state := found.ledger.read(job_id)).holder and state.yielding:
+                found.ledger.change(job_id, control.move_on)  # In case no worker is left to.
+                time.sleep(POLL_SECONDS)
+        except Outage:
+            # A private Redis goes away once its job is paused.
+            if not found.state.owner:
+                raise
+        return self._archived(found)
+
+    def resume(self, job_id: str, steps: int | None = None, *, force: bool = False) -> JobStatus:
+        """Queues a job again where it stopped, to run to `steps` in all if that is given."""
+        found, ledger = self._lookup.find(job_id), self._lookup.ledger
+        steps = steps_to_resume(found, steps, force)
+        if found.ledger:
+            reconcile(ledger, found.files, job_id)
+            ledger.change(job_id, control.resume, steps)
+        else:
+            state = resumed_from_store(found, steps, owner=None)
+            ledger.delete(job_id)
+            ledger.create(state)
+            found.files.write_snapshot(state)
+        return self._archived(Found(found.state, found.files, ledger))
+
+    def cancel(self, job_id: str) -> JobStatus:
+        """Stops it at once. It can still be resumed or exported."""
+        found = self._active(job_id, "cancelled")
+        if found.ledger:
+            found.ledger.change(job_id, control.end, "cancelled")
+        elif found.state.owner or found.is_lost:
+            control.end(found.state, time.time(), "cancelled")
+            found.files.write_snapshot(found.state)
+        else:
+            self._lookup.settings.require_redis_url()
+        return self._archived(found)
+
+    def remove(self, job_id: str) -> None:
+        """Deletes the job from the ledger and the store, but not its run from MLflow."""
+        lookup = self._lookup
+        files = lookup.files(job_id)
+        if (status := self._status_if_whole(job_id)) and (status.is_active or status.worker):
+            raise InputError(f"{job_id} is {status.state}. Run `rollq cancel {job_id}` first.")
+        if lookup.settings.redis_url:
+            lookup.ledger.delete(job_id)
+        files.delete()
+        shutil.rmtree(lookup.settings.home / "logs" / job_id, ignore_errors=True)
+
+    def export(self, job_id: str, folder: str | Path, *, adapter_only: bool = False) -> None:
+        """Writes model/, rollouts/, metrics.jsonl and job.yaml as of the last finished step."""
+        found = self._lookup.find(job_id, needs_redis=False)
+        for tries_left in reversed(range(EXPORT_TRIES)):
+            try:
+                export_job(found.files, found.state, Path(folder), adapter_only)
+                return
+            except (Corrupt, FileNotFoundError, shutil.Error):
+                # A running job may have moved on, and deleted that version.
+                step, found = found.state.step, self._lookup.find(job_id, needs_redis=False)
+                if found.state.step == step or not tries_left:
+                    raise
+
+    def _branch(self, origin: str, new_files: bool) -> Branch:
+        job_id, _, step = origin.rpartition("@")
+        if not job_id or not step.isdecimal():
+            raise InputError(f"--from: write ID@STEP, such as job-1a2b3c4d@50, not '{origin}'.")
+        found = self._lookup.find(job_id)
+        return Branch(found.files, found.state, int(step), new_files)
+
+    def _active(self, job_id: str, outcome: str) -> Found:
+        found = self._lookup.find(job_id)
+        if found.state.has_ended and found.state.state != outcome:
+            raise InputError(f"{job_id} cannot be {outcome}: its state is {found.state.state}.")
+        if found.is_in_a_run and not found.ledger:
+            raise InputError(f"{job_id} can only be stopped by Ctrl-C in its `rollq run`.")
+        return found
+
+    def _archived(self, found: Found) -> JobStatus:
+        """Tells the store too, as there may be no worker to do that."""
+        if found.ledger:
+            with contextlib.suppress(RollqError, OSError):
+                archive(found.ledger, found.files, found.state.id)
+        return self.status(found.state.id)
+
+    def _status_if_whole(self, job_id: str) -> JobStatus | None:
+        """None for a job that is still being submitted, or that cannot be read."""
+        try:
+            return self.status(job_id)
+        except RollqError as error:
+            if "state.json" in self._lookup.store.names_in(f"jobs/{job_id}"):
+                logger.warning("%s", error)
+            return None

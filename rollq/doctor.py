@@ -1,0 +1,121 @@
+"""`rollq doctor`: tests the set-up, and says what to change."""
+
+import contextlib
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from rollq.schemas.errors import RollqError, describe
+from rollq.schemas.job import STAGES
+from rollq.stack import find_redis_server
+from rollq.workers.adverts import Advert, package_versions
+from rollq.workers.mlflow_setup import connect, local_folder
+from rollq.workers.redis_ledger import RedisLedger
+from rollq.workers.settings import Settings
+from rollq.workers.store import Store
+
+LOW_DISK_BYTES = 5 * 10**9
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    part: str
+    text: str
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    store_id = None
+    try:
+        store = Store(settings.store_url)
+        yield _try_store(store)
+        store_id = store.identity()
+    except (RollqError, OSError) as error:
+        yield Finding("problem", "store", f"{describe(error)} Set ROLLQ_STORE to a writable place.")
+    yield _try_mlflow(settings)
+    if not settings.redis_url:
+        fix = (
+            "`rollq up` starts one"
+            if find_redis_server()
+            else "install redis-server for `rollq up`"
+        )
+        yield Finding("warning", "redis", f"There is no queue: set ROLLQ_REDIS_URL, or {fix}.")
+        return
+    try:
+        ledger = RedisLedger(settings.redis_url)
+        yield from list(_redis_problems(ledger.info(), settings.redis_url)) or [
+            Finding("ok", "redis", "It evicts nothing, and keeps its writes.")
+        ]
+        yield from _workers(ledger.live_workers(), store_id, settings)
+    except RollqError as error:
+        yield Finding("problem", "redis", describe(error))
+
+
+def _try_store(store: Store) -> Finding:
+    path = f"probe-{secrets.token_hex(4)}"
+    store.write(path, b"probe")
+    try:
+        if store.read(path) != b"probe":
+            raise RollqError("It gave back something other than was written.")
+    finally:
+        with contextlib.suppress(RollqError):
+            store.delete(path)
+    if store.local_folder and (free := shutil.disk_usage(store.local_folder).free) < LOW_DISK_BYTES:
+        return Finding("warning", "store", f"Only {free / 1e9:.1f} GB are free. Use `rollq rm`.")
+    return Finding("ok", "store", "It can be written and read.")
+
+
+def _try_mlflow(settings: Settings) -> Finding:
+    try:
+        connect(settings).search_experiments(max_results=1)
+    except Exception as error:
+        fix = "Start it, or correct MLFLOW_TRACKING_URI."
+        if "403" in str(error):
+            fix = "Add this host name, as NAME:*, to the server's --allowed-hosts."
+        return Finding("problem", "mlflow", f"{describe(error)[:200]} {fix}")
+    where = settings.tracking_page or (not settings.tracking_uri and local_folder(settings))
+    return Finding("ok", "mlflow", f"It answers{f', at {where}' if where else ''}.")
+
+
+def _redis_problems(info: dict[str, Any], url: str) -> Iterator[Finding]:
+    if (policy := info.get("maxmemory_policy")) != "noeviction":
+        text = f"With the policy {policy} it may drop a job. Set `maxmemory-policy noeviction`."
+        yield Finding("problem", "redis", text)
+    if not info.get("aof_enabled"):
+        yield Finding("problem", "redis", "A restart would lose the queue. Set `appendonly yes`.")
+    if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
+        yield Finding("problem", "redis", "It cannot write to its disk. Free space there.")
+    if 0 < info.get("maxmemory", 0) < info.get("used_memory", 0) / 0.9:
+        yield Finding("problem", "redis", "It is nearly full. Raise `maxmemory`.")
+    parts = urlsplit(url)
+    if parts.scheme != "unix" and not (parts.password or "password=" in parts.query):
+        text = "It has no password, and whoever can write to it can run code on the workers."
+        yield Finding("warning", "redis", f"{text} Set `requirepass`.")
+
+
+def _workers(
+    workers: Sequence[Advert], store_id: str | None, settings: Settings
+) -> Iterator[Finding]:
+    if stages := [s for s in STAGES if not any(s in worker.stages for worker in workers)]:
+        command = f"rollq worker start --stages {','.join(stages)}"
+        yield Finding(
+            "problem", "workers", f"No worker serves {', '.join(stages)}. Run `{command}`."
+        )
+    else:
+        yield Finding("ok", "workers", f"Every stage is served, by {len(workers)} in all.")
+    if len({worker.host for worker in workers}) > 1 and not settings.tracking_uri:
+        text = "Each machine logs to its own database. Set MLFLOW_TRACKING_URI on all."
+        yield Finding("problem", "mlflow", text)
+    ours, agree = package_versions(), True
+    for worker in workers:
+        if store_id and worker.store_id != store_id:
+            text = f"{worker.worker} uses another store. Give it the same ROLLQ_STORE."
+            yield Finding("problem", "workers", text)
+        for name, version in worker.versions.items():
+            if version != ours.get(name):
+                agree = False
+                text = f"{worker.worker} has {name} {version}, and this machine {ours.get(name)}."
+                yield Finding("warning", "versions", f"{text} Install the same on both.")
+    if agree:
+        yield Finding("ok", "versions", ", ".join(map(" ".join, ours.items())))
