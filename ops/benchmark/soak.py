@@ -1,0 +1,106 @@
+"""Measures the queue itself, with a tiny model: a long run, a long queue, and takeovers."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import typer
+
+from rollq.schemas.job import STAGES
+from rollq.workers.job_store import JobStore
+from rollq.workers.mlflow_setup import set_environment
+from rollq.workers.store import Store
+from tests.pool import Pool
+from tests.services import ROLLQ, running, wait_until
+from tests.tiny import make_model, write_job
+
+QUEUED_JOBS = 1000
+
+
+def long_run(pool: Pool, job: Path, steps: int) -> None:
+    workers = [psutil.Process(pool.start(s).pid) for s in ("generate,logprob,update", "reward")]
+    job_id = pool.client.submit(job, [f"train.steps={steps}", "checkpoint.every=50"])
+    versions, samples = pool.folder / "store/jobs" / job_id / "versions", []
+    while (state := pool.ledger.read(job_id)).is_active:
+        sizes = [pool.ledger.info()["used_memory"], *(w.memory_info().rss for w in workers)]
+        samples.append((state.step, *(size / 1e6 for size in sizes), len(list(versions.glob("*")))))
+        time.sleep(0.5)
+    finished = pool.finish(job_id, seconds=1800)
+    seconds = finished.metric("step/seconds")
+    print("| steps | s a step | Redis MB | policy worker MB | reward worker MB | most versions |")
+    print("|---|---|---|---|---|---|")
+    for first in (steps // 10, steps // 2 - steps // 20, steps - steps // 10):
+        last = first + steps // 10
+        _, *memory, counts = zip(*(s for s in samples if first < s[0] <= last), strict=True)
+        figures = " | ".join(f"{statistics.median(column):.1f}" for column in memory)
+        mean = statistics.fmean(seconds[first:last])
+        print(f"| {first + 1} to {last} | {mean:.3f} | {figures} | {max(counts)} |")
+    for worker in workers:
+        worker.terminate()
+        worker.wait()
+
+
+def long_queue(pool: Pool, job: Path) -> None:
+    """Copies of one job's entry, as checking each would take most of an hour."""
+    state = pool.ledger.read(pool.client.submit(job))
+    copies = [state.model_copy(update={"id": f"copy-{n}"}) for n in range(QUEUED_JOBS - 1)]
+    for copy in copies:
+        pool.ledger.create(copy)
+        JobStore(Store(pool.environment["ROLLQ_STORE"]), copy.id).write_snapshot(copy)
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        with (
+            (pool.folder / "jobs.txt").open("w") as out,
+            running([*ROLLQ, "jobs"], pool.environment, stdout=out) as command,
+        ):
+            command.wait()
+        times.append(time.perf_counter() - started)
+    listed = (pool.folder / "jobs.txt").read_text().count(" queued ")
+    print(f"`rollq jobs` lists {listed} queued jobs in {min(times):.2f} to {max(times):.2f} s.")
+    for queued in (state, *copies):
+        pool.ledger.delete(queued.id)
+
+
+def takeovers(pool: Pool, job: Path) -> None:
+    """From a kill in the middle of a unit to the next finished step, with a spare worker up."""
+    for _ in range(2):
+        for stage in STAGES:
+            pool.start(stage)
+    wait_until(lambda: len(pool.ledger.live_workers()) == 2 * len(STAGES), 300)
+    job_id = pool.client.submit(job, ["train.steps=100000", "checkpoint.every=10"])
+    for stage in STAGES:
+        pool.reach(job_id, pool.ledger.read(job_id).step + 5)
+        pids = {worker.worker: worker.pid for worker in pool.ledger.live_workers()}
+        leases = []
+        while not leases:
+            state = pool.ledger.read(job_id)
+            leases = [u.lease for key, u in state.units.items() if u.lease and key.endswith(stage)]
+        pool.processes[pids[leases[0].worker]].kill()
+        killed = time.perf_counter()
+        pool.reach(job_id, state.step + 2)
+        print(
+            f"Two more steps are done {time.perf_counter() - killed:.1f} s after killing {stage}."
+        )
+
+
+def main(steps: int = 1000) -> None:
+    set_environment()
+    with tempfile.TemporaryDirectory() as scratch, Pool(Path(scratch), False) as pool:
+        sizes = {"rollouts_per_prompt": 8, "max_new_tokens": 32}
+        # Nearly no learning, so that the work of a step stays the same.
+        job = write_job(
+            Path(scratch),
+            make_model(Path(scratch, "model")),
+            generate=sizes,
+            train={"learning_rate": 1e-7},
+        )
+        long_queue(pool, job)
+        long_run(pool, job, steps)
+        takeovers(pool, job)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,61 @@
+"""Writes the tables of job-file keys and metrics into docs/, between their marker comments."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from rollq.schemas import metrics
+from rollq.schemas.algorithms import PRESETS
+from rollq.schemas.section import Section
+
+DOCS = Path(__file__).parent.parent / "docs"
+MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(name: str) -> str:
+    """`name` is a dictionary of the metric catalogue, a class of the job file, or `presets`."""
+    if name.isupper():
+        rows = [f"| `{metric}` | {text} |" for metric, text in getattr(metrics, name).items()]
+        return "\n".join(["| metric | meaning |", "|---|---|", *rows, ""])
+    if name == "presets":
+        rows = [
+            f"| `{kind}` | {', '.join(f'`{key}: {value}`' for key, value in changes.items())} |"
+            for kind, changes in PRESETS.items()
+            if changes
+        ]
+        return "\n".join(["| `type` | changes |", "|---|---|", *rows, ""])
+    section = next(found for found in _subclasses(Section) if found.__name__ == name)
+    fields = {key: section.model_fields[key] for key in section.__annotations__ if key != "type"}
+    rows = [_key_row(key, field) for key, field in fields.items() if field.description]
+    return "\n".join(["| key | default | meaning |", "|---|---|---|", *rows, ""])
+
+
+def up_to_date(page: Path) -> str:
+    return MARKED.sub(lambda found: found[1] + table(found[2]) + found[3], page.read_text())
+
+
+def _subclasses(base: type[Section]) -> Iterator[type[Section]]:
+    for section in base.__subclasses__():
+        yield section
+        yield from _subclasses(section)
+
+
+def _key_row(key: str, field: FieldInfo) -> str:
+    default = field.default
+    shown = (
+        "required" if field.is_required() else "" if default is None else f"`{json.dumps(default)}`"
+    )
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    listed = (
+        f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
+    )
+    return f"| `{key}` | {shown.replace(chr(34), '')} | {field.description}{listed} |"
+
+
+if __name__ == "__main__":
+    for file in DOCS.glob("*.md"):
+        file.write_text(up_to_date(file))
