@@ -6,13 +6,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from subprocess import PIPE
-from typing import Any
 
-from rollq.pipeline.data.conversation import without_answer
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.processes import PYTHON, kill_tree, spawn
-from rollq.pipeline.rewards.functions import Rollout
+from rollq.pipeline.rewards.interface import Rollout
 from rollq.schemas.algorithms import OwnConfig
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job import Job
@@ -44,7 +42,7 @@ def _find_problem(inputs: Inputs) -> str | None:
     job, row = inputs.job, Dataset(inputs.train_file)[0]
     try:
         with _reading("model", job.model.path):
-            _check_policy(inputs, row)
+            _check_policy(inputs)
         for index, reward in enumerate(job.rewards):
             if reward.type == "model":
                 from rollq.pipeline.rewards.model_text import ModelText
@@ -61,10 +59,10 @@ def _find_problem(inputs: Inputs) -> str | None:
     return None
 
 
-def _check_policy(inputs: Inputs, row: dict[str, Any]) -> None:
+def _check_policy(inputs: Inputs) -> None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-    from rollq.pipeline.data.tokenizer import Tokenizer
+    from rollq.pipeline.data.prompt_check import check_prompts
 
     job = inputs.job
     config = AutoConfig.from_pretrained(inputs.model_folder, trust_remote_code=False)
@@ -75,10 +73,7 @@ def _check_policy(inputs: Inputs, row: dict[str, Any]) -> None:
             f"model: {job.model.path} is a {saved_as}, not a causal language model. "
             "Name one that AutoModelForCausalLM loads."
         )
-    Tokenizer(job, inputs.model_folder).encode(without_answer(row[job.data.prompt_column]))
-    if job.eval:
-        prompt = without_answer(Dataset(inputs.eval_file)[0][job.data.prompt_column])
-        Tokenizer(job.for_evaluation(), inputs.model_folder, "eval").encode(prompt)
+    check_prompts(inputs)
     if job.lora:
         from rollq.pipeline.models.lora import check_adapter
 

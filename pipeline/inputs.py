@@ -5,9 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from rollq.pipeline.models.files import ADAPTER_CONFIG
 from rollq.schemas.job import Job
 from rollq.schemas.lora import DEFAULT_RANK
+
+
+class Findings(BaseModel):
+    """What checking the job's data found out."""
+
+    # By kind, what the user should know of how it was read. They become the job's first warnings.
+    notes: dict[str, str] = {}
+    # By its place, a prompt for each order of roles.
+    examples: dict[str, Any] = {}
+    # How the chat template ends every prompt, if one is used.
+    template_ending: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,13 @@ class Inputs:
     def columns(self) -> list[str]:
         """Every column that any row of the data has."""
         return list(json.loads(self.columns_file.read_bytes()))
+
+    def read_findings(self) -> Findings:
+        file = self.folder / "data" / "findings.json"
+        return Findings.model_validate_json(file.read_bytes()) if file.exists() else Findings()
+
+    def write_findings(self, findings: Findings) -> None:
+        (self.folder / "data" / "findings.json").write_bytes(findings.model_dump_json().encode())
 
     @property
     def model_folder(self) -> Path:

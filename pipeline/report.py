@@ -26,6 +26,8 @@ class Report(BaseModel):
     warnings: dict[str, str] = {}
     # Rollouts on which each reward failed. In the batch they look like those that it skipped.
     reward_failures: dict[str, RewardFailures] = {}
+    # Rollouts that each reward was given.
+    reward_rollouts: dict[str, int] = {}
     # Rollouts that each reward model could not read whole.
     reward_truncations: dict[str, int] = {}
     # Groups whose rewards differ. Dynamic sampling goes on until a step has enough.

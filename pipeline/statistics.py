@@ -1,7 +1,10 @@
 """A step's statistics, computed from all its rollouts at once, so no split can change them."""
 
+import json
+import re
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +14,11 @@ from numpy.typing import NDArray
 from rollq.pipeline.report import Report
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
-from rollq.schemas.rollouts import score_column
+from rollq.schemas.rollouts import details_column, score_column
 
 # Log-ratios are capped before `exp`, which overflows float32 at 89.
 MAX_LOG_RATIO = 20.0
-MAX_SAMPLER_GAP = 0.2
+MAX_DETAILS = 20
 
 
 def rollout_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> Metrics:
@@ -26,13 +29,13 @@ def rollout_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> 
     }
 
 
-def sampler_gap_warning(metrics: Metrics) -> dict[str, str]:
-    if (gap := metrics["logprob/sampler_gap_mean"] or 0.0) < MAX_SAMPLER_GAP:
-        return {}
-    return {
-        "sampler_gap": f"Sampler and trainer differ by {gap:.2f} nats a token, which is more than "
-        "rounding: the engine may not have the right weights. Try generate.engine=transformers."
-    }
+def details_of(rollouts: pa.Table, reward_name: str) -> dict[str, list[Any]]:
+    """By key, what a reward gave beside its scores, with None for a rollout that lacks it."""
+    column = details_column(reward_name)
+    texts = rollouts[column].to_pylist() if column in rollouts.column_names else []
+    rows = [json.loads(text or "{}") for text in texts]
+    keys = sorted({key for row in rows for key in row})[:MAX_DETAILS]
+    return {key: [row.get(key) for row in rows] for key in keys}
 
 
 def values_of(rollouts: pa.Table, column: str) -> list[float]:
@@ -89,6 +92,10 @@ def _reward_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> 
         metrics |= _mean_and_std(f"reward/{name}/", values_of(rollouts, score_column(name)))
         failed = sum(r.reward_failures[name].count for r in reports if name in r.reward_failures)
         metrics[f"reward/{name}/failed_fraction"] = failed / len(rollouts)
+        for key, values in details_of(rollouts, name).items():
+            if numbers := [v for v in values if isinstance(v, int | float) and abs(v) < 1e300]:
+                stem = re.sub(r"[^\w-]+", "_", key)[:100] or "_"
+                metrics[f"reward/{name}/{stem}_mean"] = statistics.fmean(numbers)
         if reward.type == "model":
             truncated = sum(report.reward_truncations.get(name, 0) for report in reports)
             metrics[f"reward/{name}/truncated_fraction"] = truncated / len(rollouts)

@@ -83,3 +83,6 @@ def _export_weights(files: JobStore, state: JobState, folder: Path, adapter_only
                 copy_function=shutil.copyfile,
                 dirs_exist_ok=True,
             )
+            if job.data.chat_template:
+                # transformers prefers this file to a template in the tokenizer's configuration.
+                (target / "chat_template.jinja").write_bytes(job.data.chat_template.encode())

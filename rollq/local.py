@@ -11,6 +11,7 @@ from rollq.examples import job_file
 from rollq.export import check_target, export_job
 from rollq.lookup import Lookup
 from rollq.pipeline.engines.choice import check_vllm
+from rollq.pipeline.rewards.process import check_keys
 from rollq.resuming import resumed_from_store, steps_to_resume
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job_file import load_job
@@ -47,6 +48,7 @@ def run(
     """Trains a job file or `example:NAME`, showing progress, and returns its final status."""
     lookup, loaded = Lookup(Settings.from_environment()), load_job(job_file(job), overrides)
     check_vllm(loaded)
+    check_keys(loaded)
     return _train(
         lookup, lambda: store_job(loaded, lookup.store, this_process()), out, inline, ui, threads
     )
@@ -73,7 +75,8 @@ def resume(
             f"{job_id} is in a queue that may be running it. Set ROLLQ_REDIS_URL or start "
             "`rollq up`; if that queue is gone, resume it here with --force."
         )
-    check_vllm(found.files.read_job(found.state))
+    check_vllm(job := found.files.read_job(found.state))
+    check_keys(job)
 
     def take_over() -> JobState:
         found.files.write_snapshot(state := resumed_from_store(found, length, this_process()))

@@ -20,7 +20,7 @@ def steps_to_resume(found: Found, steps: int | None, force: bool) -> int:
         )
     if steps is not None and steps < state.steps:
         raise InputError(f"a job can only be made longer. Give at least its {state.steps} steps.")
-    if state.state == "succeeded" and (steps or 0) <= state.steps:
+    if state.state == "succeeded" and state.step >= (steps or state.steps):
         raise InputError(
             f"{state.id} has finished its {state.steps} steps. To train on, give more with --steps."
         )

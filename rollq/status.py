@@ -25,6 +25,8 @@ class JobStatus:
     submitted_at: float
     # Why it failed, or was paused by a fault.
     error: str | None
+    # The stop rule that ended it before its last step.
+    stopped: str | None
     # Why a job that is queued or running makes no progress, if the cause is known.
     waiting: str | None
     warnings: list[str]
@@ -94,6 +96,7 @@ def status_of(
         priority=state.priority,
         submitted_at=state.submitted_at,
         error=error,
+        stopped=state.stopped,
         waiting=_why_waiting(state, workers) if state.is_active and current != "failed" else None,
         warnings=warnings,
         worker=state.holder.worker if state.holder and current != "failed" else None,

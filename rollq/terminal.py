@@ -42,6 +42,7 @@ def show_status(status: "JobStatus") -> None:
         ("latest", summarise(status.metrics) if status.metrics else None),
         ("eval", summarise_evaluation(status.evaluation) if status.evaluation else None),
         ("waiting", status.waiting),
+        ("stopped", status.stopped),
         ("error", status.error),
         *(("warning", warning) for warning in status.warnings),
         ("mlflow run", status.mlflow_run_id),
@@ -114,6 +115,8 @@ class ProgressDisplay:
                 else "starting"
             )
             self._bar.update(self._task, description=doing)
+        if status.stopped:
+            self.say_once(f"stopping: {status.stopped}", "cyan")
         for warning in status.warnings:
             self.say_once(f"warning: {warning}", "yellow")
 

@@ -15,6 +15,10 @@ class InputError(RollqError):
     """A job file, argument or setting is wrong."""
 
 
+class RewardFailing(RollqError):
+    """A reward fails on too many rollouts to train on the rest. The job pauses."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else lists them."""
     options = sorted(choices)
@@ -26,7 +30,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def printable(text: str) -> str:
     """Spells out control characters, which a terminal would act on."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(controls, lambda found: repr(found[0])[1:-1], text)
 
 
 def describe(error: BaseException) -> str:

@@ -1,17 +1,19 @@
 """The job: everything that decides the result of one training run."""
 
 import math
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from rollq.schemas.algorithms import AlgorithmConfig, ClippedConfig, GrpoConfig, PpoConfig
+from rollq.schemas.data import DataConfig
 from rollq.schemas.errors import suggest
 from rollq.schemas.evaluation import EvalConfig
 from rollq.schemas.lora import LoraConfig
 from rollq.schemas.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.rewards import Reward, reward_names
-from rollq.schemas.section import Dtype, EngineName, Section
+from rollq.schemas.section import Dtype, EngineName, Section, Text
+from rollq.schemas.watching import StopRule, Symptom
 
 Stage = Literal["generate", "reward", "logprob", "update"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -34,34 +36,6 @@ class ModelConfig(Section):
     )
 
 
-class DataConfig(Section):
-    train: str = Field(min_length=1, description="A JSON Lines file, one object a prompt.")
-    eval: str | None = Field(
-        None, min_length=1, description="Held-out prompts in the same form, to evaluate on."
-    )
-    prompt_column: str = Field(
-        "prompt", description="The column with the prompt: a string or a list of messages."
-    )
-    prompt_format: Literal["auto", "chat", "plain"] = Field(
-        "auto",
-        description="`chat` makes a string a user turn of the chat template, and `plain` has the "
-        "model continue it. `auto` is `chat` if the tokenizer has a template.",
-    )
-    system_prompt: str | None = Field(
-        None, description="A system turn for every chat prompt that has none."
-    )
-    max_prompt_tokens: int | None = Field(
-        None,
-        ge=2,
-        description="A longer prompt loses its start, and is counted. By default the model's "
-        "context less `generate.max_new_tokens`.",
-    )
-    shuffle: bool = Field(True, description="Take the rows in a new seeded order every epoch.")
-    offset: int = Field(
-        0, description="Starts this many rows further on in that order. A branch sets it itself."
-    )
-
-
 class GenerateConfig(Section):
     engine: Literal["auto", EngineName] = Field(
         "auto",
@@ -77,7 +51,7 @@ class GenerateConfig(Section):
     top_p: float = Field(
         1.0, gt=0, le=1, description="Sample from the fewest tokens that hold this probability."
     )
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(
+    stop: list[Text] = Field(
         [], description="A response also ends with the token that completes one of these strings."
     )
     prompts_per_batch: int | None = Field(
@@ -146,13 +120,15 @@ class Job(Section):
     eval: EvalConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig()
     unit: UnitConfig = UnitConfig()
+    stop: list[StopRule] = Field([], description="Rules that end or pause the job early.")
+    mute: list[Symptom] = Field([], description="Warnings that are not to be shown.")
 
     @model_validator(mode="before")
     @classmethod
     def _held_out_data_is_evaluated(cls, fields: Any) -> Any:
         data = fields.get("data") if isinstance(fields, dict) else None
-        wanted = isinstance(data, dict) and data.get("eval") and fields.get("eval") is None
-        return {**fields, "eval": {}} if wanted else fields
+        wanted = isinstance(data, dict) and (data.get("eval") or data.get("eval_split"))
+        return {**fields, "eval": {}} if wanted and fields.get("eval") is None else fields
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -175,8 +151,19 @@ class Job(Section):
             raise ValueError("algorithm.importance_cap: set it to 1 or more, or to 0 for none")
         if generate.tensor_parallel_size > 1 and generate.engine != "vllm":
             raise ValueError("generate.tensor_parallel_size: it needs generate.engine=vllm")
-        if self.eval and not self.data.eval:
-            raise ValueError("eval: there are no held-out prompts. Name their file in data.eval")
+        for index, reward in enumerate(self.rewards):
+            if reward.type == "length" and reward.free_tokens >= (
+                reward.max_tokens or generate.max_new_tokens
+            ):
+                raise ValueError(
+                    f"rewards.{index}.free_tokens: set it below its max_tokens, which by default "
+                    "is generate.max_new_tokens"
+                )
+        if self.eval and not (self.data.eval or self.data.eval_split):
+            raise ValueError(
+                "eval: there are no held-out prompts. Name their file in data.eval, or set "
+                "data.eval_split"
+            )
         if self.eval and self.eval.pass_reward not in (None, *self.reward_names):
             fix = suggest(str(self.eval.pass_reward), self.reward_names).rstrip(".")
             raise ValueError(f"eval.pass_reward: no reward has this name. {fix}")

@@ -7,9 +7,13 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from rollq.schemas.data import DataConfig
 from rollq.schemas.errors import suggest
 from rollq.schemas.job import Job
 from rollq.schemas.section import Section
+
+# The names that pydantic gives the forms of `data.train`.
+SOURCE_FORMS = ("str", "list", "hub")
 
 EXPECTED_TYPES = {
     "int_type": "a whole number",
@@ -69,6 +73,8 @@ def _follow(location: tuple[int | str, ...]) -> tuple[str, type[Section], list[t
     owner: type[Section] = Job
     held: list[type[Section]] = [Job]
     for part in location:
+        if parts[-1:] in (["train"], ["eval"]) and owner is DataConfig and part in SOURCE_FORMS:
+            continue
         if len(held) > 1 and isinstance(part, str):
             # After a union, pydantic names the member that it chose.
             held = [section for section in held if part in type_names(section)] or held[-1:]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from rollq.schemas.algorithms import OwnConfig
-from rollq.schemas.errors import RollqError
+from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.schemas.job import STAGES, Job
 
 # None where a step does not define a value, such as the mean of no scores.
@@ -19,7 +19,7 @@ ALWAYS = {
         for summary, word in _SUMMARIES.items()
     },
     "generate/truncated_fraction": "Share of responses that reached `max_new_tokens` unfinished.",
-    "generate/prompt_truncated_fraction": "Share of rollouts whose prompt lost its start.",
+    "generate/prompt_truncated_fraction": "Share of rollouts whose prompt was cut.",
     "reward/mean": "Mean of the weighted sum, over scored rollouts.",
     "reward/std": "Sample std of the same.",
     "reward/group_std": "Mean over groups of the sample std of their rewards.",
@@ -45,6 +45,10 @@ PER_REWARD = {
     "reward/NAME/std": "Sample std of the same.",
     "reward/NAME/failed_fraction": "Share of rollouts on which it raised, crashed, timed out or "
     "gave no finite number.",
+}
+
+PER_DETAIL = {
+    "reward/NAME/DETAIL_mean": "Mean of a number that a reward gave beside its scores.",
 }
 
 PER_REWARD_MODEL = {
@@ -131,7 +135,7 @@ def catalogue(job: Job) -> dict[str, str]:
 
 def check_metrics(metrics: Metrics, job: Job) -> None:
     """Checks a step's metrics before the ledger adds its costs to them."""
-    odd = set(metrics) ^ set(_results(job))
+    odd = {name for name in set(metrics) ^ set(_results(job)) if not _is_a_detail(name, job)}
     if isinstance(job.algorithm, OwnConfig):
         # It logs what it likes, but one name that MLflow refuses would hold back all the others.
         for name in odd & set(metrics):
@@ -142,6 +146,25 @@ def check_metrics(metrics: Metrics, job: Job) -> None:
                 )
     elif odd:
         raise ValueError(f"these metrics are missing, or not in the catalogue: {sorted(odd)}")
+
+
+def check_stop_rules(job: Job) -> None:
+    known = set(catalogue(job))
+    if job.eval:
+        by_reward = _for_each(EVALUATION, "NAME", job.reward_names)
+        known |= {name.replace("_at_K", f"_at_{k}") for name in by_reward for k in job.eval.ks}
+    for index, rule in enumerate(job.stop):
+        own = isinstance(job.algorithm, OwnConfig) and rule.metric.startswith("update/")
+        if not (own or rule.metric in known or _is_a_detail(rule.metric, job)):
+            raise InputError(
+                f"stop.{index}.metric: this job logs no '{rule.metric}'. "
+                + suggest(rule.metric, known)
+            )
+
+
+def _is_a_detail(metric: str, job: Job) -> bool:
+    found = re.fullmatch(r"reward/([^/]+)/[\w-]+_mean", metric)
+    return bool(found and found[1] in job.reward_names)
 
 
 def _results(job: Job) -> dict[str, str]:

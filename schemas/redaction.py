@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from urllib.parse import unquote
 
 IN_URL = re.compile(r"(://[^/\s:@]*:)([^/\s]+)(?=@)|([?&]\w*password=)([^&\s'\"]+)")
@@ -11,15 +12,18 @@ MIN_LENGTH = 6
 MASK = "***"
 
 
-def redact(text: str) -> str:
-    """Masks the passwords in URLs, and the secrets in this process's environment."""
+def passwords_in(environment: Mapping[str, str]) -> set[str]:
     secrets = set()
-    for name, value in os.environ.items():
+    for name, value in environment.items():
         if SECRET_NAME.search(name.upper()):
             secrets.add(value)
         for found in IN_URL.finditer(value) if "://" in value else ():
             secrets |= {found[2] or found[4], unquote(found[2] or found[4])}
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= MIN_LENGTH:
-            text = text.replace(secret, MASK)
+    return {secret for secret in secrets if len(secret) >= MIN_LENGTH}
+
+
+def redact(text: str) -> str:
+    """Masks the passwords in URLs, and the secrets in this process's environment."""
+    for secret in sorted(passwords_in(os.environ), key=len, reverse=True):
+        text = text.replace(secret, MASK)
     return IN_URL.sub(lambda found: (found[1] or found[3]) + MASK, text)

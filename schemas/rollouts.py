@@ -19,11 +19,16 @@ def score_column(reward_name: str) -> str:
     return f"score_{reward_name}"
 
 
+def details_column(reward_name: str) -> str:
+    return f"details_{reward_name}"
+
+
 def added_by(stage: Stage, job: Job) -> list[pa.Field]:
-    """A stage's own columns. Only a score and the reward may be null: the rollout is unscored."""
+    """A stage's own columns. Only those of the reward stage may be null."""
     if stage == "reward":
         names = [*map(score_column, job.reward_names), "reward"]
-        return [pa.field(name, pa.float64()) for name in names]
+        details = [pa.field(details_column(name), pa.string()) for name in job.reward_names]
+        return [*(pa.field(name, pa.float64()) for name in names), *details]
     reference = {"ref_logprobs": TOKEN_VALUES} if job.needs_reference else {}
     per_token = {"token_advantages": TOKEN_VALUES} if job.has_token_advantages else {}
     critic = {"values": TOKEN_VALUES} if job.algorithm.type == "ppo" else {}
@@ -60,7 +65,8 @@ def with_columns(
     batch: pa.Table, stage: Stage, job: Job, columns: Mapping[str, Sequence[Any]]
 ) -> pa.Table:
     """The batch as it leaves a stage, which adds or replaces those of these that the job has."""
-    kept = {name: batch[name] for name in batch.column_names}
+    kept = {details_column(name): [None] * len(batch) for name in job.reward_names}
+    kept |= {name: batch[name] for name in batch.column_names}
     return pa.table({**kept, **columns}, schema=schema_after(stage, job))
 
 

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+Text = Annotated[str, Field(min_length=1)]
 Dtype = Literal["float32", "bfloat16"]
 EngineName = Literal["transformers", "vllm"]
 

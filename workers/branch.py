@@ -7,6 +7,7 @@ from rollq.pipeline.gather import check_and_resolve, gather_inputs
 from rollq.pipeline.inputs import Inputs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
+from rollq.schemas.template import fields_of
 from rollq.workers.faults import Corrupt
 from rollq.workers.job_store import JobStore
 from rollq.workers.planner import sampling_version
@@ -14,6 +15,8 @@ from rollq.workers.state import JobState
 
 # The keys of a reward or algorithm that decide what is copied for it, or checked against the data.
 SOURCE_KEYS = {"type", "function", "include", "model", "revision", "answer_column"}
+SOURCE_KEYS |= {"when", "template", "convention"}
+DATA_KEYS = {"train", "eval", "eval_split", "format", "encoding", "prompt_column"}
 
 
 class Branch:
@@ -95,4 +98,4 @@ class Branch:
 def _sources(job: Job) -> list[object]:
     own = [job.algorithm] if ":" in job.algorithm.type else []
     code = [section.model_dump(include=SOURCE_KEYS) for section in (*job.rewards, *own)]
-    return [job.data.train, job.data.eval, job.data.prompt_column, *code]
+    return [job.data.model_dump(include=DATA_KEYS), fields_of(job.data.prompt_template), *code]

@@ -85,6 +85,15 @@ def pause(state: JobState, now: float, fault: str | None = None) -> None:
         move_on(state, now)
 
 
+def pause_for(state: JobState, now: float, cause: str) -> None:
+    """With a checkpoint. Unfinished steps start afresh, as their scores may be the trouble."""
+    if state.is_active or state.yielding:
+        note(state, now, f"Paused: {cause}")
+        _become(state, "paused", cause)
+        state.yielding, state.units = state.holder is not None, {}
+        move_on(state, now)
+
+
 def resume(state: JobState, now: float, steps: int) -> None:
     """`steps` must be at least the job's present length."""
     if steps > state.steps:
@@ -94,7 +103,7 @@ def resume(state: JobState, now: float, steps: int) -> None:
     if not state.is_active and (state.state != "succeeded" or state.step < steps):
         note(state, now, "Resumed.")
         _become(state, "running" if state.holder else "queued")
-        state.yielding = False
+        state.yielding, state.stopped = False, None
     move_on(state, now)
 
 
@@ -107,7 +116,7 @@ def end(state: JobState, now: float, ending: Ending, error: str | None = None) -
 
 def move_on(state: JobState, now: float) -> None:
     """Draws the consequences of any change."""
-    remaining = state.step < state.steps or awaits_evaluation(state) or awaits_checkpoint(state)
+    remaining = state.step < state.last_step or awaits_evaluation(state) or awaits_checkpoint(state)
     if state.holder and not remaining:
         end(state, now, "succeeded")
     if state.holder and state.yielding:

@@ -8,7 +8,7 @@ from rollq.pipeline.evaluation import evaluation_metrics
 from rollq.pipeline.report import Report
 from rollq.pipeline.stages.held import HeldStages
 from rollq.pipeline.stages.reward import check_failures
-from rollq.pipeline.statistics import rollout_metrics, sampler_gap_warning
+from rollq.pipeline.statistics import rollout_metrics
 from rollq.pipeline.versions import START
 from rollq.schemas.metrics import check_metrics
 from rollq.schemas.rollouts import check_batch
@@ -44,13 +44,12 @@ class JobWork(contextlib.ExitStack):
     ) -> StepRecord:
         """Trains on the next step, and writes its version and its rollouts to the store."""
         step, reports = unit.step, _reports_before(state, unit)
-        report.warnings |= check_failures(reports, len(rollouts))
+        report.warnings |= check_failures(reports, self.job)
         self._catch_up(state, report)
         rollouts = self.stages.training()(rollouts, report, state.steps)
         check_batch(rollouts, "update", self.job)
         metrics = rollout_metrics(rollouts, self.job, reports) | report.metrics
         check_metrics(metrics, self.job)
-        report.warnings |= sampler_gap_warning(metrics)
         record = StepRecord(
             step=step,
             token=token,
@@ -67,7 +66,7 @@ class JobWork(contextlib.ExitStack):
     def evaluation(
         self, state: JobState, unit: Unit, token: str, rollouts: pa.Table, report: Report
     ) -> Record:
-        report.warnings |= check_failures(_reports_before(state, unit), len(rollouts))
+        report.warnings |= check_failures(_reports_before(state, unit), self.job)
         stored = self._files.write_rollouts(unit.step, token, rollouts)
         metrics = evaluation_metrics(rollouts, self.job)
         return Record(step=unit.step, token=token, rollouts=stored, metrics=metrics)

@@ -7,11 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from rollq.pipeline.statistics import values_of
+from rollq.pipeline.data.columns import text_of
+from rollq.pipeline.statistics import details_of, values_of
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import dump_job
 from rollq.schemas.metrics import HISTOGRAMS, SAMPLE_COLUMNS
 from rollq.schemas.rollouts import score_column
+from rollq.schemas.section import Section
 from rollq.workers.histograms import draw_histogram
 from rollq.workers.mlflow_setup import connect, local_folder
 from rollq.workers.settings import Settings
@@ -59,6 +61,7 @@ class MlflowRun:
         # Params cannot change, so a job that was extended has its new length only in these.
         self._client.log_text(self.run_id, dump_job(self._job), "job.yaml")
         tags = {"rollq.state": state.state, "rollq.steps": str(state.steps)}
+        tags |= {"rollq.stopped": state.stopped} if state.stopped else {}
         tags |= {"rollq.parent": state.parent} if state.parent else {}
         self._set_tags(tags | ({"rollq.error": state.error} if state.error else {}))
         if not state.error and "rollq.error" in self._client.get_run(self.run_id).data.tags:
@@ -79,8 +82,13 @@ class MlflowRun:
 
     def _log_table(self, rollouts: pa.Table, path: str) -> None:
         columns = [*SAMPLE_COLUMNS, *map(score_column, self._job.reward_names)]
-        rows = [list(row.values()) for row in rollouts.select(columns).to_pylist()]
-        self._client.log_dict(self.run_id, {"columns": columns, "data": rows}, path)
+        table = rollouts.select(columns).to_pydict()
+        for name in self._job.reward_names:
+            # As text: MLflow would take an object for a picture to load.
+            for key, values in details_of(rollouts, name).items():
+                table[f"{name}: {key}"] = ["" if v is None else text_of(v) for v in values]
+        rows = list(zip(*table.values(), strict=True))
+        self._client.log_dict(self.run_id, {"columns": list(table), "data": rows}, path)
 
     def _find_experiment(self) -> str:
         local = local_folder(self._settings) / "artifacts"
@@ -111,7 +119,7 @@ class MlflowRun:
             )
         )
         run_id = str(run.info.run_id)
-        params = [Param(k, str(v)[:MAX_VALUE_LENGTH]) for k, v in _flatten(self._job.model_dump())]
+        params = [Param(k, str(v)[:MAX_VALUE_LENGTH]) for k, v in _flatten(self._job)]
         new = [param for param in params if param.key not in run.data.params]
         self._client.log_batch(run_id, params=new, synchronous=True)
         return run_id
@@ -140,9 +148,11 @@ def _samples_path(step: int) -> str:
 
 
 def _flatten(node: Any, key: str = "") -> Iterator[tuple[str, object]]:
-    # The keys of an algorithm's own options may be ones that MLflow refuses.
-    if isinstance(node, dict | list) and key != "algorithm.options":
-        for part, child in node.items() if isinstance(node, dict) else enumerate(node):
+    """Only sections: the keys of the user's own dictionaries may be ones that MLflow refuses."""
+    if isinstance(node, Section) or (
+        isinstance(node, list) and any(isinstance(n, Section) for n in node)
+    ):
+        for part, child in node if isinstance(node, Section) else enumerate(node):
             yield from _flatten(child, f"{key}.{part}" if key else str(part))
-    elif node is not None:
+    elif node not in (None, [], {}):
         yield key, node

@@ -21,7 +21,7 @@ def version_of(state: JobState, unit: Unit) -> int:
 def awaits_evaluation(state: JobState) -> bool:
     if not state.eval_every or state.step <= state.evaluated_step:
         return False
-    return state.step % state.eval_every == 0 or state.step in (state.first_step, state.steps)
+    return state.step % state.eval_every == 0 or state.step in (state.first_step, state.last_step)
 
 
 def awaits_checkpoint(state: JobState) -> bool:
@@ -57,7 +57,7 @@ def ready_units(state: JobState) -> list[Unit]:
     # Both are of the latest version, so they hold back the next update but not its sampling.
     updatable = None if units else state.step + 1
     # Later steps are sampled by versions that do not exist yet.
-    for step in range(state.step + 1, min(state.steps, state.step + 1 + state.staleness) + 1):
+    for step in range(state.step + 1, min(state.last_step, state.step + 1 + state.staleness) + 1):
         units += [u for u in units_of(state, step) if u.stage != "update" or step == updatable]
     done = {key for key, unit in state.units.items() if unit.output}
     return [

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from rollq.pipeline.memory import is_out_of_memory
 from rollq.pipeline.progress import note_progress
 from rollq.pipeline.report import Report, measured
-from rollq.schemas.errors import RollqError, describe, printable
+from rollq.schemas.errors import RewardFailing, RollqError, describe, printable
 from rollq.schemas.redaction import redact
 from rollq.schemas.rollouts import check_batch, from_ipc, to_ipc
 from rollq.schemas.section import EngineName
@@ -65,18 +65,20 @@ class Runner:
             if not self._ledger.change(job_id, transitions.claim, unit, self.worker, claim.token):
                 return
             note_progress()
-            self.claim, committed = claim, False
+            self.claim, in_step = claim, False
             try:
-                committed = self._attempt(self._ledger.read(job_id), claim)
+                in_step = self._attempt(self._ledger.read(job_id), claim)
             except Interrupted:
                 self._ledger.change(job_id, transitions.hand_back, unit, claim.token)
                 raise
             except Exception as error:
+                # It is raised before the weights are touched, and they are about to be saved.
+                in_step = isinstance(error, RewardFailing)
                 self._report_failure(claim, error)
             finally:
                 self.claim = None
                 trains = unit.stage == "update" and unit.kind != "eval"
-                if trains and not committed and (work := self.jobs.get(job_id)):
+                if trains and not in_step and (work := self.jobs.get(job_id)):
                     work.drop_training_state()
 
     def take(self, job_id: str, default_engine: EngineName) -> bool:
@@ -157,6 +159,13 @@ class Runner:
             ledger.change(job_id, transitions.hand_back, unit, token)
             ledger.change(job_id, control.pause, f"{cause} Then run `rollq resume {job_id}`.")
             trace = ""
+        elif isinstance(error, RewardFailing):
+            fix = (
+                f"Remove the cause, and `rollq resume {job_id}` scores the step again. A changed "
+                "reward needs a new job, which `rollq submit JOB --from` can start from here."
+            )
+            cause = f"In step {unit.step}, {cause} {fix}"
+            ledger.change(job_id, transitions.pause_at, unit, token, cause)
         elif isinstance(error, Outage):
             ledger.change(job_id, transitions.hand_back, unit, token, cause)
         else:

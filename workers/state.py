@@ -6,11 +6,13 @@ from typing import Literal, NamedTuple, Self
 from pydantic import BaseModel
 
 from rollq.pipeline.report import Report
+from rollq.pipeline.symptoms import History
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.section import Dtype, EngineName
+from rollq.schemas.watching import StopRule, Symptom
 from rollq.workers.faults import Corrupt
 
 FORMAT = 1
@@ -154,6 +156,10 @@ class JobState(Stored):
     vllm_stages: list[Stage] = []
     checkpoint: CheckpointConfig = CheckpointConfig()
     unit: UnitConfig = UnitConfig()
+    stop: list[StopRule] = []
+    mute: list[Symptom] = []
+    # Whether the algorithm learns only from differences within a group.
+    in_groups: bool = True
 
     state: State = "queued"
     # How often `state` has changed, and how often the ledger was rebuilt from the store.
@@ -163,6 +169,12 @@ class JobState(Stored):
     # Why the latest attempt could not reach the store, until one does.
     outage: str | None = None
     warnings: dict[str, str] = {}
+    # The first and the latest values of the metrics that warnings go by.
+    history: History = {}
+    # For each stop rule that has not fired, by position, how often in a row it has held.
+    streaks: dict[int, int] = {}
+    # Why the job ends at the present step, before its last.
+    stopped: str | None = None
     events: list[Event] = []
     runtime: Runtime | None = None
     # When the job last started, or else when its latest step ended.
@@ -189,6 +201,10 @@ class JobState(Stored):
     @property
     def evaluated_step(self) -> int:
         return max(self.evaluations, default=-1)
+
+    @property
+    def last_step(self) -> int:
+        return self.step if self.stopped else self.steps
 
     @property
     def is_active(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rollq.pipeline.gather import gather_inputs
+from rollq.pipeline.inputs import Inputs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.workers.branch import Branch
@@ -32,14 +33,17 @@ def store_job(
     slug = "-".join(re.findall(r"[a-z0-9]+", job.name.lower()))[:40] or "job"
     job_id = f"{slug}-{secrets.token_hex(4)}"
     files = JobStore(store, job_id)
+    notes: dict[str, str] = {}
 
     def gather(folder: Path) -> Job:
-        return branch.gather(job, folder) if branch else gather_inputs(job, folder)
+        resolved = branch.gather(job, folder) if branch else gather_inputs(job, folder)
+        notes.update(Inputs(resolved, folder).read_findings().notes)
+        return resolved
 
     try:
         with files.creating():
             state = _first_state(files.write_job(gather), job_id)
-            state.owner, state.priority = owner, priority
+            state.owner, state.priority, state.warnings = owner, priority, notes
             if branch:
                 branch.start(state, files)
             origin = f", as a branch of {state.parent}" if branch else ""
@@ -69,4 +73,8 @@ def _first_state(job: Job, job_id: str) -> JobState:
         vllm_stages=list(job.vllm_stages),
         checkpoint=job.checkpoint,
         unit=job.unit,
+        stop=job.stop,
+        streaks=dict.fromkeys(range(len(job.stop)), 0),
+        mute=job.mute,
+        in_groups=job.generate.rollouts_per_prompt > 1 and not job.has_token_advantages,
     )

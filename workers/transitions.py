@@ -7,12 +7,14 @@ to repeat.
 from collections.abc import Callable
 
 from rollq.pipeline.report import Report
+from rollq.pipeline.symptoms import watch
 from rollq.workers.control import (
     end,
     holds_optimiser,
     move_on,
     note,
     note_outage,
+    pause_for,
     release_optimiser,
 )
 from rollq.workers.costs import cost_metrics, evaluation_costs
@@ -28,6 +30,7 @@ from rollq.workers.state import (
     Unit,
     UnitState,
 )
+from rollq.workers.stopping import apply_stop_rules
 
 ROLLING_CHECKPOINTS = 2
 
@@ -97,6 +100,12 @@ def commit_step(
         state.records[step] = record.model_copy(update={"metrics": metrics, "ended_at": now})
         state.step, state.progressed_at = step, now
         state.checkpoint_due = _checkpoint_is_due(state, now)
+        symptoms = watch(
+            state.history, step, metrics, state.steps - state.first_step, state.in_groups
+        )
+        warnings = {kind: text for kind, text in symptoms.items() if kind not in state.mute}
+        report = report.model_copy(update={"warnings": report.warnings | warnings})
+        apply_stop_rules(state, now, metrics)
         _committed(state, now, report, f"{step}.", "checkpoint")
     return step in state.records and state.records[step].token == record.token
 
@@ -107,6 +116,8 @@ def commit_evaluation(state: JobState, now: float, record: Record, report: Repor
         entry.report = report
         metrics = record.metrics | evaluation_costs(state, step)
         state.evaluations[step] = record.model_copy(update={"metrics": metrics, "ended_at": now})
+        if step > state.first_step:
+            apply_stop_rules(state, now, metrics)
         _committed(state, now, report, "eval")
     return step in state.evaluations and state.evaluations[step].token == record.token
 
@@ -145,6 +156,12 @@ def give_up(
             subject = f"{what.get(unit.kind, 'The checkpoint of step')} {unit.step}"
             end(state, now, "failed", f"{subject} stopped in {unit.stage}{attempts}: {cause}")
         move_on(state, now)
+
+
+def pause_at(state: JobState, now: float, unit: Unit, token: str, cause: str) -> None:
+    """Ends an attempt that met trouble which the user must see to."""
+    if _claimed(state, unit, token):
+        pause_for(state, now, cause)
 
 
 def hand_back(

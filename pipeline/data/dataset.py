@@ -1,37 +1,54 @@
-"""A job's data as it is stored: checked once, then read by row at any size."""
+"""A job's data as it is stored: written once, then read by row at any size."""
 
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from rollq.pipeline.data.conversation import check_prompt
-from rollq.pipeline.data.jsonl import read_rows
+from rollq.pipeline.data.columns import Row
 from rollq.pipeline.seeds import permutation
-from rollq.schemas.errors import InputError, suggest
 from rollq.schemas.job import Job
 
 # Each row stays JSON: typed columns would turn 4 into "4" and give {"a": 1} its neighbour's keys.
-SCHEMA = pa.schema([("json", pa.large_string())], metadata={"rollq.format": "1"})
-ROWS_PER_WRITE = 10_000
+SCHEMA = pa.schema(
+    [("json", pa.large_string()), ("place", pa.string()), ("row", pa.int64())],
+    metadata={"rollq.format": "1"},
+)
+BYTES_PER_WRITE = 2**23
 
 _epoch_order = functools.lru_cache(maxsize=8)(permutation)
 
 
 class Dataset:
     def __init__(self, path: Path) -> None:
-        self._rows = pa.ipc.open_file(pa.memory_map(str(path))).read_all()["json"]
+        self._path = path
+        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._table)
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        values: dict[str, Any] = json.loads(self._rows[row].as_py())
-        return values
+    def __getitem__(self, index: int) -> Row:
+        row: Row = json.loads(self._table["json"][index].as_py())
+        return row
+
+    def __iter__(self) -> Iterator[Row]:
+        for batch in _batches(self._path):
+            yield from map(json.loads, batch["json"].to_pylist())
+
+    def row_number(self, index: int) -> int:
+        """In the user's files, of which some rows may be held out or dropped."""
+        return int(
+            self._table["row"][index].as_py() if "row" in self._table.schema.names else index
+        )
+
+    def place(self, index: int) -> str:
+        known = "place" in self._table.schema.names
+        return str(self._table["place"][index].as_py()) if known else f"row {index}"
 
 
 def row_of_group(job: Job, rows: int, step: int, group: int) -> int:
@@ -47,41 +64,35 @@ def row_of_group(job: Job, rows: int, step: int, group: int) -> int:
     return int(_epoch_order(rows, "epoch", job.seed, epoch)[place]) if job.data.shuffle else place
 
 
-def write_dataset(job: Job, key: str, source: Path, target: Path) -> set[str]:
-    """Checks and stores the file that the job names under `key`. Returns its columns."""
-    required = {"data.prompt_column": job.data.prompt_column}
-    for index, reward in enumerate(job.rewards):
-        if reward.type == "math":
-            required[f"rewards.{index}.answer_column"] = reward.answer_column
-    columns: set[str] = set()
-
-    def checked_rows() -> Iterator[str]:
-        for line, row in read_rows(source):
-            _check_row(row, required, f"{source}, line {line}")
-            columns.update(row)
-            yield json.dumps(row, ensure_ascii=False)
-
+def write_dataset(rows: Iterable[tuple[bytes, str]], target: Path) -> int:
+    """Takes each row's JSON and place, and returns how many there were."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    rows = checked_rows()
+    pending: list[tuple[bytes, str, int]] = []
+    number = size = 0
     with pa.ipc.new_file(str(target), SCHEMA) as writer:
-        try:
-            while some := list(itertools.islice(rows, ROWS_PER_WRITE)):
-                writer.write_batch(pa.record_batch([some], schema=SCHEMA))
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
-            raise InputError(
-                f"{key}: cannot read {source}: {error.strerror}. "
-                "Name a JSON Lines file; a path in a job file is relative to that file."
-            ) from None
-    if not columns:
-        raise InputError(f"{key}: {source} has no rows. Add one JSON object a line.")
-    return columns
+        for row in itertools.chain(rows, [None]):
+            if row:
+                pending.append((*row, number))
+                number, size = number + 1, size + len(row[0]) + len(row[1])
+            if pending and (row is None or size > BYTES_PER_WRITE):
+                columns = list(zip(*pending, strict=True))
+                writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
+                pending, size = [], 0
+    return number
 
 
-def _check_row(row: dict[str, Any], required: Mapping[str, str], place: str) -> None:
-    for key, column in required.items():
-        if column not in row:
-            fix = suggest(column, row) if row else "The row is empty: remove it."
-            raise InputError(f"{key}: {place} has no column '{column}'. {fix}")
-    column = required["data.prompt_column"]
-    if problem := check_prompt(row[column]):
-        raise InputError(f"data.prompt_column: {place}: '{column}' {problem}.")
+def copy_rows(source: Path, wanted: NDArray[np.bool_], target: Path) -> None:
+    """`target` may be `source`."""
+    partial, start = target.with_suffix(".partial"), 0
+    with pa.ipc.new_file(str(partial), next(_batches(source)).schema) as writer:
+        for batch in _batches(source):
+            writer.write_batch(batch.filter(wanted[start : start + len(batch)]))
+            start += len(batch)
+    partial.replace(target)
+
+
+def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+    """Read and not mapped, so that a pass over all of them holds only one."""
+    with pa.OSFile(str(path)) as file:
+        reader = pa.ipc.open_file(file)
+        yield from map(reader.get_batch, range(reader.num_record_batches))

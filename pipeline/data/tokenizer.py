@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer
@@ -16,7 +17,11 @@ class Tokenizer:
         self._data = job.data
         self._tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=False)
         config = AutoConfig.from_pretrained(model_folder).get_text_config()
-        self._limit = _prompt_limit(job, getattr(config, "max_position_embeddings", None), section)
+        self._has_template = bool(job.data.chat_template or self._tokenizer.chat_template)
+        self.is_chat = {"chat": True, "plain": False}.get(
+            job.data.prompt_format, self._has_template
+        )
+        self.limit = _prompt_limit(job, getattr(config, "max_position_embeddings", None), section)
         generation_file = model_folder / "generation_config.json"
         generation = json.loads(generation_file.read_bytes()) if generation_file.exists() else {}
         listed = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
@@ -24,17 +29,23 @@ class Tokenizer:
         self.eos_ids = frozenset(id_ for id_ in ids if id_ is not None)
 
     def encode(self, prompt: Prompt) -> tuple[list[int], bool]:
-        """The prompt's ids, and whether it lost its start to the length limit."""
-        ids = self._encode_whole(prompt)
+        """The prompt's ids, and whether it was cut to the length limit."""
+        ids, limit = self.whole_ids([self.render(prompt)])[0], self.limit
         if not ids:
             raise InputError(
                 "model: its tokenizer turns a prompt into no tokens. Check that the model's "
                 "folder has the tokenizer's files."
             )
-        if self._limit is None or len(ids) <= self._limit:
+        if limit is None or len(ids) <= limit:
             return ids, False
-        bos = ids[:1] if ids[0] == self._tokenizer.bos_token_id else []
-        return bos + ids[len(ids) - self._limit + len(bos) :], True
+        has_bos = ids[0] == self._tokenizer.bos_token_id
+        head = limit // 2 if self._data.overlong_prompts == "cut_middle" else int(has_bos)
+        return ids[:head] + ids[len(ids) - limit + head :], True
+
+    def whole_ids(self, texts: list[str]) -> list[list[int]]:
+        # A chat template writes the BOS if the model wants one, so the tokenizer must not.
+        rows = self._tokenizer(texts, add_special_tokens=not self.is_chat, verbose=False)
+        return list(rows["input_ids"])
 
     def decode(self, response_ids: list[int]) -> str:
         """Without the closing EOS, but with other special tokens, which rewards may look for."""
@@ -45,33 +56,40 @@ class Tokenizer:
         )
         return str(text)
 
-    def _encode_whole(self, prompt: Prompt) -> list[int]:
-        tokenizer, data = self._tokenizer, self._data
-        has_template = bool(tokenizer.chat_template)
-        if data.prompt_format == "plain" or (data.prompt_format == "auto" and not has_template):
-            if isinstance(prompt, str) and data.system_prompt is None:
-                return list(tokenizer.encode(prompt, verbose=False))
-        elif has_template:
-            # The template writes the BOS if the model wants one, so the tokenizer must not.
-            return list(
-                tokenizer.encode(self._render(prompt), add_special_tokens=False, verbose=False)
-            )
-        raise InputError(
-            "data.prompt_format: `chat`, a system prompt and prompts that are lists of messages "
-            "all need a chat template. "
-            + ("Set it to chat." if has_template else "This model has none: use plain strings.")
-        )
+    @property
+    def special_tokens(self) -> list[str]:
+        return list(self._tokenizer.all_special_tokens)
 
-    def _render(self, prompt: Prompt) -> str:
-        messages = with_system_prompt(as_messages(prompt), self._data.system_prompt)
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except TemplateError as error:
+    def render(self, prompt: Prompt) -> str:
+        """The text that the model continues."""
+        data = self._data
+        if not self.is_chat and isinstance(prompt, str) and data.system_prompt is None:
+            return prompt
+        if not (self.is_chat and self._has_template):
             raise InputError(
-                f"data: the model's chat template refuses a prompt: {error}. "
-                "Change its roles, or data.system_prompt."
+                "data.prompt_format: `chat`, a system prompt and prompts that are lists of "
+                "messages all need a chat template. "
+                + (
+                    "Set it to chat."
+                    if self._has_template
+                    else "This model has none: use plain strings, or set data.chat_template."
+                )
+            )
+        messages = with_system_prompt(as_messages(prompt), data.system_prompt)
+        options: dict[str, Any] = dict(data.chat_template_kwargs)
+        try:
+            # In Jinja's sandbox, and with the messages as values that are never evaluated.
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                chat_template=data.chat_template,
+                add_generation_prompt=True,
+                tokenize=False,
+                **options,
+            )
+        except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            raise InputError(
+                f"data: the chat template refuses a prompt: {error}. Change its roles, "
+                "data.system_prompt, data.chat_template or data.chat_template_kwargs."
             ) from None
         return str(text)
 

@@ -12,7 +12,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors")
 
 
-def copy_model(path: str, revision: str | None, key: str, target: Path) -> str | None:
+def copy_model(
+    path: str, revision: str | None, key: str, target: Path, link: bool = False
+) -> str | None:
     """Copies a folder whole. Of a hub model it copies the small files and returns the commit."""
     patterns: tuple[str, ...] = SMALL_FILES
     if Path(path).is_absolute():
@@ -30,7 +32,10 @@ def copy_model(path: str, revision: str | None, key: str, target: Path) -> str |
     for file in {file for pattern in patterns for file in source.glob(pattern)}:
         copy = target / file.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+        if link:
+            copy.symlink_to(file)
+        else:
+            shutil.copyfile(file, copy)
     return commit
 
 

@@ -16,7 +16,7 @@ from rollq.pipeline.models.loading import (
     find_device,
     refuse_missing_weights,
 )
-from rollq.pipeline.rewards.functions import LoadedReward, Rollout
+from rollq.pipeline.rewards.interface import LoadedReward, Rollout
 from rollq.pipeline.rewards.model_text import NO_LIMIT, Encoding, ModelText
 
 # To logits of [rows, labels].

@@ -8,11 +8,11 @@ from transformers import AutoConfig, AutoTokenizer
 from rollq.pipeline.data.conversation import (
     as_messages,
     as_text,
+    prompt_of,
     with_system_prompt,
-    without_answer,
 )
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.rewards.functions import Rollout
+from rollq.pipeline.rewards.interface import Rollout
 from rollq.schemas.errors import InputError, suggest
 from rollq.schemas.rewards import ModelReward
 
@@ -63,7 +63,7 @@ class ModelText:
         return {name: rows[name][0] for name in ("input_ids", "token_type_ids") if name in rows}
 
     def _texts(self, rollout: Rollout) -> tuple[list[str], dict[str, Any]]:
-        prompt = without_answer(rollout["data"][self._data.prompt_column])
+        prompt = prompt_of(self._data, rollout["data"])
         response = rollout["response"]
         if self.reward.input == "response":
             return [response], {}

@@ -1,20 +1,50 @@
 """Runs one reward in a child process, which is replaced if it hangs or dies."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from rollq.pipeline.child import Child, ChildFailure
+from rollq.pipeline.data.row_check import Needs
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.progress import note_progress
-from rollq.pipeline.rewards.functions import Rollout
-from rollq.schemas.errors import RollqError
+from rollq.pipeline.rewards.interface import Rollout
+from rollq.schemas.errors import InputError, RollqError
+from rollq.schemas.job import Job
+from rollq.schemas.redaction import passwords_in
+from rollq.schemas.rewards import RemoteReward
 
 LOAD_TIMEOUT_SECONDS = 1800
 LOAD_ADVICE = {
     "python": "Fix the code, install what it imports, or name the files it reads in `include`.",
     "model": "Check that the model fits in memory, and try its other `engine`.",
 }
+# How rollq, Celery, MLflow and fsspec's stores are told their addresses and credentials.
+WITHHELD = re.compile(
+    r"(ROLLQ|REDIS|REDISCLI|VALKEY|CELERY|MLFLOW|DATABRICKS|FSSPEC|AWS|S3|MINIO|GCSFS|OSS)_"
+    r"|AZURE_(STORAGE|CLIENT|TENANT|FEDERATED)_|GOOGLE_APPLICATION_CREDENTIALS"
+)
+
+
+def reward_environment() -> dict[str, str]:
+    """Also without any other variable that repeats one of the withheld passwords."""
+    withheld = {name: value for name, value in os.environ.items() if WITHHELD.match(name.upper())}
+    secrets = passwords_in(withheld)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in withheld and not any(secret in value for secret in secrets)
+    }
+
+
+def check_keys(job: Job) -> None:
+    """For a job whose rewards will run on this machine."""
+    for index, reward in enumerate(job.rewards):
+        name = reward.api_key_env if isinstance(reward, RemoteReward) else None
+        if name and not reward_environment().get(name):
+            fix = "Rewards are not given it: use another." if os.environ.get(name) else "Export it."
+            raise InputError(f"rewards.{index}.api_key_env: {name} is not set for rewards. {fix}")
 
 
 class RewardProcess:
@@ -23,13 +53,13 @@ class RewardProcess:
         self._config = inputs.job.rewards[index]
         self._child: Child | None = None
 
-    def start(self) -> list[str]:
-        """Loads the reward, and returns the data columns that it requires."""
+    def start(self) -> Needs:
+        """Loads the reward."""
         self.close()
         job, folder = self._inputs.job.model_dump(), self._inputs.folder
-        self._child = Child("rollq.pipeline.rewards.server", folder, os.environ)
+        self._child = Child("rollq.pipeline.rewards.server", folder, reward_environment())
         try:
-            required: list[str] = self._child.call(
+            needs = self._child.call(
                 "load", LOAD_TIMEOUT_SECONDS, job=job, folder=str(folder), index=self._index
             )
         except BaseException as error:
@@ -38,15 +68,17 @@ class RewardProcess:
                 advice = LOAD_ADVICE.get(self._config.type, "")
                 raise RollqError(f"loading it failed: {error}. {advice}") from None
             raise
-        return required
+        return Needs(**needs)
 
     def call(self, method: str, rollouts: Sequence[Rollout]) -> Any:
         if self._child is None or not self._child.is_alive:
             self.start()
         assert self._child
         note_progress()  # The call has a time limit of its own.
+        # Each of a remote reward's requests has the limit, and it may wait between them.
+        seconds = None if isinstance(self._config, RemoteReward) else self._config.timeout_seconds
         try:
-            return self._child.call(method, self._config.timeout_seconds, rollouts=list(rollouts))
+            return self._child.call(method, seconds, rollouts=list(rollouts))
         except (ChildFailure, MemoryError):
             # An error leaves vLLM's engine dead, though its process lives.
             if self._config.type == "model" and self._config.engine == "vllm":

@@ -4,7 +4,7 @@ import json
 
 import pyarrow as pa
 
-from rollq.pipeline.data.conversation import as_text, without_answer
+from rollq.pipeline.data.conversation import as_text, prompt_of
 from rollq.pipeline.data.dataset import Dataset, row_of_group
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.engines.interface import Engine, Request, Sampling
@@ -37,21 +37,21 @@ class GenerateStage:
         seeded_as = 0 if self._evaluation else step
         rollouts, requests = [], []
         for group in _groups_of(job, batch):
-            row = group if self._evaluation else row_of_group(job, len(self._dataset), step, group)
-            data = self._dataset[row]
-            prompt = without_answer(data[job.data.prompt_column])
+            dataset = self._dataset
+            index = group if self._evaluation else row_of_group(job, len(dataset), step, group)
+            prompt = prompt_of(job.data, data := dataset[index])
             prompt_ids, truncated = self._tokenizer.encode(prompt)
             if truncated:
                 report.warnings["prompt_truncated"] = (
-                    f"Row {row} of the data lost its start, to fit {len(prompt_ids)} tokens. Raise "
-                    "data.max_prompt_tokens or lower generate.max_new_tokens; "
-                    "generate/prompt_truncated_fraction counts such rows."
+                    f"{dataset.place(index)}: the prompt was cut to {len(prompt_ids)} tokens. "
+                    "Raise data.max_prompt_tokens, lower generate.max_new_tokens or set "
+                    "data.overlong_prompts=drop; generate/prompt_truncated_fraction counts them."
                 )
             shared = {
                 "step": step,
                 "group": group,
                 "version": version.number,
-                "row": row,
+                "row": dataset.row_number(index),
                 "data": json.dumps(data, ensure_ascii=False),
                 "prompt": as_text(prompt),
                 "prompt_ids": prompt_ids,

@@ -8,13 +8,12 @@ import pyarrow as pa
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.report import Report, RewardFailures
-from rollq.pipeline.rewards.functions import Rollout
-from rollq.pipeline.rewards.scorer import Failed, Outcome, Scorer
+from rollq.pipeline.rewards.interface import Outcome, Rollout
+from rollq.pipeline.rewards.scorer import Scorer
 from rollq.pipeline.statistics import rewards_by_group, rewards_differ
-from rollq.schemas.errors import RollqError
-from rollq.schemas.rollouts import score_column, with_columns
-
-MAX_FAILED_FRACTION = 0.5
+from rollq.schemas.errors import RewardFailing
+from rollq.schemas.job import Job
+from rollq.schemas.rollouts import details_column, score_column, with_columns
 
 
 class RewardStage:
@@ -35,13 +34,14 @@ class RewardStage:
                 ["step", "version", "data", "response", "response_ids"]
             ).to_pylist()
         ]
-        outcomes, columns = [], {}
+        outcomes = []
+        columns: dict[str, Sequence[object]] = {}
         for scorer in self._scorers:
             scored, truncated = scorer.score(rollouts)
             outcomes.append(scored)
-            columns[score_column(scorer.name)] = [
-                None if isinstance(outcome, Failed) else outcome for outcome in scored
-            ]
+            columns[score_column(scorer.name)] = [outcome.score for outcome in scored]
+            columns[details_column(scorer.name)] = list(map(_details, scored))
+            report.reward_rollouts[scorer.name] = sum(map(scorer.applies_to, rollouts))
             if truncated:
                 report.reward_truncations[scorer.name] = truncated
                 report.warnings[f"reward_truncated_{scorer.name}"] = (
@@ -50,7 +50,7 @@ class RewardStage:
                     f"with a longer context; reward/{scorer.name}/truncated_fraction counts them."
                 )
             report.oom_splits += scorer.budget.take_splits()
-            if causes := [outcome.cause for outcome in scored if isinstance(outcome, Failed)]:
+            if causes := [outcome.error for outcome in scored if outcome.error]:
                 report.reward_failures[scorer.name] = RewardFailures(
                     count=len(causes), first_cause=causes[0]
                 )
@@ -67,21 +67,28 @@ class RewardStage:
         """A reward that does not apply is left out. One that failed must not pass for a zero."""
         terms = []
         for reward, outcome in zip(self._job.rewards, outcomes, strict=True):
-            if isinstance(outcome, Failed):
+            if outcome.error:
                 return None
-            if outcome is not None:
-                terms.append(reward.weight * outcome)
+            if outcome.score is not None:
+                terms.append(reward.weight * outcome.score)
         return math.fsum(terms) if terms else None
 
 
-def check_failures(reports: Sequence[Report], rollouts: int) -> dict[str, str]:
-    """Warnings about one step's failed rewards. Raises if one failed on most rollouts."""
+def check_failures(reports: Sequence[Report], job: Job) -> dict[str, str]:
+    """Warnings about one step's failed rewards. Raises if one failed on too many rollouts."""
     warnings = {}
-    for name in {name for report in reports for name in report.reward_failures}:
-        failures = [r.reward_failures[name] for r in reports if name in r.reward_failures]
-        count = sum(failure.count for failure in failures)
-        summary = f"failed on {count} of {rollouts} rollouts, first with {failures[0].first_cause}"
-        if count > MAX_FAILED_FRACTION * rollouts:
-            raise RollqError(f"reward '{name}' {summary}. Fix the reward, or the data it is given.")
-        warnings[f"reward_failed_{name}"] = f"Reward '{name}' {summary}. They are left unscored."
+    for name, reward in zip(job.reward_names, job.rewards, strict=True):
+        if failures := [r.reward_failures[name] for r in reports if name in r.reward_failures]:
+            count = sum(failure.count for failure in failures)
+            given = max(count, sum(report.reward_rollouts.get(name, 0) for report in reports))
+            cause = failures[0].first_cause.rstrip(".")
+            summary = f"'{name}' failed on {count} of {given} rollouts, first with {cause}."
+            if count > reward.max_failed_fraction * given:
+                raise RewardFailing(f"reward {summary} That is over its max_failed_fraction.")
+            warnings[f"reward_failed_{name}"] = f"Reward {summary} They are left unscored."
     return warnings
+
+
+def _details(outcome: Outcome) -> str | None:
+    details = (outcome.details or {}) | ({"error": outcome.error} if outcome.error else {})
+    return json.dumps(details) if details else None

@@ -54,6 +54,9 @@ def submit(
     say(job_id, console=results)
     if wait:
         exit_unless_succeeded(_watch(client, job_id))
+    else:
+        for warning in client.status(job_id).warnings:
+            say(f"warning: {warning}", "yellow")
 
 
 def jobs(as_json: AsJson = False) -> None:

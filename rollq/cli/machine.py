@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from rollq.cli.shared import (
+    AsJson,
     Folder,
     Inline,
     NoUi,
@@ -12,13 +13,17 @@ from rollq.cli.shared import (
     Overrides,
     Threads,
     finish_run,
+    print_json,
     treat_termination_as_interrupt,
 )
+from rollq.schemas.errors import InputError
 from rollq.terminal import results, say
+
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML file, or example:NAME.")]
 
 
 def run(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="A YAML file, or example:NAME.")],
+    job: JobFile,
     overrides: Overrides = None,
     out: Out = None,
     inline: Inline = False,
@@ -31,6 +36,31 @@ def run(
     treat_termination_as_interrupt()
     status = local.run(job, overrides or (), out=out, inline=inline, ui=not no_ui, threads=threads)
     finish_run(status, out)
+
+
+def check(
+    job: JobFile,
+    overrides: Overrides = None,
+    no_trials: Annotated[
+        bool, typer.Option("--no-trials", help="Call no reward, and load no reward model.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a job's prompts, trial scores, memory and doubtful settings, without training."""
+    from rollq.check import show_survey
+    from rollq.examples import job_file
+    from rollq.schemas.job_file import load_job
+
+    loaded = load_job(job_file(job), overrides or ())
+    # Only now, as torch takes seconds and a misspelt key should not.
+    from rollq.pipeline.dry_run.survey import survey
+
+    found = survey(loaded, call_rewards=not no_trials)
+    (print_json if as_json else show_survey)(found)
+    for reward in found.rewards:
+        if reward.trials and all(trial.error for trial in reward.trials):
+            raise InputError(f"reward '{reward.name}' failed on every trial. Fix it first.")
+    say("The job can run.", "bold green")
 
 
 def up(no_ui: NoUi = False, threads: Threads = None) -> None:
@@ -74,4 +104,4 @@ def doctor() -> None:
     raise typer.Exit(int("problem" in levels))
 
 
-COMMANDS = (run, up, init, ui, doctor)
+COMMANDS = (run, check, up, init, ui, doctor)

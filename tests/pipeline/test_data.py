@@ -1,19 +1,14 @@
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rollq.pipeline.data.dataset import row_of_group
-from rollq.pipeline.data.jsonl import read_rows
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
-from tests.drivers import gather, train
+from tests.drivers import Stages, gather, train
 from tests.tiny import BOS, CHAT_TEMPLATE, END, EOS, THINK, ids, make_model, write_job
 
-ROWS = [{"prompt": "caf\u00e9\u2028\x85", "answer": "007"}, {"prompt": "b", "answer": 4}]
-TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 USER, ASSISTANT = {"role": "user", "content": "c"}, {"role": "assistant", "content": "h"}
 
 
@@ -24,46 +19,6 @@ def chat_model(tmp_path_factory):
 
 def tokenizer_for(tmp_path, model, **data):
     return Tokenizer(load_job(write_job(tmp_path, model, data=data)), model)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        TEXT.encode(),
-        TEXT.strip().encode("utf-8-sig"),
-        TEXT.replace("\n", "\r\n \r\n").encode("utf-16"),
-        TEXT.replace("\n", "\r").encode(),
-    ],
-)
-def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, content):
-    (tmp_path / "rows").write_bytes(content)
-    assert [row for _, row in read_rows(tmp_path / "rows")] == ROWS
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "has no rows"),
-        (b'{"prompt": "a"}\n\n{"prompt": ', "line 3, column"),
-        (b'{"prompt": "caf\xe9"}', "line 1: this is not UTF-8"),
-        (b'{"prompt": "\\ud800"}', "line 1: this is not UTF-8"),
-        (b'[{"prompt": "a"}]', "line 1: this is not an object"),
-        (b"prompt,answer\na,1", "must be JSON Lines"),
-        (b'{"prompt": "a", "prompt": "b"}', "'prompt' appears twice"),
-        (
-            b'{"prompt": "a"}\n{"Prompt": "a"}',
-            "line 2 has no column 'prompt'. Did you mean 'Prompt'",
-        ),
-        (b'{"prompt": " "}', "'prompt' is empty"),
-        (b'{"prompt": 4}', "Write a string, or a list of messages"),
-        (b'{"prompt": [{"role": "assistant", "content": "a"}]}', "no message to answer"),
-    ],
-)
-def test_broken_data_is_refused_with_its_line(tmp_path, model, content, message):
-    job = write_job(tmp_path, model)
-    (tmp_path / "train.jsonl").write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        gather(job)
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +84,7 @@ def test_a_long_prompt_loses_its_start_once_and_is_counted(tmp_path, model):
     prompts = {row["prompt"]: row["prompt_ids"] for row in finished.rollouts()}
     assert prompts == {"cdefgh": [BOS, *ids(*"fgh")], "cde": [BOS, *ids(*"cde")]}
     assert finished.metric("generate/prompt_truncated_fraction") == [0.5]
-    assert "Row 0" in finished.state.warnings["prompt_truncated"]
+    assert "train.jsonl, line 1: the prompt was cut" in finished.state.warnings["prompt_truncated"]
 
 
 def test_by_default_a_prompt_leaves_room_for_the_response(tmp_path, model):
@@ -140,3 +95,54 @@ def test_by_default_a_prompt_leaves_room_for_the_response(tmp_path, model):
 def test_rewards_see_special_tokens_but_not_the_eos(tmp_path, model):
     response = [THINK, *ids("a", " ", ":"), END, EOS]
     assert tokenizer_for(tmp_path, model).decode(response) == "<think>a :<end>"
+
+
+def test_a_long_prompt_may_lose_its_middle_instead(tmp_path, model):
+    tokenizer = tokenizer_for(tmp_path, model, max_prompt_tokens=4, overlong_prompts="cut_middle")
+    assert tokenizer.encode("cdefgh") == ([BOS, *ids(*"cgh")], True)
+
+
+def test_long_prompts_are_dropped_or_refused_by_their_tokens_and_not_their_bytes(tmp_path, model):
+    rows = [{"prompt": prompt} for prompt in ("cd", "cdef", "ababab", "cdefg")]
+    job = write_job(tmp_path, model, rows, data={"max_prompt_tokens": 4})
+    finished = train(job, "train.steps=1", "data.overlong_prompts=drop")
+    assert {(row["row"], row["prompt"]) for row in finished.rollouts()} == {
+        (0, "cd"),
+        (2, "ababab"),
+    }
+    assert finished.state.warnings["dropped_train"] == (
+        "data.train: 2 of 4 prompts are over 4 tokens and were dropped, the first at "
+        "train.jsonl, line 2."
+    )
+    with pytest.raises(InputError, match="line 2: the prompt is over 4 tokens"):
+        gather(job, "data.overlong_prompts=refuse")
+
+
+def test_a_chat_template_of_ones_own_gets_its_variables_and_never_runs_the_data(tmp_path, model):
+    template = "{{ messages[0].content }}{{ '3' if loud else '0' }}"
+    (tmp_path / "own.jinja").write_text(template)
+    data = {"chat_template": "own.jinja", "chat_template_kwargs": {"loud": True}}
+    inputs = gather(write_job(tmp_path, model, data=data))
+    assert inputs.job.data.chat_template == template
+    assert Tokenizer(inputs.job, model).render("{{ 1 + 1 }}") == "{{ 1 + 1 }}3"
+
+
+def test_a_chat_template_cannot_leave_its_sandbox(tmp_path, model):
+    data = {"chat_template": "{{ messages.__class__.__mro__ }}"}
+    with pytest.raises(InputError, match=r"the chat template refuses a prompt: .* unsafe"):
+        gather(write_job(tmp_path, model, data=data))
+
+
+def test_a_late_row_that_the_chat_template_refuses_is_found_at_submit(tmp_path, model):
+    template = "{% if messages | length > 1 %}{{ raise_exception('one turn') }}{% endif %}a"
+    rows = [{"prompt": [USER]}] * 5 + [{"prompt": [USER, ASSISTANT, USER]}]
+    with pytest.raises(InputError, match=r"one turn.*line 6"):
+        gather(write_job(tmp_path, model, rows, data={"chat_template": template}))
+
+
+def test_the_policy_and_the_rewards_get_the_templated_prompt(tmp_path, model):
+    code = "def share_of_a(prompts): return [len(prompt) for prompt in prompts]"
+    data = {"prompt_template": "{q.text}: {n}"}
+    stages = Stages(write_job(tmp_path, model, [{"q": {"text": "cd"}, "n": 3}], code, data=data))
+    row = stages.reward(stages.generate()).to_pylist()[0]
+    assert (row["prompt_ids"], row["reward"]) == ([BOS, *ids(*"cd: 3")], 5)

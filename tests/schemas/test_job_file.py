@@ -14,6 +14,9 @@ rewards:
   - {type: math}
   - {type: python, function: "rewards.py:brevity"}
 """
+ALIAS_BOMB = "k0: &k0 a\n" + "".join(
+    f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 10}]\n" for n in range(12)
+)
 
 
 @pytest.fixture
@@ -77,6 +80,23 @@ def test_a_path_typed_in_the_shell_is_relative_to_the_shell(file, tmp_path, monk
         ("eval.pass_at=[4]", "pass@4 needs that many responses"),
         ("generate.tensor_parallel_size=2", "it needs generate.engine=vllm"),
         ("lora.rank=0", "lora.rank: must be greater than or equal to 1"),
+        ("data.train=3", "data.train: must be a file, a list of files or {dataset: ID}"),
+        ("data.train=[a, 3]", "data.train.1: expected text"),
+        (
+            "data.train={dataset: a, spilt: b}",
+            "data.train.spilt: unknown key. Did you mean 'split'",
+        ),
+        ("data.eval_split=1.5", "a share below 1, or a whole number"),
+        ("data.encoding=zip", "data.encoding: 'zip' is unknown"),
+        ("data.prompt_template='{{ q }}'", "prompt_template has no field"),
+        ("rewards.0={type: regex, pattern: (}", "rewards.0.pattern: not a valid regular"),
+        ("rewards.0={type: http, url: 'http://a:b@c'}", "a job file holds no secret"),
+        ("rewards.0={type: http, url: 'http://c', api_key_env: sk-1}", "not the key"),
+        ("rewards.0={type: length, free_tokens: 256}", "rewards.0.free_tokens: set it below"),
+        ("stop=[{metric: reward/maen, above: 1}]", "Did you mean 'reward/mean'?"),
+        ("stop=[{metric: eval/reward_mean, above: 1}]", "this job logs no 'eval/reward_mean'"),
+        ("stop=[{metric: reward/mean}]", "stop.0: give either above or below"),
+        ("mute=[truncate]", "mute.0: must be 'equal_rewards', 'truncated'"),
         ("train.steps", "Write key=value"),
         ("name=[", "name, line 1: not valid YAML"),
     ],
@@ -95,6 +115,10 @@ def test_a_mistake_is_named_with_its_fix(file, override, message):
         (b"model: a\n\tdata: b", "line 2: not valid YAML"),
         (b"model: caf\xe9", "UTF-8"),
         (b"model: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        pytest.param(b"#" * 2**21, "is over 1 MiB", id="large"),
+        pytest.param(b"a: " + b"[" * 10**5, "64 levels deep", id="deep"),
+        pytest.param(ALIAS_BOMB.encode(), "line 6: a job has at most 100,000 values", id="bomb"),
+        (b"a: &a [*a]", "at most 100,000 values"),
         (b"lora:", "lora: it is empty"),
         (b"model: a", "data: missing"),
     ],
@@ -134,3 +158,23 @@ def test_any_override_is_applied_or_refused(override):
         return
     assert override.startswith(f"{key}=")
     assert key.split(".")[0] in fields
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text("ab=.: #'\"\\\n{é", max_size=6),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=5,
+)
+
+
+@given(path=st.sampled_from(["a.0.b", "a.0.c", "b", "c.d.e"]), value=json_values)
+def test_an_override_sets_its_key_to_its_value_and_changes_nothing_else(path, value):
+    fields = {"a": [{"b": 1}, 2], "b": "text"}
+    apply_override(fields, f"{path}={json.dumps(value)}")
+    changed = {
+        "a.0.b": {"a": [{"b": value}, 2]},
+        "a.0.c": {"a": [{"b": 1, "c": value}, 2]},
+        "b": {"b": value},
+        "c.d.e": {"c": {"d": {"e": value}}},
+    }
+    assert fields == {"a": [{"b": 1}, 2], "b": "text"} | changed[path]

@@ -15,3 +15,5 @@ train:
   steps: 20
   prompts_per_step: 4
   learning_rate: 1.0e-5
+# Its responses are meant to be cut short.
+mute: [truncated]

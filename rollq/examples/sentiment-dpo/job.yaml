@@ -21,3 +21,5 @@ train:
   steps: 17
   prompts_per_step: 16
   learning_rate: 6.0e-5
+# Its responses are meant to be cut short.
+mute: [truncated]

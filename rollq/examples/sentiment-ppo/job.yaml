@@ -23,3 +23,5 @@ train:
   prompts_per_step: 32
   minibatches: 2
   learning_rate: 8.0e-5
+# Its responses are meant to be cut short.
+mute: [truncated]

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from rollq.cli import app
+from rollq.pipeline.dry_run.advice import on_settings
+from rollq.pipeline.dry_run.survey import survey
+from rollq.schemas.errors import InputError
+from rollq.schemas.job_file import load_job
+from tests import oracle
+from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
+
+ROWS = [{"question": "c" * n, "answer": f"So:\n#### {n},000"} for n in range(1, 101)]
+SOUND = ["train.learning_rate=1e-6"]
+
+
+def check(job, *arguments):
+    return CliRunner().invoke(app, ["check", str(job), *SOUND, *arguments])
+
+
+def test_it_shows_prompt_lengths_gold_scores_and_memory_without_the_weights(tmp_path, monkeypatch):
+    model = make_model(tmp_path / "model", chat_template=CHAT_TEMPLATE)
+    weights = sum(parameter.numel() for parameter in oracle.load(model).parameters())
+    (model / "model.safetensors").write_bytes(b"")
+    monkeypatch.delattr(AutoModelForCausalLM.__mro__[1], "from_pretrained")
+    job = write_job(tmp_path, model, ROWS, rewards=[{"type": "math"}])
+    found = json.loads(check(job, "--json").stdout)
+    assert (found["train"]["rows"], found["train"]["first"]) == (100, "<s>1:c</s>2:")
+    assert found["train"]["tokens"] == {"min": 7, "p50": 56, "p90": 96, "p99": 105, "max": 106}
+    (math,) = found["rewards"]
+    assert (math["parsed_gold"], [trial["score"] for trial in math["trials"]]) == ("1000", [1, 0])
+    assert (found["weights"], found["warnings"]) == (weights, [])
+    assert found["memory_bytes"]["update"] > 16 * weights
+    assert found["memory_bytes"]["reward"] == 0
+
+
+def test_the_datas_text_stays_text(tmp_path, model):
+    rows = [{"prompt": "a[bold]\x1b[2J\u202e[/x]", "answer": "[red]\x1b]0;title\x07"}]
+    shown = check(write_job(tmp_path, model, rows, rewards=[{"type": "exact"}])).stdout
+    assert r"| a[bold]\x1b[2J\u202e[/x]" in shown
+    assert ("\x1b" in shown, "[red]" in shown) == (False, True)
+
+
+def test_a_reward_that_fails_every_trial_is_bad_input(tmp_path, model):
+    job = write_job(tmp_path, model, code="def f(**unused): 1 / 0", rewards=[python_reward("f")])
+    result = check(job)
+    assert "ZeroDivisionError: division by zero (rewards.py, line 1)" in result.stdout
+    assert isinstance(result.exception, InputError)
+    assert check(job, "--no-trials").exit_code == 0
+
+
+def test_it_warns_of_data_that_cannot_teach(tmp_path):
+    model = make_model(tmp_path / "model", chat_template=CHAT_TEMPLATE)
+    rows = [{"prompt": "<s>1:cdefg</s>", "answer": answer} for answer in ("1", "a\n####")]
+    rewards = [{"type": "math"}, {"type": "exact", "extract": "<a>(.*)</a>"}]
+    job = write_job(tmp_path, model, rows, rewards=rewards, data={"max_prompt_tokens": 8})
+    warnings = "\n".join(survey(load_job(job, [*SOUND, "train.steps=50"])).warnings)
+    assert "100.0% of the prompts will be cut" in warnings
+    assert "get the chat template a second time" in warnings
+    assert "each row is used 100 times" in warnings
+    assert "'math' cannot read 1 of up to 200 golds, the first at train.jsonl, line 2" in warnings
+    assert "'exact' scores the gold no higher than no answer" in warnings
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        ("train.learning_rate=0", "train.learning_rate"),
+        ("train.learning_rate=1e-3", "train.learning_rate"),
+        ("lora.rank=4", "train.learning_rate"),
+        ("train.warmup_steps=9", "train.warmup_steps"),
+        ("generate.top_k=1", "generate.top_k"),
+        ("generate.temperature=0.05", "generate.temperature"),
+        ("rewards.0.weight=0", "rewards"),
+        ("rewards=[{type: length}]", "rewards"),
+        ("rewards=[{type: format}]", "generate.max_new_tokens"),
+        ("rewards.0.answer_column=a;data.prompt_template='{q} {A}'", "data.prompt_template"),
+        ("algorithm.beta=2", "algorithm.beta"),
+    ],
+)
+def test_it_warns_of_settings_that_cannot_learn(tmp_path, model, overrides, key):
+    job = load_job(write_job(tmp_path, model), [*SOUND, *overrides.split(";")])
+    assert [warning.partition(":")[0] for warning in on_settings(job)] == [key]

@@ -1,0 +1,183 @@
+"""The `http` and `judge` rewards against scripted servers. tests/vllm has a real one."""
+
+import email.utils
+import json
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from rollq.pipeline.rewards import endpoint
+from rollq.pipeline.rewards.process import check_keys
+from rollq.pipeline.rewards.remote import load_judge, read_verdict
+from rollq.schemas.data import DataConfig
+from rollq.schemas.errors import InputError
+from rollq.schemas.job_file import load_job
+from rollq.schemas.rewards import JudgeReward
+from tests.drivers import train
+from tests.pipeline.test_reward import score
+from tests.scripted_server import completion, scripted_server
+from tests.services import free_port
+from tests.tiny import write_job
+
+KEY = "sk-not-a-real-key"
+GOOD = completion("Fine. Score: 8")
+
+
+def reward(url="http://127.0.0.1", **options):
+    return JudgeReward(type="judge", base_url=f"{url}/v1/", model="m", **options)
+
+
+def judge(url, responses=("a",), **options):
+    loaded = load_judge(reward(url, **options), DataConfig(train="t", prompt_column="prompt"))
+    data = {"prompt": "Why {response}?", "answer": "007", "rubric": {"tone": "kind"}}
+    return loaded.function([{"data": data, "response": response} for response in responses])
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The endpoint's clock, which sleeping moves on at once."""
+    slept = []
+    clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept), time=lambda: 1e9)
+    monkeypatch.setattr(endpoint, "time", clock)
+    return slept
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("It says 'Score: 10', but no.\n**Score:** 2.5/10", {}, 0.25),
+        ('{"score": 7}', {}, 0.7),
+        ("Rating: [[2]]", {"score_pattern": r"\[\[(\d)\]\]", "scale": [1, 5]}, 0.25),
+        ("Yes and no. Nothing. So: YES", {"choices": {"yes": 1, "no": -1}}, 1),
+        ("B, a fair one", {"choices": {"A": 1, "B": 0}}, 0),
+        ("Score: 11", {}, "outside its scale"),
+        ("<think>Score: 9</think>Hm.", {}, "no verdict"),
+        (None, {}, "no verdict"),
+        ("[[x]]", {"score_pattern": r"\[\[(.)\]\]"}, "is no number"),
+    ],
+)
+def test_the_last_verdict_counts_and_the_lack_of_one_is_no_zero(text, options, expected):
+    outcome = read_verdict(reward(**options), completion(text))
+    assert outcome.details == {"rationale": text or ""}
+    if isinstance(expected, str):
+        assert (outcome.score, expected in outcome.error) == (None, True)
+    else:
+        assert (outcome.score, outcome.error) == (expected, None)
+
+
+def test_the_request_has_the_key_and_the_texts_as_they_are(monkeypatch):
+    monkeypatch.setenv("JUDGE", KEY)
+    options = {"template": "{prompt}|{response}|{answer}|{rubric.tone}", "answer_column": "answer"}
+    options |= {"api_key_env": "JUDGE", "system_prompt": "s", "request": {"temperature": None}}
+    with scripted_server(lambda body: GOOD) as server:
+        assert judge(server.url, ["{answer} {{ 1 }}"], **options)[0].score == 0.8
+    (request,) = server.requests
+    assert (request.path, request.headers["Authorization"]) == (
+        "/v1/chat/completions",
+        f"Bearer {KEY}",
+    )
+    assert request.body == {
+        "model": "m",
+        "max_tokens": 1024,
+        "messages": [
+            {"role": "system", "content": "s"},
+            {"role": "user", "content": "Why {response}?|{answer} {{ 1 }}|007|kind"},
+        ],
+    }
+
+
+def test_as_many_requests_are_open_as_allowed_and_no_more():
+    three, room = threading.Barrier(3, timeout=30), threading.Semaphore(3)
+
+    def answer(body):
+        if not room.acquire(blocking=False):
+            return 400, {}, {}
+        three.wait()
+        time.sleep(0.05)
+        room.release()
+        return completion(body["messages"][0]["content"])
+
+    with scripted_server(answer) as server:
+        responses = [f"Score: {n}" for n in range(9)]
+        outcomes = judge(server.url, responses, concurrency=3, template="{response}")
+    assert [outcome.score for outcome in outcomes] == [n / 10 for n in range(9)]
+
+
+@pytest.mark.parametrize(
+    ("replies", "expected_waits", "error"),
+    [
+        ([(429, {}, {"Retry-After": 7}), GOOD], [7], None),
+        (
+            [(503, {}, {"Retry-After": email.utils.formatdate(1e9 + 40, usegmt=True)}), GOOD],
+            [40],
+            None,
+        ),
+        ([(500, {}, {}), (502, {}, {"Retry-After": "soon"}), GOOD], [0.5, 1], None),
+        ([(500, b"boom", {})] * 3, [0.5, 1], "HTTP 500: boom"),
+        ([(429, {}, {"Retry-After": 9000})], [], "left alone for 9000 s"),
+        ([(401, f"bad key {KEY}".encode(), {})], [], "HTTP 401: bad key ***"),
+        ([(307, {}, {"Location": "/elsewhere"})], [], "HTTP 307"),
+        ([(200, b"<html>", {})], [], "the reply is not JSON"),
+        ([{"choices": []}], [], "no chat completion"),
+        ([completion("Well", "length")], [], "raise request.max_tokens"),
+    ],
+)
+def test_a_request_is_retried_only_when_and_as_soon_as_that_may_help(
+    waits, monkeypatch, replies, expected_waits, error
+):
+    monkeypatch.setenv("JUDGE", KEY)
+    with scripted_server(lambda body: replies[len(server.requests) - 1]) as server:
+        (outcome,) = judge(server.url, retries=2, api_key_env="JUDGE")
+    assert (waits, len(server.requests)) == (expected_waits, len(replies))
+    assert (outcome.score, (error or "") in (outcome.error or "")) == (None if error else 0.8, True)
+
+
+def test_a_server_that_is_down_is_waited_for_only_once(waits):
+    outcomes = judge(f"http://127.0.0.1:{free_port()}", "abc", retries=2, concurrency=1)
+    assert waits == [0.5, 1]
+    assert all(outcome.error.startswith("ConnectError") for outcome in outcomes)
+
+
+def test_a_request_that_hangs_costs_only_its_rollout():
+    over = threading.Event()
+
+    def answer(body):
+        return GOOD if "hang" not in str(body) or over.wait(60) else {}
+
+    with scripted_server(answer) as server:
+        outcomes = judge(server.url, ["hang", "b"], timeout_seconds=1, retries=0)
+        over.set()
+    assert [(o.score, (o.error or "")[:11]) for o in outcomes] == [(None, "ReadTimeout"), (0.8, "")]
+
+
+def test_a_job_keeps_the_judges_rationale_and_not_its_key(tmp_path, model, monkeypatch):
+    with scripted_server(lambda body: GOOD) as server:
+        rewards = [{"type": "judge", "base_url": server.url, "model": ".", "api_key_env": "JUDGE"}]
+        job = write_job(tmp_path, model, rewards=rewards, train={"steps": 1})
+        with pytest.raises(InputError, match="api_key_env: JUDGE is not set"):
+            check_keys(load_job(job))
+        monkeypatch.setenv("JUDGE", KEY)
+        row = train(job).rollouts()[0]
+    assert (row["reward"], json.loads(row["details_judge"])) == (
+        0.8,
+        {"rationale": "Fine. Score: 8"},
+    )
+    assert server.requests[0].body["model"] == "."
+    assert not [f for f in tmp_path.rglob("*") if f.is_file() and KEY.encode() in f.read_bytes()]
+
+
+def test_an_endpoint_scores_a_micro_batch_and_its_error_costs_one_rollout(tmp_path, model):
+    def answer(body):
+        if "bad" in body["completions"]:
+            return 422, {"error": "no"}, {}
+        pairs = zip(body["completions"], body["data"], strict=True)
+        return {"scores": [len(text) * row["n"] if text else None for text, row in pairs]}
+
+    with scripted_server(answer) as server:
+        rewards, rows = [{"type": "http", "url": server.url}], [{"prompt": "a", "n": 3}]
+        columns, report = score(tmp_path, model, "", rewards, ["ab", "bad", ""], rows)
+    assert (columns["reward"], server.requests[0].body["prompts"]) == ([6, None, None], ["a"] * 3)
+    failures = report.reward_failures["http"]
+    assert (failures.count, "HTTP 422" in failures.first_cause) == (1, True)
