@@ -45,7 +45,8 @@ def _subclasses(base: type[Section]) -> Iterator[type[Section]]:
 
 
 def _key_row(key: str, field: FieldInfo) -> str:
-    default = field.default
+    # One of several lines is described in words.
+    default = None if "\n" in str(field.default) else field.default
     shown = (
         "required" if field.is_required() else "" if default is None else f"`{json.dumps(default)}`"
     )

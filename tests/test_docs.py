@@ -28,6 +28,20 @@ def test_the_job_files_that_ship_load():
     assert {load_job(file).name for file in files} == names
 
 
+def test_the_keys_and_metrics_that_others_are_mapped_to_exist():
+    job = load_job(DOCS / "gsm8k.yaml", ["lora={}", "rewards.0={type: python, function: 'a:b'}"])
+    known = {key for name, part in job for key in (name, *_keys(name, part))}
+    known |= {name for value in vars(metrics).values() if isinstance(value, dict) for name in value}
+    cells = re.findall(r"^\| (`.*?)[|:]", (DOCS / "switching.md").read_text(), re.MULTILINE)
+    named = set(re.findall("`(.*?)`", "".join(cells)))
+    assert (len(named) > 50, named - known) == (True, set())
+
+
+def _keys(name, part):
+    name, part = (f"{name}.0", part[0]) if name == "rewards" else (name, part)
+    return [f"{name}.{key}" for key in getattr(type(part), "model_fields", ())]
+
+
 def test_every_key_and_metric_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     sections = [s for field in Job.model_fields.values() for s in sections_in(field.annotation)]

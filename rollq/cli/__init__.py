@@ -1,5 +1,6 @@
 """The `rollq` command. Each command imports what it needs, so that `--help` is instant."""
 
+import io
 import sys
 
 import typer
@@ -21,6 +22,8 @@ app.add_typer(workers.app, name="worker", rich_help_panel="Workers")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A prompt may not fit the locale.
     try:
         app(prog_name="rollq")
     except RollqError as error:

@@ -1,0 +1,46 @@
+"""Times a command with all that it starts, and words a figure with its spread."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+SAMPLE_SECONDS = 0.2
+OWN_SETTINGS = ("ROLLQ_STORE", "ROLLQ_REDIS_URL", "MLFLOW_TRACKING_URI")
+
+
+@dataclass
+class Measured:
+    seconds: float
+    # The highest sum of resident sizes.
+    peak_gb: float
+
+
+def measure(command: Sequence[str], settings: Mapping[str, str]) -> Measured:
+    environment = {name: value for name, value in os.environ.items() if name not in OWN_SETTINGS}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1", **settings}
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                tree = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in tree))
+            time.sleep(SAMPLE_SECONDS)
+        log.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
+    return Measured(time.perf_counter() - started, peak / 1e9)
+
+
+def spread(values: Iterable[float]) -> str:
+    """The median, with the lowest and the highest."""
+    ordered = sorted(values)
+    middle = f"{statistics.median(ordered):.3g}"
+    return f"{middle} ({ordered[0]:.3g} to {ordered[-1]:.3g})" if len(ordered) > 1 else middle
