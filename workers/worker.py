@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 from celery import signals as celery_signals
 from celery.worker import state as celery_state
@@ -65,7 +66,7 @@ class Worker:
             # Now, while the others start, and not when it would take a core from the first step.
             outbox.warm_up()
 
-    def serve(self, idle_seconds: float | None = None) -> int:
+    def serve(self, idle_seconds: float | None = None, health_file: Path | None = None) -> int:
         """Returns an exit status after a signal, or after so long without any job to run."""
         name, stages = self._advert.worker, self._advert.stages
         queues = {queue_name(s, name, vllm) for s in stages for vllm in (False, has_vllm())}
@@ -90,6 +91,9 @@ class Worker:
             Repeating(self._chores.archive, 1.0),
             Repeating(self._chores.log, 0.5),
         ]
+        if health_file:
+            # It goes on through an outage and a last checkpoint, which a restart would not help.
+            Repeating(health_file.touch, 1.0)
         try:
             consumer.start()
         finally:

@@ -36,6 +36,13 @@ def value_at(row: Row, path: str) -> Any:
     if path in row:
         return row[path]
     node: Any = row
+    try:
+        # The usual case, and a million rows make it worth being quick.
+        for part in path.split("."):
+            node = node[part]
+        return node
+    except (KeyError, TypeError):
+        node = row
     parts = [path] if _key(row, path) is not None else path.split(".")
     for depth, part in enumerate(parts):
         if isinstance(node, list) and re.fullmatch(r"-?\d{1,9}", part):
@@ -80,7 +87,7 @@ def text_of(value: object) -> str:
 
 def matches(row: Row, when: Mapping[str, Any]) -> bool:
     """As text, so that a 1 in the job file is the "1" of a CSV file."""
-    return all(
+    return not when or all(
         text_of(value_or_none(row, column))
         in map(text_of, wanted if isinstance(wanted, list) else [wanted])
         for column, wanted in when.items()

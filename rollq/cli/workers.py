@@ -1,6 +1,7 @@
 """The `rollq worker` commands."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -28,6 +29,9 @@ def start(
         bool, typer.Option("--exit-when-idle", help="Exit once no job is queued or running.")
     ] = False,
     idle_seconds: Annotated[float, typer.Option(min=0, help="For this long.")] = 30,
+    health_file: Annotated[
+        Path | None, typer.Option(help="A file to touch every second, for a liveness probe.")
+    ] = None,
 ) -> None:
     """Run one worker in the foreground. SIGTERM or Ctrl-C makes it hand its work back."""
     from rollq.schemas.job import STAGES
@@ -43,7 +47,7 @@ def start(
     logging.basicConfig(handlers=[handler])
     logging.getLogger("rollq").setLevel(logging.INFO)
     worker = Worker(Settings.from_environment(), [s for s in STAGES if s in wanted], threads)
-    raise typer.Exit(worker.serve(idle_seconds if exit_when_idle else None))
+    raise typer.Exit(worker.serve(idle_seconds if exit_when_idle else None, health_file))
 
 
 @app.command("list")
