@@ -12,6 +12,8 @@ from rollq.schemas.errors import RollqError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# What an item adds after the previous one of its micro-batch.
+Cost = Callable[[Item | None, Item], int]
 
 # Torch raises a bare RuntimeError for the CPU's allocator and for cuBLAS's.
 OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -28,6 +30,9 @@ class Budget:
     def halve(self, failed_size: int) -> None:
         self.size = max(1, failed_size // 2)
         self.splits += 1
+
+    def refusal(self) -> RollqError:
+        return RollqError(f"a single rollout does not fit in memory. {self.advice}")
 
     def take_splits(self) -> int:
         """The halvings since this was last asked."""
@@ -47,20 +52,17 @@ def in_micro_batches(
     work: Callable[[Sequence[Item]], Result],
     items: Sequence[Item],
     budget: Budget,
-    cost: Callable[[Item | None, Item], int] = lambda previous, item: 1,
+    cost: Cost[Item] = lambda previous, item: 1,
     start_over: Callable[[], None] | None = None,
 ) -> list[Result]:
     """Calls `work` on consecutive runs of the items that fit the budget.
 
-    `cost` is what an item adds after the previous one of its micro-batch. Work that a failure
-    leaves half done, such as a backward pass, gives `start_over` to undo all of it.
+    Work that a failure leaves half done, such as a backward pass, gives `start_over` to undo it.
     """
     results: list[Result] = []
     start = 0
     while start < len(items):
-        end, size = start + 1, cost(None, items[start])
-        while end < len(items) and size + (more := cost(items[end - 1], items[end])) <= budget.size:
-            end, size = end + 1, size + more
+        end, size = next_micro_batch(items, start, budget.size, cost)
         try:
             results.append(work(items[start:end]))
             start = end
@@ -70,9 +72,7 @@ def in_micro_batches(
             if not is_out_of_memory(error):
                 raise
             if end - start == 1:
-                raise RollqError(
-                    f"a single rollout does not fit in memory. {budget.advice}"
-                ) from error
+                raise budget.refusal() from error
         # Only out here has the traceback let go of the failed attempt's tensors.
         budget.halve(size)
         if start_over:
@@ -80,6 +80,16 @@ def in_micro_batches(
             results, start = [], 0
         release_memory()
     return results
+
+
+def next_micro_batch(
+    items: Sequence[Item], start: int, limit: int, cost: Cost[Item]
+) -> tuple[int, int]:
+    """The end and the size of the longest run from `start` that fits, or else of one item."""
+    end, size = start + 1, cost(None, items[start])
+    while end < len(items) and size + (more := cost(items[end - 1], items[end])) <= limit:
+        end, size = end + 1, size + more
+    return end, size
 
 
 def release_memory() -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.nn import Parameter
 
+from rollq.pipeline.models.sharding import whole
 from rollq.schemas.job import TrainConfig
 
 
@@ -43,7 +44,7 @@ class Optimiser:
 
     def step(self, factor: float) -> float:
         """Returns the first part's gradient norm, or NaN if any is not finite and none applied."""
-        norms = [torch.nn.utils.get_total_norm(map(_gradient, part)) for part in self._parts]
+        norms = [whole(torch.nn.utils.get_total_norm(map(_gradient, p))) for p in self._parts]
         finite = all(norm.isfinite() for norm in norms)
         if finite:
             for part, norm in zip(self._parts, norms, strict=True):

@@ -22,6 +22,9 @@ class Report(BaseModel):
     seconds: float = 0.0
     peak_memory_mb: float = 0.0
     oom_splits: int = 0
+    # Of `seconds`, those spent on getting a version ready, and what came from the store for it.
+    load_seconds: float = 0.0
+    load_bytes: int = 0
     # By kind, so that a job keeps the first warning of each kind and not one a step.
     warnings: dict[str, str] = {}
     # Rollouts on which each reward failed. In the batch they look like those that it skipped.
@@ -41,8 +44,15 @@ def measured() -> Iterator[Report]:
     report, started = Report(), time.perf_counter()
     _reset_peak_memory()
     yield report
-    report.peak_memory_mb = _peak_memory_bytes() / 2**20
+    report.peak_memory_mb = max(report.peak_memory_mb, _peak_memory_bytes() / 2**20)
     report.seconds = time.perf_counter() - started
+
+
+@contextlib.contextmanager
+def loading(report: Report) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    report.load_seconds += time.perf_counter() - started
 
 
 def _reset_peak_memory() -> None:

@@ -9,10 +9,13 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Version:
     number: int
-    # Caches key on this: two attempts at one step have one number, but may differ.
-    checksum: str
+    # For caches: two attempts at one step have one number, but may differ.
+    key: str
     # Fetches the files, and is only called by a process that does not hold the weights.
     open: Callable[[], AbstractContextManager[Path]] | None
 
+
+# Writes some weights to an empty folder. Another thread may call it, until the next update.
+Save = Callable[[Path], None]
 
 START = Version(0, "start", None)

@@ -7,6 +7,9 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
+
+import pyarrow as pa
 
 from rollq.examples import job_file
 from rollq.export import export_job
@@ -58,7 +61,8 @@ class Client:
             raise InputError("name a job file, or with --from a job to branch from.")
         ledger = self._lookup.ledger
         check_vllm(loaded, on_a_worker=any(worker.has_vllm for worker in ledger.live_workers()))
-        return store_job(loaded, self._lookup.store, None, priority, branch, ledger.create).id
+        store = self._lookup.store
+        return store_job(loaded, store, None, priority, branch, ledger.create, overrides).id
 
     def status(self, job_id: str) -> JobStatus:
         return self._lookup.find(job_id).status()
@@ -154,18 +158,43 @@ class Client:
         files.delete()
         shutil.rmtree(lookup.settings.home / "logs" / job_id, ignore_errors=True)
 
-    def export(self, job_id: str, folder: str | Path, *, adapter_only: bool = False) -> None:
-        """Writes model/, rollouts/, metrics.jsonl and job.yaml as of the last finished step."""
-        found = self._lookup.find(job_id, needs_redis=False)
-        for tries_left in reversed(range(EXPORT_TRIES)):
+    def export(
+        self,
+        job_id: str,
+        folder: str | Path,
+        *,
+        step: int | Literal["best"] | None = None,
+        adapter_only: bool = False,
+    ) -> int:
+        """Writes model/, rollouts/, metrics.jsonl and job.yaml as of a step, and returns that.
+
+        It is the last by default, and "best" is the one with the highest eval/reward_mean.
+        """
+        found, tries = self._lookup.find(job_id, needs_redis=False), 1
+        while True:
             try:
-                export_job(found.files, found.state, Path(folder), adapter_only)
-                return
+                return export_job(found.files, found.state, Path(folder), adapter_only, step)
             except (Corrupt, FileNotFoundError, shutil.Error):
                 # A running job may have moved on, and deleted that version.
-                step, found = found.state.step, self._lookup.find(job_id, needs_redis=False)
-                if found.state.step == step or not tries_left:
+                before, found = found.state.step, self._lookup.find(job_id, needs_redis=False)
+                if found.state.step == before or (tries := tries + 1) > EXPORT_TRIES:
                     raise
+
+    def rollouts(
+        self, job_id: str, step: int | None = None, *, evaluation: bool = False
+    ) -> pa.Table:
+        """Those of a finished step or of its evaluation, by default the latest."""
+        found = self._lookup.find(job_id, needs_redis=False)
+        state, files = found.state, found.files
+        evaluations = {e.step: e for e in files.read_evaluations(state)} if evaluation else {}
+        steps = list(evaluations) if evaluation else range(state.first_step + 1, state.step + 1)
+        what = "evaluation" if evaluation else "finished step"
+        if not steps:
+            raise InputError(f"{job_id} has no {what}, and so no rollouts yet.")
+        if (step := steps[-1] if step is None else step) not in steps:
+            known = ", ".join(map(str, steps)) if evaluation else f"{steps[0]} to {steps[-1]}"
+            raise InputError(f"{job_id} has no {what} {step}. It has: {known}.")
+        return files.read_rollouts(evaluations.get(step) or files.read_record(state, step))
 
     def _branch(self, origin: str, new_files: bool) -> Branch:
         job_id, _, step = origin.rpartition("@")

@@ -1,10 +1,10 @@
 """Writes a job's results as ordinary files."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import pyarrow.parquet as pq
 
@@ -12,6 +12,7 @@ from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import dump_job
 from rollq.schemas.metrics import Metrics
 from rollq.workers.job_store import JobStore
+from rollq.workers.model_folder import write_model
 from rollq.workers.state import JobState, Record
 
 PARTS = ("model", "adapter", "rollouts", "eval", "metrics.jsonl", "job.yaml")
@@ -30,10 +31,15 @@ def check_target(folder: Path) -> None:
         ) from None
 
 
-def export_job(files: JobStore, state: JobState, folder: Path, adapter_only: bool = False) -> None:
-    """Exports up to the last finished step. Nothing appears in the folder unless all of it does."""
-    if state.step == state.first_step:
-        raise InputError(f"{state.id} has finished no step, so there is nothing to export.")
+def export_job(
+    files: JobStore,
+    state: JobState,
+    folder: Path,
+    adapter_only: bool = False,
+    step: int | Literal["best"] | None = None,
+) -> int:
+    """Exports up to that step, and returns it. Nothing appears in the folder unless all does."""
+    last = _chosen_step(state, step)
     check_target(folder)
     job = files.read_job(state)
     if adapter_only and not job.lora:
@@ -41,20 +47,21 @@ def export_job(files: JobStore, state: JobState, folder: Path, adapter_only: boo
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".rollq-") as name:
         scratch = Path(name)
-        _export_weights(files, state, scratch, adapter_only)
-        steps = range(state.first_step + 1, state.step + 1)
-        records = [files.read_record(state, step) for step in steps]
-        evaluations = files.read_evaluations(state)
+        write_model(files, state, last, scratch, adapter_only)
+        steps = range(state.first_step + 1, last + 1)
+        records = [files.read_record(state, number) for number in steps]
+        evaluations = [entry for entry in files.read_evaluations(state) if entry.step <= last]
         _export_rollouts(files, records, scratch / "rollouts")
         _export_rollouts(files, evaluations, scratch / "eval")
         by_step: dict[int, Metrics] = {}
         for record in [*records, *evaluations]:
             by_step.setdefault(record.step, {}).update(record.metrics)
-        lines = [json.dumps({"step": step, **by_step[step]}) + "\n" for step in sorted(by_step)]
+        lines = [json.dumps({"step": n, **by_step[n]}) + "\n" for n in sorted(by_step)]
         (scratch / "metrics.jsonl").write_text("".join(lines), encoding="utf-8")
         (scratch / "job.yaml").write_text(dump_job(job), encoding="utf-8")
         for part in list(scratch.iterdir()):
             part.rename(folder / part.name)
+    return last
 
 
 def _export_rollouts(files: JobStore, records: Sequence[Record], target: Path) -> None:
@@ -63,26 +70,18 @@ def _export_rollouts(files: JobStore, records: Sequence[Record], target: Path) -
         pq.write_table(files.read_rollouts(record), target / f"step-{record.step:06}.parquet")
 
 
-def _export_weights(files: JobStore, state: JobState, folder: Path, adapter_only: bool) -> None:
-    job, record = files.read_job(state), state.records[state.step]
-    targets = [folder / ("adapter" if job.lora else "model")]
-    with files.open(record.version) as version:
-        shutil.copytree(version, targets[0], copy_function=shutil.copyfile)
-    with files.inputs(state, weights=bool(job.lora)) as inputs:
-        if job.lora and not adapter_only:
-            from rollq.pipeline.models.lora import save_merged
-
-            targets.append(folder / "model")
-            save_merged(inputs, *targets)
-        for target in targets:
-            # The tokenizer and generation settings are the starting model's, byte for byte.
-            shutil.copytree(
-                inputs.model_folder,
-                target,
-                ignore=shutil.ignore_patterns("config.json", "*.safetensors", "*.index.json"),
-                copy_function=shutil.copyfile,
-                dirs_exist_ok=True,
-            )
-            if job.data.chat_template:
-                # transformers prefers this file to a template in the tokenizer's configuration.
-                (target / "chat_template.jinja").write_bytes(job.data.chat_template.encode())
+def _chosen_step(state: JobState, step: int | Literal["best"] | None) -> int:
+    if not state.kept_steps:
+        raise InputError(f"{state.id} has finished no step, so there is nothing to export.")
+    if step == "best" and state.best_step is None:
+        raise InputError(
+            f"{state.id} has no evaluation of a trained step, so none is the best. Export the "
+            "last, and give the next job data.eval or data.eval_split."
+        )
+    chosen = state.best_step if step == "best" else state.published_step if step is None else step
+    if chosen is None or chosen not in state.kept_steps:
+        raise InputError(
+            f"{state.id} has not kept version {chosen}. It has: "
+            f"{', '.join(map(str, state.kept_steps))}. checkpoint.keep_every keeps more."
+        )
+    return chosen

@@ -1,6 +1,7 @@
 """`rollq run`: one job on this machine, from its file to its export."""
 
 import contextlib
+import functools
 import signal
 import threading
 import time
@@ -12,6 +13,7 @@ from rollq.export import check_target, export_job
 from rollq.lookup import Lookup
 from rollq.pipeline.engines.choice import check_vllm
 from rollq.pipeline.rewards.process import check_keys
+from rollq.placement import place_for_job
 from rollq.resuming import resumed_from_store, steps_to_resume
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job_file import load_job
@@ -21,6 +23,7 @@ from rollq.terminal import ProgressDisplay, say
 from rollq.workers import control
 from rollq.workers.archive import archive
 from rollq.workers.background import Repeating
+from rollq.workers.gpus import visible_gpus
 from rollq.workers.inline import run_inline
 from rollq.workers.job_store import JobStore
 from rollq.workers.ledger import Ledger, MemoryLedger
@@ -31,6 +34,7 @@ from rollq.workers.settings import Settings
 from rollq.workers.state import Ending, JobState
 from rollq.workers.store import Store
 from rollq.workers.submit import store_job
+from rollq.workers.usage import Usage
 
 # How long the workers get to log the last steps, before this process takes that over.
 LOGGING_GRACE_SECONDS = 10
@@ -49,9 +53,8 @@ def run(
     lookup, loaded = Lookup(Settings.from_environment()), load_job(job_file(job), overrides)
     check_vllm(loaded)
     check_keys(loaded)
-    return _train(
-        lookup, lambda: store_job(loaded, lookup.store, this_process()), out, inline, ui, threads
-    )
+    submit = functools.partial(store_job, loaded, lookup.store, this_process(), overrides=overrides)
+    return _train(lookup, submit, out, inline, ui, threads)
 
 
 def resume(
@@ -155,7 +158,8 @@ class _LocalRun:
         ledger.create(self._state)
         self._ledger = ledger
         self._files.write_snapshot(self._state)
-        self._stack.start_workers(redis_url, threads, self._state.id)
+        gpus, job = [gpu.name for gpu in visible_gpus()], self._files.read_job(self._state)
+        self._stack.start_workers(redis_url, place_for_job(gpus, job), threads, self._state.id)
         step, deadline = 0, float("inf")
         while (self._state.is_active or not self._state.is_at_rest) and time.monotonic() < deadline:
             self._stack.restart_dead(made_progress=self._state.step > step)
@@ -170,7 +174,13 @@ class _LocalRun:
 
         use_threads(threads)
         outbox = Outbox(self._ledger, self._store, self._settings, "inline")
-        logging = Repeating(lambda: outbox.drain(self._state.id), 0.5)
+        usage = Usage()
+
+        def log() -> None:
+            outbox.drain(self._state.id)
+            outbox.log_usage(self._ledger.read(self._state.id), lambda: {"inline": usage.read()})
+
+        logging = Repeating(log, 0.5)
         try:
             yield from run_inline(self._ledger, self._store, self._state.id)
         finally:

@@ -14,7 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollq.pipeline.processes import PYTHON, kill_tree, spawn
+from rollq.placement import Place
 from rollq.schemas.errors import InputError, RollqError
+from rollq.terminal import say
 from rollq.workers.settings import Settings
 
 UI_PORT = 5000
@@ -91,15 +93,20 @@ class Stack(contextlib.ExitStack):
             time.sleep(0.02)
         return f"unix://{path}"
 
-    def start_workers(self, redis_url: str, threads: int | None, logs: str) -> None:
-        """The stages that run the policy share a process, and so one copy of it and all cores."""
-        environment = {"ROLLQ_REDIS_URL": redis_url, "ROLLQ_STORE": self._settings.store_url}
-        command = [*PYTHON, "-m", "rollq", "worker", "start", "--stages"]
-        limit = ["--threads", str(threads)] if threads else []
-        self._start(
-            f"{logs}/worker-policy", [*command, "generate,logprob,update", *limit], environment
-        )
-        self._start(f"{logs}/worker-reward", [*command, "reward"], environment)
+    def start_workers(
+        self, redis_url: str, places: Sequence[Place], threads: int | None, logs: str
+    ) -> None:
+        settings = {"ROLLQ_REDIS_URL": redis_url, "ROLLQ_STORE": self._settings.store_url}
+        if placed := [place for place in places if place.gpus]:
+            say(f"workers: {'; '.join(map(str, placed))}")
+            # Processes that each take every core slow each other down.
+            threads = threads or max(1, (os.cpu_count() or 1) // len(placed))
+        for place in places:
+            options = ["--stages", place.stages, "--ranks", str(place.ranks)]
+            options += ["--threads", str(threads)] if threads else []
+            devices = {"CUDA_VISIBLE_DEVICES": ",".join(place.gpus)} if place.gpus else {}
+            command = [*PYTHON, "-m", "rollq", "worker", "start", *options]
+            self._start(f"{logs}/worker-{place.name}", command, settings | devices)
 
     def stop_workers(self, gracefully: bool = False) -> None:
         workers = [service for name, service in self._services.items() if "/worker-" in name]

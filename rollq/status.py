@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from rollq.bottleneck import advice, limiting_stage
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import Metrics
 from rollq.workers.adverts import Advert
@@ -35,8 +36,13 @@ class JobStatus:
     # The steps that can be branched from, and for a branch its origin as ID@STEP.
     checkpoints: list[int]
     parent: str | None
+    # The trained step with the highest eval/reward_mean.
+    best_step: int | None
     # Of the last finished step.
     metrics: Metrics
+    # The stage that limited that step, and the same in words, with what would help.
+    limiting_stage: Stage | None
+    limited_by: str | None
     # The latest evaluation: `step` and its metrics. Empty if there has been none.
     evaluation: Metrics
     mlflow_experiment_id: str | None
@@ -57,6 +63,7 @@ class WorkerStatus:
     host: str
     pid: int
     stages: list[Stage]
+    ranks: int
     has_vllm: bool
     # The job whose optimiser it holds, those whose models it holds, and the unit that it is on.
     job: str | None
@@ -86,6 +93,7 @@ def status_of(
             f"MLflow is behind, as logging to it failed ({state.tracking.error}). Check "
             "MLFLOW_TRACKING_URI and the server. `rollq export` has every metric."
         )
+    metrics = state.records[state.step].metrics if state.step > state.first_step else {}
     latest = state.evaluations.get(state.evaluated_step)
     return JobStatus(
         id=state.id,
@@ -102,7 +110,10 @@ def status_of(
         worker=state.holder.worker if state.holder and current != "failed" else None,
         checkpoints=sorted(state.checkpoints),
         parent=state.parent,
-        metrics=state.records[state.step].metrics if state.step > state.first_step else {},
+        best_step=state.best_step,
+        metrics=metrics,
+        limiting_stage=limiting_stage(metrics),
+        limited_by=advice(state, metrics),
         evaluation={"step": latest.step, **latest.metrics} if latest else {},
         mlflow_experiment_id=state.tracking.experiment_id,
         mlflow_run_id=state.tracking.run_id,

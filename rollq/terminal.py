@@ -40,7 +40,9 @@ def show_status(status: "JobStatus") -> None:
         ("worker", status.worker),
         ("kept steps", ", ".join(map(str, status.checkpoints))),
         ("latest", summarise(status.metrics) if status.metrics else None),
+        ("limited by", status.limited_by),
         ("eval", summarise_evaluation(status.evaluation) if status.evaluation else None),
+        ("best step", str(status.best_step or "")),
         ("waiting", status.waiting),
         ("stopped", status.stopped),
         ("error", status.error),
@@ -130,18 +132,18 @@ def summarise(metrics: "Metrics") -> str:
     length, seconds = metrics["generate/response_len_mean"], metrics["step/seconds"]
     kl = f"  KL {metrics['logprob/response_kl']:5.2f}" if "logprob/response_kl" in metrics else ""
     return (
-        f"reward {_number(metrics['reward/mean'])}{kl}  length {length:5.1f}  {seconds:5.1f} s/step"
+        f"reward {number(metrics['reward/mean'])}{kl}  length {length:5.1f}  {seconds:5.1f} s/step"
     )
 
 
 def summarise_evaluation(metrics: "Metrics") -> str:
     passes = "".join(
-        f"  pass@{found[1]} {_number(value)}"
+        f"  pass@{found[1]} {number(value)}"
         for name, value in metrics.items()
         if (found := re.fullmatch(r"eval/pass_at_(\d+)", name))
     )
-    return f"at step {metrics['step']}: reward {_number(metrics['eval/reward_mean'])}{passes}"
+    return f"at step {metrics['step']}: reward {number(metrics['eval/reward_mean'])}{passes}"
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"

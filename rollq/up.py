@@ -6,10 +6,12 @@ import time
 
 from filelock import FileLock, Timeout
 
+from rollq.placement import place_workers
 from rollq.schemas.errors import InputError, RollqError
 from rollq.stack import Stack, find_redis_server
 from rollq.terminal import say
 from rollq.workers.archive import reconcile
+from rollq.workers.gpus import visible_gpus
 from rollq.workers.job_store import JobStore
 from rollq.workers.ledger import UnknownJob
 from rollq.workers.redis_ledger import ALL, RedisLedger
@@ -20,7 +22,7 @@ from rollq.workers.store import Store
 HEALTHY_SECONDS = 120
 
 
-def serve_queue(ui: bool, threads: int | None) -> None:
+def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> None:
     settings, program = Settings.from_environment(), find_redis_server()
     if os.environ.get("ROLLQ_REDIS_URL"):
         raise InputError(
@@ -45,7 +47,8 @@ def serve_queue(ui: bool, threads: int | None) -> None:
         url_file.write_text(url, encoding="utf-8")
         held.callback(url_file.unlink, missing_ok=True)
         _catch_up(url, Store(settings.store_url))
-        stack.start_workers(url, threads, "up")
+        places = place_workers([gpu.name for gpu in visible_gpus()], gpus_per_sampler)
+        stack.start_workers(url, places, threads, "up")
         charts = stack.start_ui() if ui and not settings.tracking_uri else settings.tracking_page
         say("The queue is up. In another terminal: rollq submit JOB. Ctrl-C stops it.", "bold")
         say(f"logs: {settings.home / 'logs' / 'up'}")

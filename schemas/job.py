@@ -10,6 +10,7 @@ from rollq.schemas.data import DataConfig
 from rollq.schemas.errors import suggest
 from rollq.schemas.evaluation import EvalConfig
 from rollq.schemas.lora import LoraConfig
+from rollq.schemas.mlflow import MlflowConfig
 from rollq.schemas.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.rewards import Reward, reward_names
 from rollq.schemas.section import Dtype, EngineName, Section, Text
@@ -99,6 +100,11 @@ class TrainConfig(Section):
         description="Distinct tokens in one forward pass of logprob and update. Halved when "
         "memory runs out.",
     )
+    activation_checkpointing: bool = Field(
+        False,
+        description="The update keeps only each layer's input, and runs the layer again in the "
+        "backward pass: less memory for a third more arithmetic, with the same result.",
+    )
 
 
 class Job(Section):
@@ -106,7 +112,7 @@ class Job(Section):
         "job",
         min_length=1,
         max_length=200,
-        description="Names the MLflow experiment and starts the job's id. By default the "
+        description="Starts the job's id, and names the MLflow experiment. By default the "
         "file's name.",
     )
     seed: int = Field(0, description="Decides the order of prompts and every sample.")
@@ -120,6 +126,7 @@ class Job(Section):
     eval: EvalConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig()
     unit: UnitConfig = UnitConfig()
+    mlflow: MlflowConfig = MlflowConfig()
     stop: list[StopRule] = Field([], description="Rules that end or pause the job early.")
     mute: list[Symptom] = Field([], description="Warnings that are not to be shown.")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from rollq.schemas.algorithms import OwnConfig
 from rollq.schemas.errors import InputError, RollqError, suggest
-from rollq.schemas.job import STAGES, Job
+from rollq.schemas.job import STAGES, Job, Stage
 
 # None where a step does not define a value, such as the mean of no scores.
 Metrics = dict[str, float | None]
@@ -108,13 +108,26 @@ EVALUATION = {
 PER_STEP = {"step/seconds": "Wall time since the previous step ended, or since the job started."}
 
 PER_STAGE = {
-    "STAGE/seconds": "Time worked, summed over the step's units, with loading and publishing.",
+    "STAGE/seconds": "Time worked, summed over the step's units, with any loading.",
+    "STAGE/workers": "The workers that were on its units since the previous step ended.",
     "STAGE/wait_seconds": "The longest that one of its units was ready before a worker took it.",
     "STAGE/tokens_per_second": "The step's response tokens divided by `seconds`.",
     "STAGE/peak_memory_mb": "The most that one of its workers held, in MiB: allocated GPU memory "
     "on a GPU, else resident memory. Not counted: the child processes of vLLM and rewards.",
     "STAGE/retries": "Attempts that raised or lost their worker.",
     "STAGE/oom_splits": "How often a micro-batch was halved for lack of memory.",
+}
+
+LOADING_STAGES: tuple[Stage, ...] = ("generate", "logprob")
+
+PER_LOADING_STAGE = {
+    "STAGE/load_seconds": "Of `seconds`, those spent on fetching and loading the model.",
+    "STAGE/load_bytes": "What its workers read from the store for versions, prefetching included.",
+}
+
+PER_VERSION = {
+    "update/publish_seconds": "Time taken to write the step's version to the store.",
+    "update/publish_bytes": "What that added to the store: a snapshot or a delta.",
 }
 
 # The name in MLflow, and the column that it pictures. Of a list, its length is pictured.
@@ -130,7 +143,8 @@ SAMPLE_COLUMNS = ("step", "group", "prompt", "response", "reward", "finish_reaso
 
 def catalogue(job: Job) -> dict[str, str]:
     """The metrics that this job logs at every step, with their meanings."""
-    return {**_results(job), **_for_each(PER_STAGE, "STAGE", STAGES), **PER_STEP}
+    costs = _for_each(PER_STAGE, "STAGE", STAGES) | PER_VERSION | PER_STEP
+    return _results(job) | costs | _for_each(PER_LOADING_STAGE, "STAGE", LOADING_STAGES)
 
 
 def check_metrics(metrics: Metrics, job: Job) -> None:

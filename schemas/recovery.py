@@ -16,6 +16,12 @@ class CheckpointConfig(Section):
         description="Every step that is a multiple of this gets one that is never deleted. Of "
         "the others, the latest two are kept.",
     )
+    snapshot_every: int = Field(
+        20,
+        ge=1,
+        description="In bfloat16, one version in this many is stored whole, and the others as "
+        "[deltas](scaling.md#weights). 1 stores all whole.",
+    )
 
 
 class UnitConfig(Section):
@@ -26,5 +32,5 @@ class UnitConfig(Section):
         3600.0,
         gt=0,
         description="A unit counts as hung after this long without finishing a micro-batch. "
-        "Loading the model and a whole call of vLLM must each fit in it.",
+        "Loading the model must fit in it.",
     )

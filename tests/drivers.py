@@ -21,6 +21,7 @@ from rollq.workers.ledger import MemoryLedger
 from rollq.workers.state import JobState
 from rollq.workers.store import Store
 from rollq.workers.submit import store_job
+from rollq.workers.version_store import VersionStore
 
 
 def gather(job_file, *overrides):
@@ -69,8 +70,12 @@ class Finished:
         records = [record for record in self.records if step in (None, record.step)]
         return pa.concat_tables(map(self.files.read_rollouts, records)).to_pylist()
 
-    def weights(self):
-        with self.files.open(self.records[-1].version) as folder:
+    def weights(self, step=None):
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            VersionStore(self.files, Path(cache)) as versions,
+            versions.open(self.state, step or self.state.step) as folder,
+        ):
             return load_file(next(folder.glob("*.safetensors")))
 
     @property

@@ -17,6 +17,7 @@ class Advert(BaseModel):
     stages: list[Stage]
     host: str = ""
     pid: int = 0
+    ranks: int = 1
     has_vllm: bool = False
     default_engine: EngineName = "transformers"
     versions: dict[str, str] = {}
@@ -26,6 +27,8 @@ class Advert(BaseModel):
     held_job: str | None = None
     loaded_jobs: list[str] = []
     unit: str | None = None
+    # Its latest system metrics.
+    usage: dict[str, float] = {}
     expires: float = 0.0
 
     def serves(self, state: JobState, stage: Stage) -> bool:

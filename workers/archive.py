@@ -14,10 +14,11 @@ def archive(ledger: Ledger, files: JobStore, job_id: str) -> JobState:
     state = reconcile(ledger, files, job_id)
     for step in range(state.archived_step + 1, state.step + 1):
         files.flush(state.records[step].rollouts.folder)
-        files.write_record(state.records[step])
+        if step <= state.published_step:
+            files.write_record(state.records[step])
     for evaluation in state.evaluations.values():
         files.write_evaluation(evaluation)
-    ledger.change(job_id, transitions.mark_archived, state.step, state.evaluated_step)
+    ledger.change(job_id, transitions.mark_archived, state.published_step, state.evaluated_step)
     # Two writers may race, so the snapshot is written until it is seen to be the latest.
     written = None
     while _progress(state := ledger.read(job_id)) != written:
@@ -45,7 +46,10 @@ def reconcile(ledger: Ledger, files: JobStore, job_id: str) -> JobState:
 
 
 def is_ahead(snapshot: JobState, state: JobState) -> bool:
-    return (snapshot.restores, snapshot.step) > (state.restores, state.step)
+    def place(copy: JobState) -> tuple[int, int, int]:
+        return copy.restores, copy.step, copy.published_step
+
+    return place(snapshot) > place(state)
 
 
 def restored(snapshot: JobState, now: float) -> JobState:
@@ -66,15 +70,16 @@ def restore(state: JobState, now: float, snapshot: JobState) -> None:
 
 def _delete_unneeded(files: JobStore, state: JobState) -> None:
     """Never past this step, as the state may be old by now and the job far ahead."""
-    oldest = sampling_version(state, state.step + 1) - state.is_active
-    kept = {record.version.folder for step, record in state.records.items() if step >= oldest}
+    oldest = min(sampling_version(state, state.step + 1) - state.is_active, state.published_step)
+    needed = [r for step, r in state.records.items() if step >= oldest or step == state.best_step]
+    kept = {folder for record in needed for folder in record.version_folders}
     for checkpoint in state.checkpoints.values():
         kept |= {checkpoint.manifest.folder, *checkpoint.versions}
-    files.delete_folders("versions", state.step, kept)
+    files.delete_folders("versions", state.published_step, kept)
     # This step's may be on its way.
     files.delete_folders("checkpoints", state.step - 1, kept)
 
 
 def _progress(state: JobState) -> tuple[object, ...]:
-    finished = state.step, state.evaluated_step, list(state.checkpoints)
+    finished = state.step, state.published_step, state.evaluated_step, list(state.checkpoints)
     return finished, state.changes, state.tracking.run_id, state.tracking.changes

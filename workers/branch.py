@@ -66,9 +66,11 @@ class Branch:
     def _copy(self, state: JobState, files: JobStore) -> None:
         step = self._step
         files.copy_folder(self._files, state.checkpoints[step].manifest)
-        for number in range(max(1, sampling_version(self._parent, step + 1)), step + 1):
+        oldest = max(1, sampling_version(self._parent, step + 1))
+        folders = self._files.read_record(self._parent, oldest).version_folders
+        for number in range(oldest + 1 - len(folders), step + 1):
             state.records[number] = record = self._files.read_record(self._parent, number)
-            files.copy_folder(self._files, record.version)
+            files.copy_folder(self._files, record.stored_version)
             files.write_record(record)
 
     def _check(self, job: Job) -> None:

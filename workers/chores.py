@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 
 from celery import Celery
 
-from rollq.schemas.errors import describe
+from rollq.schemas.errors import RollqError, describe
+from rollq.schemas.metrics import LOADING_STAGES
 from rollq.workers import control, scheduling
 from rollq.workers.adverts import Advert
 from rollq.workers.archive import archive
@@ -20,6 +21,7 @@ from rollq.workers.redis_ledger import OPEN, QUEUED, RedisLedger
 from rollq.workers.runner import Runner
 from rollq.workers.state import JobState
 from rollq.workers.store import Store
+from rollq.workers.usage import ByWorker, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +44,14 @@ class Chores:
         self._ledger, self._store, self._app = ledger, store, app
         self._runner, self._advert, self._outbox = runner, advert, outbox
         self._wanted_until: dict[str, float] = {}
+        self._usage = Usage()
+        self._open_jobs: list[JobState] = []
         self.takes_jobs = "update" in advert.stages
         # By what it has seen, so that a time in which it could not look never counts as idle.
         self.idle_seconds, self._idle_since = 0.0, math.inf
 
     def plan(self) -> None:
-        jobs = self._ledger.jobs(OPEN)
+        jobs = self._open_jobs = self._ledger.jobs(OPEN)
         queued = self._ledger.jobs(QUEUED, QUEUED_JOBS_SEEN if self.takes_jobs else 1)
         has_work = queued or any(
             job.is_active or job.holder or not job.tracking.error for job in jobs
@@ -62,13 +66,34 @@ class Chores:
     def archive(self) -> None:
         with contextlib.suppress(UnknownJob):
             job_id = self._runner.held_job
-            if job_id and (state := self._ledger.read(job_id)).archived_step < state.step:
+            if job_id and (state := self._ledger.read(job_id)).archived_step < state.published_step:
                 archive(self._ledger, JobStore(self._store, job_id), job_id)
+
+    def prefetch(self) -> None:
+        """Has the latest version on this disk by the time that a unit needs it."""
+        if set(self._advert.stages) & set(LOADING_STAGES):
+            for state in self._open_jobs:
+                if state.holder and (work := self._runner.jobs.get(state.id)):
+                    # The unit will meet the same error, and report it.
+                    with contextlib.suppress(RollqError, OSError):
+                        work.versions.prefetch(state)
 
     def log(self) -> None:
         # Drawing histograms would hold up a model, so a worker without one does it if there is any.
         if not runs_policy(self._advert) or all(map(runs_policy, self._ledger.live_workers())):
-            _for_each(self._ledger.jobs(OPEN), lambda job: self._outbox.drain(job.id))
+            _for_each(self._ledger.jobs(OPEN), self._log)
+
+    def measure(self) -> None:
+        self._advert.usage = self._usage.read()
+
+    def _log(self, job: JobState) -> None:
+        def usage() -> ByWorker:
+            workers = self._ledger.live_workers()
+            return {w.worker: w.usage for w in workers if job.id in (w.held_job, *w.loaded_jobs)}
+
+        if not job.is_logged:
+            self._outbox.drain(job.id)
+        self._outbox.log_usage(job, usage)
 
     def _take_or_yield(self, jobs: list[JobState]) -> None:
         runner, workers, now = self._runner, self._ledger.live_workers(), self._ledger.now()

@@ -44,6 +44,7 @@ def take_optimiser(state: JobState, now: float, worker: str, runtime: Runtime) -
             entry.ready_at, entry.published_at = now, None
     note(state, now, f"{worker} holds the optimiser, from step {state.step + 1}.")
     state.holder, state.yielding = Lease(worker=worker, expires=now + LEASE_SECONDS), False
+    state.unshared = []
     move_on(state, now)
     return True
 
@@ -116,7 +117,8 @@ def end(state: JobState, now: float, ending: Ending, error: str | None = None) -
 
 def move_on(state: JobState, now: float) -> None:
     """Draws the consequences of any change."""
-    remaining = state.step < state.last_step or awaits_evaluation(state) or awaits_checkpoint(state)
+    remaining = state.published_step < state.last_step
+    remaining = remaining or awaits_evaluation(state) or awaits_checkpoint(state)
     if state.holder and not remaining:
         end(state, now, "succeeded")
     if state.holder and state.yielding:

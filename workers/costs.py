@@ -1,7 +1,7 @@
 """What each stage of a step cost, merged over its units."""
 
-from rollq.schemas.job import STAGES
-from rollq.schemas.metrics import Metrics
+from rollq.schemas.job import STAGES, Stage
+from rollq.schemas.metrics import LOADING_STAGES, Metrics
 from rollq.workers.planner import units_of
 from rollq.workers.state import JobState
 
@@ -13,6 +13,7 @@ def cost_metrics(state: JobState, step: int, tokens: int, now: float) -> Metrics
         reports = [entry.report for entry in entries if entry.report]
         seconds = sum(report.seconds for report in reports)
         metrics |= {
+            f"{stage}/workers": _workers_on(state, stage),
             f"{stage}/seconds": seconds,
             f"{stage}/wait_seconds": max(entry.wait_seconds for entry in entries),
             f"{stage}/tokens_per_second": tokens / seconds if seconds else None,
@@ -20,9 +21,19 @@ def cost_metrics(state: JobState, step: int, tokens: int, now: float) -> Metrics
             f"{stage}/retries": sum(entry.retries for entry in entries),
             f"{stage}/oom_splits": sum(report.oom_splits for report in reports),
         }
+        if stage in LOADING_STAGES:
+            metrics[f"{stage}/load_seconds"] = sum(report.load_seconds for report in reports)
+            metrics[f"{stage}/load_bytes"] = sum(report.load_bytes for report in reports)
     return metrics
 
 
 def evaluation_costs(state: JobState, step: int) -> Metrics:
     reports = [state.units[unit.key].report for unit in units_of(state, step, "eval")]
     return {"eval/seconds": sum(report.seconds for report in reports if report)}
+
+
+def _workers_on(state: JobState, stage: Stage) -> int:
+    """On any step, since with staleness one worker may have this step and another the next."""
+    leases = [entry.lease for key, entry in state.units.items() if key.endswith(stage)]
+    workers = {span.worker for span in state.spans if span.unit.stage == stage}
+    return 1 if stage == "update" else max(1, len(workers | {at.worker for at in leases if at}))

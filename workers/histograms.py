@@ -33,6 +33,10 @@ def draw_histogram(values: Sequence[float], label: str) -> Image.Image:
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.tick_params(labelsize=16)
     axes.spines[["top", "right"]].set_visible(False)
+    return as_image(figure)
+
+
+def as_image(figure: Figure) -> Image.Image:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()  # type: ignore[no-untyped-call]
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")  # type: ignore[no-untyped-call]

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.versions import Version
 from rollq.schemas.job import Job
 from rollq.workers.faults import Corrupt, Outage
+from rollq.workers.manifests import find_damage, manifest_of
 from rollq.workers.state import JobState, Manifest, Record, StepRecord, Stored
 from rollq.workers.store import Store
 
@@ -24,9 +23,14 @@ class StoredJob(Stored):
     inputs: Manifest
 
 
+def folder_name(kind: str, step: int, token: str) -> str:
+    return f"{kind}/{step:06}-{token}"
+
+
 class JobStore:
     def __init__(self, store: Store, job_id: str) -> None:
         self._store, self._root = store, f"jobs/{job_id}"
+        self.job_id, self.is_local = job_id, store.local_folder is not None
 
     @contextlib.contextmanager
     def creating(self) -> Iterator[None]:
@@ -42,7 +46,7 @@ class JobStore:
         """Stores the inputs that `gather` writes and the job that it returns."""
         with self._store.writing(f"{self._root}/inputs") as folder:
             job = gather(folder)
-            manifest = _manifest("inputs", folder)
+            manifest = manifest_of("inputs", folder)
         self.flush(manifest.folder)
         self._write("job.json", StoredJob(job=job, inputs=manifest))
         return job
@@ -82,7 +86,10 @@ class JobStore:
         self._write(f"steps/{record.step:06}.json", record)
 
     def read_record(self, state: JobState, step: int) -> StepRecord:
-        return state.records.get(step) or StepRecord.parse(*self._read(f"steps/{step:06}.json"))
+        return state.records.get(step) or self.read_archived(step)
+
+    def read_archived(self, step: int) -> StepRecord:
+        return StepRecord.parse(*self._read(f"steps/{step:06}.json"))
 
     def write_evaluation(self, record: Record) -> None:
         self._write(f"evaluations/{record.step:06}.json", record)
@@ -111,10 +118,10 @@ class JobStore:
     def write_folder(
         self, kind: str, step: int, token: str, save: Callable[[Path], None]
     ) -> Manifest:
-        path = f"{kind}/{step:06}-{token}"
+        path = folder_name(kind, step, token)
         with self._store.writing(f"{self._root}/{path}") as folder:
             save(folder)
-            return _manifest(path, folder)
+            return manifest_of(path, folder)
 
     def copy_folder(self, source: "JobStore", manifest: Manifest) -> None:
         with (
@@ -133,23 +140,26 @@ class JobStore:
             if number.isdecimal() and int(number) <= up_to and f"{kind}/{name}" not in keep:
                 self._store.delete(f"{self._root}/{kind}/{name}")
 
-    def version(self, step: int, manifest: Manifest) -> Version:
-        checksum = xxhash.xxh3_128_hexdigest(repr(sorted(manifest.files.items())).encode())
-        return Version(step, checksum, lambda: self.open(manifest))
+    def upload(self, source: Path, folder: str) -> None:
+        self._store.upload(source, f"{self._root}/{folder}")
+
+    def download(self, manifest: Manifest, target: Path) -> None:
+        self._store.download(f"{self._root}/{manifest.folder}", manifest.files, target)
+        self.verify(manifest, target)
 
     @contextlib.contextmanager
     def open(self, manifest: Manifest) -> Iterator[Path]:
         """The folder on this disk, with every checksum verified."""
         with self._store.reading(f"{self._root}/{manifest.folder}", manifest.files) as folder:
-            for name, checksum in manifest.files.items():
-                exists = (folder / name).is_file()
-                if not exists or _checksum(folder / name) != checksum:
-                    problem = "corrupt: its checksum differs" if exists else "missing"
-                    raise Corrupt(
-                        f"{self._root}/{manifest.folder}/{name} in the store is {problem}. "
-                        "Restore it from a backup."
-                    )
+            self.verify(manifest, folder)
             yield folder
+
+    def verify(self, manifest: Manifest, folder: Path) -> None:
+        if damage := find_damage(manifest, folder):
+            raise Corrupt(
+                f"{self._root}/{manifest.folder}/{damage[0]} in the store is {damage[1]}. "
+                "Restore it from a backup."
+            )
 
     def _write(self, name: str, document: Stored) -> None:
         self._store.write(f"{self._root}/{name}", document.model_dump_json().encode())
@@ -165,17 +175,3 @@ class JobStore:
             raise Outage(
                 f"there is no {origin}. Give every worker and client the same ROLLQ_STORE."
             ) from None
-
-
-def _manifest(path: str, folder: Path) -> Manifest:
-    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
-    checksums = {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
-    return Manifest(folder=path, files=checksums)
-
-
-def _checksum(file: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while block := stream.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()

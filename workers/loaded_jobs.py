@@ -6,7 +6,7 @@ import psutil
 
 from rollq.pipeline.memory import release_memory
 from rollq.workers.job_store import JobStore
-from rollq.workers.job_work import JobWork
+from rollq.workers.job_work import JobWork, Ranks
 from rollq.workers.state import JobState, Unit
 from rollq.workers.store import Store
 
@@ -14,8 +14,8 @@ MAX_JOBS = 4
 
 
 class LoadedJobs:
-    def __init__(self, store: Store, runs_policy: bool) -> None:
-        self._store, self._runs_policy = store, runs_policy
+    def __init__(self, store: Store, runs_policy: bool = True, ranks: Ranks | None = None) -> None:
+        self._store, self._runs_policy, self._ranks = store, runs_policy, ranks
         # The least recently used first.
         self._jobs: dict[str, JobWork] = {}
 
@@ -34,7 +34,7 @@ class LoadedJobs:
                 if job_id != held_job and self._is_crowded():
                     self._close(job_id)
             self._jobs[state.id] = JobWork(
-                JobStore(self._store, state.id), state, self._runs_policy
+                JobStore(self._store, state.id), state, self._runs_policy, self._ranks
             )
         work = self._jobs[state.id] = self._jobs.pop(state.id)
         for other in self._jobs.values():

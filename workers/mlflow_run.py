@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -15,9 +16,13 @@ from rollq.schemas.metrics import HISTOGRAMS, SAMPLE_COLUMNS
 from rollq.schemas.rollouts import score_column
 from rollq.schemas.section import Section
 from rollq.workers.histograms import draw_histogram
+from rollq.workers.job_store import JobStore
 from rollq.workers.mlflow_setup import connect, local_folder
+from rollq.workers.run_name import run_name
 from rollq.workers.settings import Settings
-from rollq.workers.state import JobState, Record
+from rollq.workers.state import JobState, Record, Span
+from rollq.workers.timeline import draw_timeline
+from rollq.workers.usage import ByWorker
 
 STATUS = {"running": "RUNNING", "succeeded": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
 MAX_VALUE_LENGTH = 5000
@@ -53,6 +58,20 @@ class MlflowRun:
     def log_evaluation(self, record: Record, rollouts: pa.Table) -> None:
         self._log_metrics(record)
         self._log_table(rollouts, LATEST_EVALUATION)
+
+    def log_timeline(self, spans: Sequence[Span]) -> None:
+        self._client.log_image(self.run_id, draw_timeline(spans), artifact_file="timeline.png")
+
+    def log_card(self, card: str) -> None:
+        self._client.log_text(self.run_id, card, "model-card.md")
+        # Without the block for the hub, it is the run's description.
+        self._set_tags({"mlflow.note.content": card.partition("\n---\n")[2].strip()})
+
+    def log_model(self, files: JobStore, state: JobState) -> None:
+        if self._job.mlflow.log_model or self._job.mlflow.register_as:
+            from rollq.workers.mlflow_model import log_model
+
+            log_model(self._client, self.run_id, files, state)
 
     def log_warnings(self, state: JobState) -> None:
         self._set_tags({f"rollq.warning.{kind}": text for kind, text in state.warnings.items()})
@@ -93,9 +112,8 @@ class MlflowRun:
     def _find_experiment(self) -> str:
         local = local_folder(self._settings) / "artifacts"
         # The name of a deleted experiment cannot be used again.
-        for name in itertools.chain(
-            [self._job.name], (f"{self._job.name} {n}" for n in itertools.count(2))
-        ):
+        wanted = self._job.mlflow.experiment or self._job.name
+        for name in itertools.chain([wanted], (f"{wanted} {n}" for n in itertools.count(2))):
             experiment = self._client.get_experiment_by_name(name)
             if experiment is None or experiment.lifecycle_stage == "active":
                 break
@@ -107,6 +125,10 @@ class MlflowRun:
     def _start_run(self, state: JobState) -> str:
         from mlflow.entities import Param
 
+        tags = {
+            name: str(value)[:MAX_VALUE_LENGTH] for name, value in self._job.mlflow.tags.items()
+        }
+        tags |= {"rollq.job_id": state.id, "mlflow.source.name": "rollq"}
         # A run is already there if the process that made it died before it could say so.
         found = self._client.search_runs(
             [self.experiment_id], f"tags.`rollq.job_id` = '{state.id}'"
@@ -115,7 +137,7 @@ class MlflowRun:
             found[0]
             if found
             else self._client.create_run(
-                self.experiment_id, run_name=state.id, tags={"rollq.job_id": state.id}
+                self.experiment_id, run_name=run_name(self._job, state), tags=tags
             )
         )
         run_id = str(run.info.run_id)
@@ -132,6 +154,19 @@ class MlflowRun:
             tags=[RunTag(key, text[:MAX_VALUE_LENGTH]) for key, text in tags.items()],
             synchronous=True,
         )
+
+
+def log_usage(settings: Settings, state: JobState, by_worker: ByWorker, now: float) -> None:
+    from mlflow.entities import Metric
+
+    assert state.tracking.run_id
+    timestamp, seconds = int(now * 1000), int(now - state.submitted_at)
+    points = [
+        Metric(f"system/{re.sub(r'[^A-Za-z0-9-]', '_', worker)}/{name}", value, timestamp, seconds)
+        for worker, readings in by_worker.items()
+        for name, value in readings.items()
+    ]
+    connect(settings).log_batch(state.tracking.run_id, metrics=points, synchronous=True)
 
 
 def listed_steps(step: int) -> list[int]:

@@ -4,16 +4,20 @@ import contextlib
 import importlib
 import logging
 import time
+from collections.abc import Callable
 
 from rollq.schemas.errors import describe
 from rollq.workers.archive import archive
+from rollq.workers.background import Repeating
 from rollq.workers.job_store import JobStore
 from rollq.workers.leases import is_free
 from rollq.workers.ledger import Ledger
 from rollq.workers.mlflow_setup import connect
+from rollq.workers.model_card import model_card
 from rollq.workers.settings import Settings
-from rollq.workers.state import JobState, Lease
+from rollq.workers.state import JobState, Lease, Span
 from rollq.workers.store import Store
+from rollq.workers.usage import SAMPLE_SECONDS, ByWorker
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +25,8 @@ LEASE_SECONDS = 20.0
 RETRY_SECONDS = 5.0
 # Then the other jobs get their turn.
 STEPS_A_TURN = 50
+# How many steps the timeline shows, and how often it is drawn again.
+TIMELINE_STEPS = 10
 
 
 class _LeaseLost(Exception):
@@ -31,6 +37,7 @@ class Outbox:
     def __init__(self, ledger: Ledger, store: Store, settings: Settings, worker: str) -> None:
         self._ledger, self._store, self._settings, self._worker = ledger, store, settings, worker
         self._retry_at: dict[str, float] = {}
+        self._usage_at: dict[str, float] = {}
 
     def warm_up(self) -> None:
         importlib.import_module("rollq.workers.mlflow_run")
@@ -59,15 +66,31 @@ class Outbox:
             if state.tracking.changes != state.changes:
                 archive(self._ledger, files, job_id)
 
+    def log_usage(self, state: JobState, by_worker: Callable[[], ByWorker]) -> None:
+        """These are no part of the outbox: what MLflow does not take at once is dropped."""
+        tracking = state.tracking
+        if not (state.holder and tracking.run_id) or tracking.error:
+            return
+        if time.monotonic() < self._usage_at.get(state.id, 0):
+            return
+        self._usage_at[state.id] = time.monotonic() + SAMPLE_SECONDS
+        if now := self._ledger.change(state.id, _take_sample):
+            from rollq.workers.mlflow_run import log_usage
+
+            with contextlib.suppress(Exception):
+                log_usage(self._settings, state, by_worker(), now)
+
     def _log(self, state: JobState, files: JobStore, up_to: int) -> None:
         # Importing MLflow takes seconds and memory, which only the worker that logs should pay.
         from rollq.workers.mlflow_run import MlflowRun
 
         run = MlflowRun(self._settings, state, files.read_job(state))
         self._note(state.id, run_id=run.run_id, experiment_id=run.experiment_id)
-        for step in range(state.tracking.step + 1, min(up_to, state.step) + 1):
+        for step in range(state.tracking.step + 1, min(up_to, state.published_step) + 1):
             record = files.read_record(state, step)
             run.log_step(record, files.read_rollouts(record))
+            if step % TIMELINE_STEPS == 0:
+                run.log_timeline(_spans_up_to(step, state, files))
             self._note(state.id, step=step)
         for evaluation in files.read_evaluations(state, after=state.tracking.evaluated_step):
             run.log_evaluation(evaluation, files.read_rollouts(evaluation))
@@ -75,19 +98,50 @@ class Outbox:
         run.log_warnings(state)
         # A run must not look finished while points are still to come.
         if state.tracking.changes != state.changes and (state.is_active or up_to >= state.step):
+            if not state.is_active and (
+                spans := [*_spans_up_to(state.published_step, state, files), *state.spans]
+            ):
+                run.log_timeline(spans)
+            if not state.is_active and state.kept_steps:
+                run.log_card(model_card(files, state, state.published_step))
+            if state.state == "succeeded":
+                renewing = Repeating(lambda: self._ledger.change(state.id, _renew, self._worker), 5)
+                try:
+                    run.log_model(files, state)
+                finally:
+                    renewing.stop()
             run.log_state(state)
             self._note(state.id, changes=state.changes)
 
     def _note(self, job_id: str, **changes: object) -> None:
         def note(state: JobState, now: float) -> bool:
-            if not (lease := state.tracking.lease) or lease.worker != self._worker:
+            if not _renew(state, now, self._worker):
                 return False
-            lease.expires = now + LEASE_SECONDS
             state.tracking = state.tracking.model_copy(update=changes)
             return True
 
         if not self._ledger.change(job_id, note):
             raise _LeaseLost
+
+
+def _spans_up_to(last: int, state: JobState, files: JobStore) -> list[Span]:
+    steps = range(max(state.first_step, last - TIMELINE_STEPS) + 1, last + 1)
+    return [span for step in steps for span in files.read_archived(step).spans]
+
+
+def _take_sample(state: JobState, now: float) -> float | None:
+    """So that of several workers only one logs each sample."""
+    if now - state.tracking.sampled_at < 0.9 * SAMPLE_SECONDS:
+        return None
+    state.tracking.sampled_at = now
+    return now
+
+
+def _renew(state: JobState, now: float, worker: str) -> bool:
+    if not (lease := state.tracking.lease) or lease.worker != worker:
+        return False
+    lease.expires = now + LEASE_SECONDS
+    return True
 
 
 def _take_lease(state: JobState, now: float, worker: str, alone: bool) -> bool:

@@ -1,11 +1,13 @@
 """Which units of a job can run. Pure functions of its state."""
 
 from rollq.schemas.job import Stage
+from rollq.schemas.metrics import LOADING_STAGES
 from rollq.workers.state import JobState, Kind, Unit
 
 BATCH_STAGES: dict[Kind, tuple[Stage, ...]] = {
     "train": ("generate", "reward", "logprob"),
     "eval": ("generate", "reward"),
+    "version": (),
     "checkpoint": (),
 }
 
@@ -22,6 +24,14 @@ def awaits_evaluation(state: JobState) -> bool:
     if not state.eval_every or state.step <= state.evaluated_step:
         return False
     return state.step % state.eval_every == 0 or state.step in (state.first_step, state.last_step)
+
+
+def awaits_version(state: JobState) -> bool:
+    return state.published_step < state.step
+
+
+def needs_unpublished(state: JobState, unit: Unit) -> bool:
+    return unit.stage in LOADING_STAGES and version_of(state, unit) > state.published_step
 
 
 def awaits_checkpoint(state: JobState) -> bool:
@@ -50,11 +60,13 @@ def ready_units(state: JobState) -> list[Unit]:
     """The uncommitted units whose inputs exist, claimed or not, oldest step first."""
     if state.state != "running" and not state.yielding:
         return []
-    units = units_of(state, state.step, "checkpoint") if awaits_checkpoint(state) else []
+    units = []
+    if awaits_version(state) or awaits_checkpoint(state):
+        units = units_of(state, state.step, "version" if awaits_version(state) else "checkpoint")
     if state.yielding:
         return units
     units += units_of(state, state.step, "eval") if awaits_evaluation(state) else []
-    # Both are of the latest version, so they hold back the next update but not its sampling.
+    # These are of the latest version, so they hold back the next update but not its sampling.
     updatable = None if units else state.step + 1
     # Later steps are sampled by versions that do not exist yet.
     for step in range(state.step + 1, min(state.last_step, state.step + 1 + state.staleness) + 1):
@@ -63,7 +75,9 @@ def ready_units(state: JobState) -> list[Unit]:
     return [
         unit
         for unit in units
-        if unit.key not in done and all(source.key in done for source in inputs_of(state, unit))
+        if unit.key not in done
+        and all(source.key in done for source in inputs_of(state, unit))
+        and (unit.stage in state.unshared or not needs_unpublished(state, unit))
     ]
 
 

@@ -1,85 +1,84 @@
 """Claims a unit, does it and commits it. The Celery and the inline driver both run this."""
 
+import contextlib
 import functools
 import logging
-import secrets
 import threading
-import traceback
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollq.pipeline.memory import is_out_of_memory
 from rollq.pipeline.progress import note_progress
 from rollq.pipeline.report import Report, measured
-from rollq.schemas.errors import RewardFailing, RollqError, describe, printable
-from rollq.schemas.redaction import redact
+from rollq.schemas.errors import RewardFailing, RollqError, describe
+from rollq.schemas.job import Stage
 from rollq.schemas.rollouts import check_batch, from_ipc, to_ipc
 from rollq.schemas.section import EngineName
 from rollq.workers import control, transitions
 from rollq.workers.archive import reconcile
-from rollq.workers.faults import NoRoom, Outage, is_disk_full
+from rollq.workers.claims import Claim, new_token, report_failure
+from rollq.workers.faults import NoRoom, Outage
 from rollq.workers.job_store import JobStore
 from rollq.workers.ledger import Ledger, UnknownJob
 from rollq.workers.loaded_jobs import LoadedJobs
 from rollq.workers.planner import inputs_of
 from rollq.workers.state import JobState, Runtime, Unit
 from rollq.workers.store import Store
+from rollq.workers.version_store import Published
 
 logger = logging.getLogger(__name__)
 
-MEMORY_ADVICE = " Smaller micro-batches did not help: use a smaller model or a larger device."
-TRACE_LENGTH = 1500
 
+class Peers(Protocol):
+    """The other workers, of which an inline run has none."""
 
-class Interrupted(BaseException):
-    """Raised into a unit from a signal handler. No `except Exception` on the way may catch it."""
+    def wake(self, job_id: str) -> None:
+        """Tells them of the units that a commit has made ready."""
 
-
-@dataclass
-class Claim:
-    job_id: str
-    unit: Unit
-    token: str
-    timeout_seconds: float = float("inf")
-    # Only while this is set may the unit be interrupted: never during its commit.
-    is_computing: bool = False
+    def unshared_stages(self, state: JobState) -> list[Stage]:
+        """Those that only this worker serves, with the model that it trains."""
 
 
 class Runner:
-    def __init__(self, ledger: Ledger, store: Store, worker: str, runs_policy: bool = True) -> None:
-        self._ledger, self._store, self.worker = ledger, store, worker
-        self.jobs = LoadedJobs(store, runs_policy)
-        self.claim: Claim | None = None
+    def __init__(
+        self,
+        ledger: Ledger,
+        store: Store,
+        worker: str,
+        jobs: LoadedJobs | None = None,
+        peers: Peers | None = None,
+    ) -> None:
+        self._ledger, self._store, self.worker, self._peers = ledger, store, worker, peers
+        self.jobs = jobs or LoadedJobs(store)
+        # The unit that is running, and then those that its engine has started on too.
+        self.claims: list[Claim] = []
+        # A version that another thread is writing meanwhile.
+        self.publishing: Claim | None = None
         # The job whose optimiser this worker holds.
         self.held_job: str | None = None
+        self.is_leaving = False
         # Held while a unit runs, and by whoever else touches `jobs`.
         self.busy = threading.Lock()
 
     def run(self, job_id: str, unit: Unit) -> None:
         """Does nothing if the unit is not there to be claimed. Errors go to the ledger."""
-        claim = Claim(job_id, unit, secrets.token_hex(8))
+        claim = Claim(job_id, unit)
         with self.busy:
             if not self._ledger.change(job_id, transitions.claim, unit, self.worker, claim.token):
                 return
-            note_progress()
-            self.claim, in_step = claim, False
+            self.claims = [claim]
             try:
-                in_step = self._attempt(self._ledger.read(job_id), claim)
-            except Interrupted:
-                self._ledger.change(job_id, transitions.hand_back, unit, claim.token)
-                raise
-            except Exception as error:
-                # It is raised before the weights are touched, and they are about to be saved.
-                in_step = isinstance(error, RewardFailing)
-                self._report_failure(claim, error)
+                while (is_done := self._run_first()) and self.claims and not self.is_leaving:
+                    self._wake(job_id)
             finally:
-                self.claim = None
-                trains = unit.stage == "update" and unit.kind != "eval"
-                if trains and not in_step and (work := self.jobs.get(job_id)):
-                    work.drop_training_state()
+                unfinished, self.claims = self.claims, []
+                for other in unfinished:
+                    self._ledger.change(job_id, transitions.hand_back, other.unit, other.token)
+        if is_done and unit == Unit("update", unit.step):
+            self.run(job_id, unit._replace(kind="version"))
 
     def take(self, job_id: str, default_engine: EngineName) -> bool:
         """Takes the job's optimiser, if no other worker holds it and this one reaches the store."""
@@ -97,10 +96,25 @@ class Runner:
             self.held_job = job_id
         return self.held_job == job_id
 
+    def _run_first(self) -> bool:
+        """Its claim stays in the list only if it is interrupted."""
+        claim, is_done, in_step = self.claims[0], False, False
+        note_progress()
+        try:
+            is_done = in_step = self._attempt(self._ledger.read(claim.job_id), claim)
+        except Exception as error:
+            # It is raised before the weights are touched, and they are about to be saved.
+            in_step = isinstance(error, RewardFailing)
+            report_failure(self._ledger, claim, error, self.worker)
+        finally:
+            trains = claim.unit.stage == "update" and claim.unit.kind != "eval"
+            if trains and not in_step and (work := self.jobs.get(claim.job_id)):
+                work.drop_training_state()
+        self.claims = self.claims[1:]
+        return is_done
+
     def _attempt(self, state: JobState, claim: Claim) -> bool:
-        unit = claim.unit
-        entry = state.units.get(unit.key)
-        if not (entry and entry.lease and entry.lease.token == claim.token):
+        if not transitions.claimed(state, claim.unit, claim.token):
             return False  # The job ended, or went on without this worker, just after the claim.
         claim.timeout_seconds = state.unit.timeout_seconds
         with measured() as report:
@@ -109,7 +123,7 @@ class Runner:
                 commit = self._compute(state, claim, report)
             finally:
                 claim.is_computing = False
-        logger.info("%s %s took %.2f s", state.id, unit.key, report.seconds)
+        logger.info("%s %s took %.2f s", state.id, claim.unit.key, report.seconds)
         return commit()
 
     def _compute(self, state: JobState, claim: Claim, report: Report) -> Callable[[], bool]:
@@ -122,10 +136,13 @@ class Runner:
             )
             check_batch(sources[-1], source.stage, work.job)
         if unit.stage != "update":
-            batch = work.batch(state, unit, sources, report)
+            batch = work.batch(state, unit, sources, report, lambda: self._claim_later(claim))
             check_batch(batch, unit.stage, work.job)
             ledger.write_batch(state.id, token, to_ipc(batch))
             return functools.partial(self._commit_batch, claim, report)
+        if unit.kind == "version":
+            publish = work.version(state, token, report)
+            return functools.partial(self._start_publishing, state, claim, publish, report)
         if unit.kind == "checkpoint":
             saved = work.checkpoint(state, token, report)
             commit = transitions.commit_checkpoint
@@ -136,7 +153,10 @@ class Runner:
             return lambda: ledger.change(state.id, transitions.commit_evaluation, result, report)
         record = work.step(state, unit, token, rollouts, report)
         tokens = len(pc.list_flatten(rollouts["response_ids"]))
-        return lambda: ledger.change(state.id, transitions.commit_step, record, report, tokens)
+        unshared = self._peers.unshared_stages(state) if self._peers else []
+        return lambda: ledger.change(
+            state.id, transitions.commit_step, record, report, tokens, unshared
+        )
 
     def _commit_batch(self, claim: Claim, report: Report) -> bool:
         job_id, token = claim.job_id, claim.token
@@ -145,36 +165,49 @@ class Runner:
         self._ledger.drop_batch(job_id, token)
         return False
 
-    def _report_failure(self, claim: Claim, error: Exception) -> None:
-        job_id, unit, token, ledger = claim.job_id, claim.unit, claim.token, self._ledger
-        if isinstance(error, UnknownJob):
-            raise error
-        cause = describe(error) + (MEMORY_ADVICE if is_out_of_memory(error) else "")
-        # An error of ours explains itself. Others need their trace.
-        trace = "" if isinstance(error, RollqError) else redact(traceback.format_exc())
-        if isinstance(error, NoRoom) or is_disk_full(error):
-            if not isinstance(error, NoRoom):
-                cause = f"The disk is full, in the store or on {self.worker}: {cause}. Free some."
-            ledger.drop_batch(job_id, token)
-            ledger.change(job_id, transitions.hand_back, unit, token)
-            ledger.change(job_id, control.pause, f"{cause} Then run `rollq resume {job_id}`.")
-            trace = ""
-        elif isinstance(error, RewardFailing):
-            fix = (
-                f"Remove the cause, and `rollq resume {job_id}` scores the step again. A changed "
-                "reward needs a new job, which `rollq submit JOB --from` can start from here."
-            )
-            cause = f"In step {unit.step}, {cause} {fix}"
-            ledger.change(job_id, transitions.pause_at, unit, token, cause)
-        elif isinstance(error, Outage):
-            ledger.change(job_id, transitions.hand_back, unit, token, cause)
+    def _claim_later(self, running: Claim) -> tuple[int, int] | None:
+        job_id, token = running.job_id, new_token()
+        unit = self._ledger.change(
+            job_id, transitions.claim_alike, running.unit, self.worker, token
+        )
+        if unit is None:
+            return None
+        self.claims = [*self.claims, Claim(job_id, unit, token)]
+        return unit.step, unit.batch
+
+    def _start_publishing(
+        self, state: JobState, claim: Claim, publish: Callable[[], Published], report: Report
+    ) -> bool:
+        def write_and_commit() -> None:
+            started, record = time.perf_counter(), state.records[state.step]
+            try:
+                version, delta, size = publish()
+                report.seconds += time.perf_counter() - started
+                report.metrics = {"update/publish_bytes": size}
+                commit = transitions.commit_version
+                self._ledger.change(state.id, commit, record, claim.token, version, delta, report)
+            except Exception as error:
+                report_failure(self._ledger, claim, error, self.worker)
+
+        def in_background() -> None:
+            with contextlib.suppress(UnknownJob, Outage):
+                try:
+                    write_and_commit()
+                finally:
+                    self.publishing = None if self.publishing is claim else self.publishing
+                self._wake(state.id)
+
+        if self._peers and (work := self.jobs.get(state.id)):
+            self.publishing = claim
+            work.publisher = threading.Thread(target=in_background, daemon=True)
+            work.publisher.start()
         else:
-            retry = bool(trace)
-            ledger.change(
-                job_id, transitions.give_up, unit, token, cause, retry, trace[-TRACE_LENGTH:]
-            )
-        level = logging.WARNING if trace else logging.INFO
-        logger.log(level, "%s %s failed: %s", job_id, unit.key, printable(trace or cause))
+            write_and_commit()
+        return True
+
+    def _wake(self, job_id: str) -> None:
+        if self._peers:
+            self._peers.wake(job_id)
 
 
 def _resolve(files: JobStore, state: JobState, default_engine: EngineName) -> Runtime:

@@ -22,7 +22,7 @@ class Settings:
 
     @classmethod
     def from_environment(cls, redis_url: str | None = None, store: str | None = None) -> "Settings":
-        home = Path(os.environ.get("ROLLQ_HOME") or "~/.rollq").expanduser().resolve()
+        home = _home()
         return cls(
             home,
             store or os.environ.get("ROLLQ_STORE") or str(home / "store"),
@@ -44,6 +44,14 @@ class Settings:
                 "redis://localhost:6379/0, or start a queue on this machine with `rollq up`."
             )
         return self.redis_url
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("ROLLQ_CACHE") or _home() / "cache").expanduser().resolve()
+
+
+def _home() -> Path:
+    return Path(os.environ.get("ROLLQ_HOME") or "~/.rollq").expanduser().resolve()
 
 
 def _local_redis_url(home: Path) -> str | None:

@@ -19,8 +19,8 @@ FORMAT = 1
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 State = Literal["queued", "running", "paused", Ending]
-# Besides training, an update unit gathers the batches of an evaluation or writes a checkpoint.
-Kind = Literal["train", "eval", "checkpoint"]
+# Besides training, an update unit gathers an evaluation, or writes a version or a checkpoint.
+Kind = Literal["train", "eval", "version", "checkpoint"]
 
 
 class Stored(BaseModel):
@@ -87,10 +87,42 @@ class Record(Stored):
     metrics: Metrics
 
 
+class Delta(BaseModel):
+    """What the store has in place of a version's own files: their changes since the one before."""
+
+    manifest: Manifest
+    # The folders that it builds on, one for each step before it, from a snapshot on.
+    bases: list[str]
+
+
+class Span(NamedTuple):
+    """The time that a worker spent on a unit."""
+
+    unit: Unit
+    worker: str
+    start: float
+    end: float
+
+
 class StepRecord(Record):
-    version: Manifest
+    # None until it is published. That can only be so for the last finished step.
+    version: Manifest | None = None
+    delta: Delta | None = None
+    # The units that ended since the step before. The ledger drops them once the store has them.
+    spans: list[Span] = []
     # The job's length then, on which the learning rate depended. A replay must use the same.
     planned_steps: int = 0
+
+    @property
+    def stored_version(self) -> Manifest:
+        assert self.version
+        return self.delta.manifest if self.delta else self.version
+
+    @property
+    def version_folders(self) -> list[str]:
+        """All that its version needs of the store."""
+        own = [self.version.folder] if self.version else []
+        return [*(self.delta.bases if self.delta else []), *own]
 
 
 class Checkpoint(BaseModel):
@@ -132,6 +164,8 @@ class Tracking(BaseModel):
     run_id: str | None = None
     lease: Lease | None = None
     error: str | None = None
+    # When the workers' system metrics were last logged.
+    sampled_at: float = 0.0
 
 
 class JobState(Stored):
@@ -140,6 +174,8 @@ class JobState(Stored):
     priority: int = 0
     submitted_at: float = 0.0
     owner: Owner | None = None
+    # As typed at submit, for the name of its run.
+    overrides: list[str] = []
     # For a branch: ID@STEP, and that step.
     parent: str | None = None
     first_step: int = 0
@@ -185,14 +221,20 @@ class JobState(Stored):
     # The worker that holds the optimiser, and whether it is to checkpoint and let go.
     holder: Lease | None = None
     yielding: bool = False
+    # The stages that only it serves, from its own memory: they need not wait for a version.
+    unshared: list[Stage] = []
     # The last finished step, and the units of later ones by key.
     step: int = 0
     units: dict[str, UnitState] = {}
     # The latest finished steps: those whose version is still needed or whose record is not stored.
     records: dict[int, StepRecord] = {}
     archived_step: int = 0
+    # Of the units that ended since the last finished step.
+    spans: list[Span] = []
     # The latest evaluation, and earlier ones whose record is not stored.
     evaluations: dict[int, Record] = {}
+    # The trained step with the highest eval/reward_mean, whose version is kept, and that mean.
+    best: tuple[int, float] | None = None
     checkpoints: dict[int, Checkpoint] = {}
     checkpoint_due: bool = False
     checkpointed_at: float = 0.0
@@ -201,6 +243,21 @@ class JobState(Stored):
     @property
     def evaluated_step(self) -> int:
         return max(self.evaluations, default=-1)
+
+    @property
+    def published_step(self) -> int:
+        """The last step whose version is in the store."""
+        return self.step - (self.step in self.records and self.records[self.step].version is None)
+
+    @property
+    def best_step(self) -> int | None:
+        return self.best[0] if self.best else None
+
+    @property
+    def kept_steps(self) -> list[int]:
+        """Those whose version can be exported."""
+        steps = {*self.checkpoints, self.best_step or 0, self.published_step}
+        return sorted(step for step in steps if self.first_step < step <= self.published_step)
 
     @property
     def last_step(self) -> int:
@@ -218,7 +275,8 @@ class JobState(Stored):
     def is_logged(self) -> bool:
         """Whether MLflow has all that there is. A job that never started has no run there."""
         logged = self.tracking.step, self.tracking.evaluated_step, self.tracking.changes
-        return self.runtime is None or logged == (self.step, self.evaluated_step, self.changes)
+        due = self.published_step, self.evaluated_step, self.changes
+        return self.runtime is None or logged == due
 
     @property
     def is_at_rest(self) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from rollq.pipeline.progress import note_progress
+from rollq.pipeline.parallel import in_parallel
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.workers.faults import STORE_FULL, NoRoom, Outage, is_disk_full
 
@@ -79,24 +80,14 @@ class Store:
     @contextlib.contextmanager
     def writing(self, folder: str) -> Iterator[Path]:
         """A new folder on this disk, which is in the store once the block ends without an error."""
-        try:
-            if self._is_local:
+        if self._is_local:
+            with self._creating(folder):
                 Path(self._full(folder)).mkdir(parents=True)
                 yield Path(self._full(folder))
-                return
-            with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-                yield Path(scratch)
-                for file in filter(Path.is_file, Path(scratch).rglob("*")):
-                    with self._reaching(writes=True):
-                        target = self._full(f"{folder}/{file.relative_to(scratch)}")
-                        self._fs.put_file(str(file), target)
-                    note_progress()
-        except Outage:
-            raise
-        except BaseException:
-            with contextlib.suppress(RollqError, OSError):
-                self.delete(folder)
-            raise
+            return
+        with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
+            yield Path(scratch)
+            self.upload(Path(scratch), folder)
 
     @contextlib.contextmanager
     def reading(self, folder: str, names: Iterable[str]) -> Iterator[Path]:
@@ -105,12 +96,47 @@ class Store:
             yield Path(self._full(folder))
             return
         with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-            for name in names:
-                Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-                with contextlib.suppress(FileNotFoundError), self._reaching():
-                    self._fs.get_file(self._full(f"{folder}/{name}"), str(Path(scratch, name)))
-                note_progress()
+            self.download(folder, names, Path(scratch))
             yield Path(scratch)
+
+    def upload(self, source: Path, folder: str) -> None:
+        """The source's files must never change, as the store may have links to them."""
+
+        def put(file: Path) -> None:
+            target = self._full(f"{folder}/{file.relative_to(source)}")
+            if not self._is_local:
+                with self._reaching(writes=True):
+                    self._fs.put_file(str(file), target)
+                return
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(file, target)
+            except OSError:
+                shutil.copyfile(file, target)
+
+        with self._creating(folder):
+            in_parallel(put, filter(Path.is_file, source.rglob("*")))
+
+    def download(self, folder: str, names: Iterable[str], target: Path) -> None:
+        """Those of the files that exist."""
+
+        def get(name: str) -> None:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError), self._reaching():
+                self._fs.get_file(self._full(f"{folder}/{name}"), str(target / name))
+
+        in_parallel(get, names)
+
+    @contextlib.contextmanager
+    def _creating(self, folder: str) -> Iterator[None]:
+        try:
+            yield
+        except Outage:
+            raise
+        except BaseException:
+            with contextlib.suppress(RollqError, OSError):
+                self.delete(folder)
+            raise
 
     @contextlib.contextmanager
     def _reaching(self, writes: bool = False) -> Iterator[None]:

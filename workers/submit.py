@@ -3,13 +3,14 @@
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rollq.pipeline.gather import gather_inputs
 from rollq.pipeline.inputs import Inputs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
+from rollq.schemas.redaction import redact
 from rollq.workers.branch import Branch
 from rollq.workers.control import note
 from rollq.workers.job_store import JobStore
@@ -17,6 +18,7 @@ from rollq.workers.state import JobState, Owner
 from rollq.workers.store import Store
 
 MAX_PRIORITY = 100
+MAX_OVERRIDE_LENGTH = 200
 
 
 def store_job(
@@ -26,6 +28,7 @@ def store_job(
     priority: int = 0,
     branch: Branch | None = None,
     enqueue: Callable[[JobState], None] = lambda state: None,
+    overrides: Sequence[str] = (),
 ) -> JobState:
     """Leaves nothing in the store unless `enqueue` too succeeds."""
     if abs(priority) > MAX_PRIORITY:
@@ -44,6 +47,7 @@ def store_job(
         with files.creating():
             state = _first_state(files.write_job(gather), job_id)
             state.owner, state.priority, state.warnings = owner, priority, notes
+            state.overrides = [redact(override)[:MAX_OVERRIDE_LENGTH] for override in overrides]
             if branch:
                 branch.start(state, files)
             origin = f", as a branch of {state.parent}" if branch else ""

@@ -8,8 +8,9 @@ import time
 
 from rollq.pipeline.progress import seconds_without_progress
 from rollq.workers import control, transitions
+from rollq.workers.claims import Claim, Interrupted
 from rollq.workers.ledger import Ledger, UnknownJob
-from rollq.workers.runner import Claim, Interrupted, Runner
+from rollq.workers.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -36,25 +37,37 @@ class Watchdog:
                 still_held = False
             if not still_held:
                 runner.held_job = None
-        if (claim := runner.claim) and not self._renew(claim) and claim.is_computing:
-            if claim is not self._unwanted:
+        for claim in self._claims():
+            if self._renew(claim) or not self._is_at_work(claim):
+                continue
+            if self._unwanted not in self._claims() or (
+                claim.is_computing and claim is not self._unwanted
+            ):
                 self._unwanted, self._unwanted_since = claim, time.monotonic()
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+            if claim.is_computing:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
         if (
-            claim
-            and claim is self._unwanted is runner.claim
+            (unwanted := self._unwanted) in self._claims()
+            and unwanted
             and time.monotonic() - self._unwanted_since > UNSTICK_SECONDS
-            and seconds_without_progress() > claim.timeout_seconds
+            and seconds_without_progress() > unwanted.timeout_seconds
         ):
             logger.error("A hung unit cannot be stopped, so this worker exits.")
             os._exit(1)
+
+    def _claims(self) -> list[Claim]:
+        publishing = self._runner.publishing
+        return [*self._runner.claims, *([publishing] if publishing else [])]
+
+    def _is_at_work(self, claim: Claim) -> bool:
+        return claim.is_computing or claim is self._runner.publishing
 
     def _renew(self, claim: Claim) -> bool:
         job_id, unit, token = claim.job_id, claim.unit, claim.token
         try:
             if not self._ledger.change(job_id, transitions.renew, unit, token):
                 return False
-            if not claim.is_computing or seconds_without_progress() < claim.timeout_seconds:
+            if not self._is_at_work(claim) or seconds_without_progress() < claim.timeout_seconds:
                 return True
             cause = (
                 f"it made no progress for {claim.timeout_seconds:g} s. If it needs that long, "
@@ -67,6 +80,6 @@ class Watchdog:
 
     def _interrupt(self, number: int, frame: object) -> None:
         # The unit may have ended since the signal was sent.
-        if (claim := self._runner.claim) and claim is self._unwanted and claim.is_computing:
+        if (claim := self._unwanted) and claim.is_computing:
             claim.is_computing = False
             raise Interrupted

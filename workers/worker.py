@@ -1,6 +1,7 @@
 """The worker daemon: a Celery consumer that runs units, from its start to its leaving."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -14,22 +15,27 @@ from celery.worker import state as celery_state
 
 from rollq.pipeline.engines.choice import default_engine
 from rollq.pipeline.engines.vllm_setup import has_vllm
+from rollq.pipeline.ranks.nodes import Nodes
 from rollq.schemas.job import Stage
+from rollq.schemas.metrics import LOADING_STAGES
 from rollq.workers import control
 from rollq.workers.adverts import Advert, package_versions
 from rollq.workers.archive import archive
 from rollq.workers.background import Repeating
 from rollq.workers.celery_app import create_app, queue_name
 from rollq.workers.chores import Chores, runs_policy
+from rollq.workers.claims import Interrupted
 from rollq.workers.faults import Outage
 from rollq.workers.job_store import JobStore
+from rollq.workers.job_work import Ranks
 from rollq.workers.ledger import UnknownJob
+from rollq.workers.loaded_jobs import LoadedJobs
 from rollq.workers.outbox import Outbox
 from rollq.workers.publisher import publish
 from rollq.workers.redis_ledger import RedisLedger
-from rollq.workers.runner import Interrupted, Runner
+from rollq.workers.runner import Runner
 from rollq.workers.settings import Settings
-from rollq.workers.state import Unit
+from rollq.workers.state import JobState, Unit
 from rollq.workers.store import Store
 from rollq.workers.watchdog import Watchdog
 
@@ -37,7 +43,9 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, settings: Settings, stages: Sequence[Stage], threads: int | None) -> None:
+    def __init__(
+        self, settings: Settings, stages: Sequence[Stage], threads: int | None, nodes: Nodes
+    ) -> None:
         redis_url, host = settings.require_redis_url(), socket.gethostname()
         self._leaving = False
         self._ledger = RedisLedger(redis_url, keep_waiting=lambda: not self._leaving)
@@ -47,11 +55,13 @@ class Worker:
             stages=list(stages),
             host=host,
             pid=os.getpid(),
+            ranks=nodes.size,
             has_vllm=has_vllm(),
             versions=package_versions(),
             store_id=self._store.identity(),
         )
-        self._runner = Runner(self._ledger, self._store, advert.worker, runs_policy(advert))
+        jobs = LoadedJobs(self._store, runs_policy(advert), _ranks_on(nodes))
+        self._runner = Runner(self._ledger, self._store, advert.worker, jobs, peers=self)
         self._watchdog = Watchdog(self._ledger, self._runner)
         self._app = create_app(redis_url, self._run_unit)
         outbox = Outbox(self._ledger, self._store, settings, advert.worker)
@@ -90,6 +100,8 @@ class Worker:
             Repeating(self._chores.plan, 1.0),
             Repeating(self._chores.archive, 1.0),
             Repeating(self._chores.log, 0.5),
+            Repeating(self._chores.prefetch, 0.25),
+            Repeating(self._chores.measure, 1.0),
         ]
         if health_file:
             # It goes on through an outage and a last checkpoint, which a restart would not help.
@@ -107,6 +119,21 @@ class Worker:
             self._runner.jobs.free(lambda job_id: True)
         return int(consumer.exitcode or 0)
 
+    def wake(self, job_id: str) -> None:
+        publish(self._ledger, self._app, job_id)
+
+    def unshared_stages(self, state: JobState) -> list[Stage]:
+        advert = self._advert
+        others = [other for other in self._ledger.live_workers() if other.worker != advert.worker]
+        return [
+            stage
+            for stage in LOADING_STAGES
+            if advert.ranks == 1
+            and stage in advert.stages
+            and stage not in state.vllm_stages
+            and not any(other.serves(state, stage) for other in others)
+        ]
+
     def _run_unit(self, job_id: str, unit: Unit) -> None:
         if self._leaving:
             return
@@ -122,14 +149,14 @@ class Worker:
                     # Its engine or reward process may still be at the work.
                     with runner.busy:
                         runner.jobs.free(lambda other: other == job_id)
-            publish(self._ledger, self._app, job_id)
+            self.wake(job_id)
         except UnknownJob:
             logger.info("Dropped a message for %s, which is not in the ledger.", job_id)
 
     def _renew(self, idle_seconds: float | None) -> None:
         runner, advert = self._runner, self._advert
         self._watchdog.look()
-        claim = runner.claim
+        claim = next(iter(runner.claims), runner.publishing)
         advert.held_job, advert.loaded_jobs = runner.held_job, runner.jobs.ids
         advert.unit = f"{claim.job_id} {claim.unit.key}" if claim else None
         self._ledger.advertise(advert)
@@ -148,12 +175,13 @@ class Worker:
             os._exit(130)
         self._leave()
         # An update is finished, since half of one cannot be checkpointed.
-        if (claim := self._runner.claim) and claim.is_computing and claim.unit.stage != "update":
-            claim.is_computing = False
-            raise Interrupted
+        for claim in self._runner.claims:
+            if claim.is_computing and claim.unit.stage != "update":
+                claim.is_computing = False
+                raise Interrupted
 
     def _leave(self) -> None:
-        self._leaving, self._chores.takes_jobs = True, False
+        self._leaving, self._runner.is_leaving, self._chores.takes_jobs = True, True, False
         celery_state.should_stop = 0
 
     def _hand_back_job(self) -> None:
@@ -162,8 +190,19 @@ class Worker:
             return
         step = ledger.read(job_id).step
         if (work := runner.jobs.get(job_id)) and work.is_trained_to(step):
+            work.finish_publishing()
             logger.info("Writing a checkpoint of %s at step %d.", job_id, step)
             ledger.change(job_id, control.yield_optimiser, runner.worker, "it was told to stop")
             runner.run(job_id, Unit("update", step, kind="checkpoint"))
         ledger.change(job_id, control.release_optimiser, runner.worker)
         archive(ledger, JobStore(self._store, job_id), job_id)
+
+
+def _ranks_on(nodes: Nodes) -> Ranks | None:
+    if nodes.size == 1:
+        return None
+    from rollq.pipeline.ranks.group import RankGroup
+    from rollq.pipeline.ranks.launch import check_devices, listen
+
+    check_devices(nodes)
+    return functools.partial(RankGroup, listen(nodes), nodes)

@@ -24,6 +24,7 @@ def ingest(inputs: Inputs, needs: Sequence[Needs]) -> Job:
         if source:
             rows = _naming(f"data.{key}", read_rows(source, data, findings.notes))
             count = write_dataset(((check(place, row), place) for place, row in rows), target)
+            check.finish_source(f"data.{key}")
             if data.eval_split:
                 _hold_out(inputs, count, data.eval_split)
     check.finish()

@@ -46,13 +46,16 @@ class RowCheck:
         self.null_golds: Counter[str] = Counter()
         # A row for each order of roles that the prompts have.
         self.examples: dict[tuple[str, ...], tuple[str, Row]] = {}
+        # The rewards that some row goes to.
         self._scored: set[int] = set()
+        self._source_scored: set[int] = set()
+        self._source_columns: set[str] = set()
         self._routed: dict[str, set[str]] = {c: set() for r in job.rewards for c in r.when}
 
     def __call__(self, place: str, row: Row) -> bytes:
         """The row as JSON."""
         text = _encode(row, place)
-        self.columns.update(row)
+        self._source_columns.update(row)
         self._check_prompt(place, row)
         for column, seen in self._routed.items():
             if len(seen) < MAX_EXAMPLES:
@@ -68,9 +71,23 @@ class RowCheck:
             self._check_reward(index, place, row)
         return text
 
+    def finish_source(self, key: str) -> None:
+        """After the training rows, and again after the held-out ones."""
+        plain = set(map(columns.plain_name, self._source_columns))
+        for index in sorted(self._source_scored):
+            for name in self._needs[index].in_some_row:
+                if columns.plain_name(name) not in plain:
+                    fix = suggest(name, ["prompts", "completions", *self._source_columns])
+                    raise InputError(
+                        f"rewards.{index}.function: it takes '{name}', which is no column of "
+                        f"{key}. {fix}"
+                    )
+        self.columns |= self._source_columns
+        self._scored |= self._source_scored
+        self._source_columns, self._source_scored = set(), set()
+
     def finish(self) -> None:
         """Once every row has been seen."""
-        plain = set(map(columns.plain_name, self.columns))
         for index, reward in enumerate(self._job.rewards):
             if index not in self._scored:
                 column, wanted = next(iter(reward.when.items()))
@@ -78,12 +95,6 @@ class RowCheck:
                 known = self._routed[column] - {"null"}
                 fix = suggest(text_of(first), known) if known else suggest(column, self.columns)
                 raise InputError(f"rewards.{index}.when: no row fits it. {fix}")
-            for name in self._needs[index].in_some_row:
-                if columns.plain_name(name) not in plain:
-                    raise InputError(
-                        f"rewards.{index}.function: it takes '{name}', which is no column of the "
-                        f"data. {suggest(name, ['prompts', 'completions', *self.columns])}"
-                    )
 
     def _check_prompt(self, place: str, row: Row) -> None:
         prompt: Any = ""
@@ -101,7 +112,7 @@ class RowCheck:
             self.examples[roles] = place, row
 
     def _check_reward(self, index: int, place: str, row: Row) -> None:
-        self._scored.add(index)
+        self._source_scored.add(index)
         reward, needs = self._job.rewards[index], self._needs[index]
         for name in needs.in_every_row:
             _value(f"rewards.{index}.template", place, row, name, _LITERAL)

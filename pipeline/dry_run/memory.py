@@ -46,17 +46,20 @@ def estimate_memory(
 
     scored, trained = tokens(job.prompts_per_batch), tokens(job.train.prompts_per_step)
     copies = 2 if job.needs_reference and not job.lora else 1
+    kept = shape.layers * shape.per_layer
+    if job.train.activation_checkpointing:
+        kept = shape.layers * shape.width + shape.per_layer
     return weights, {
         "generate": size * (weights + decoded * longest * shape.cached) + logits(decoded),
         "reward": sum(_reward(inputs, index, size, longest) for index in range(len(job.rewards))),
         "logprob": size * (copies * weights + scored * shape.per_layer) + logits(scored),
-        "update": training + size * trained * shape.layers * shape.per_layer + logits(trained),
+        "update": training + size * trained * kept + logits(trained),
     }
 
 
 class _Shape:
     def __init__(self, config: Any) -> None:
-        width = getattr(config, "hidden_size", 0)
+        self.width = width = getattr(config, "hidden_size", 0)
         heads = getattr(config, "num_attention_heads", 1)
         key_width = getattr(config, "head_dim", None) or width // heads
         inner = getattr(config, "intermediate_size", None) or 4 * width

@@ -1,6 +1,6 @@
 """What every engine takes and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -35,13 +35,23 @@ class Response:
     finish_reason: Literal["stop", "length"] = "length"
 
 
+# Gives the requests of a later call, with the same version and settings, or none.
+Ahead = Callable[[], Sequence[Request]]
+
+
 class Engine(Protocol):
     budget: Budget
 
+    def load(self, version: Version) -> None:
+        """What `generate` does first, if it does not hold that version."""
+
     def generate(
-        self, version: Version, requests: Sequence[Request], sampling: Sampling
+        self, version: Version, requests: Sequence[Request], sampling: Sampling, ahead: Ahead = list
     ) -> list[Response]:
-        """One response for each request. It depends on the request's seed, not on the others."""
+        """One response for each request. It depends on the request's seed, not on the others.
+
+        An engine with room to spare may start on what `ahead` gives. Those calls must follow next.
+        """
 
     def sleep(self) -> None:
         """Gives up the GPU memory that it has of its own, until the next `generate`."""

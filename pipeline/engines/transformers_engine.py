@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import torch
 
-from rollq.pipeline.engines.interface import NOT_FINITE, Request, Response, Sampling
+from rollq.pipeline.engines.interface import NOT_FINITE, Ahead, Request, Response, Sampling
 from rollq.pipeline.engines.sampling import draw, keep_likeliest
 from rollq.pipeline.memory import Budget, in_micro_batches
 from rollq.pipeline.models.policy import Policy, tempered_logprobs
@@ -25,8 +25,11 @@ class TransformersEngine:
     ) -> None:
         self._policy_of, self._to_text, self.budget = policy_of, to_text, budget
 
+    def load(self, version: Version) -> None:
+        self._policy_of(version)
+
     def generate(
-        self, version: Version, requests: Sequence[Request], sampling: Sampling
+        self, version: Version, requests: Sequence[Request], sampling: Sampling, ahead: Ahead = list
     ) -> list[Response]:
         policy = self._policy_of(version)
         parts = in_micro_batches(

@@ -1,6 +1,8 @@
 """The main program of vLLM's process."""
 
+import itertools
 import math
+import time
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,10 @@ class Server:
         )
         self._asleep, self._adapters_loaded = False, 0
         self._adapter: Any = None
+        # The ids of each call's requests, oldest call first, and the outputs of finished ones.
+        self._calls: list[list[str]] = []
+        self._finished: dict[str, Any] = {}
+        self._ids = map(str, itertools.count())
         if lora:
             self.load(folder)
 
@@ -55,7 +61,7 @@ class Server:
         else:
             self._llm.collective_rpc("load_version", args=(folder, _tied_weights(str(folder))))
 
-    def generate(
+    def add(
         self,
         prompts: list[tuple[list[int], int]],
         max_new_tokens: int,
@@ -64,8 +70,8 @@ class Server:
         top_p: float,
         eos_ids: list[int],
         stop: list[str],
-    ) -> list[tuple[list[int], list[float], str]]:
-        from vllm import SamplingParams
+    ) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self._wake()
         longest = max(len(ids) for ids, _ in prompts) + max_new_tokens
@@ -74,10 +80,12 @@ class Server:
                 f"a rollout may reach {longest} tokens, but vLLM has memory for {room}. Raise "
                 "generate.gpu_memory_utilization, or lower data.max_prompt_tokens."
             )
-        # What it holds may be an older version's, and would make rounding depend on earlier units.
-        if not self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM could not clear its prefix cache")
-        self._llm.collective_rpc("set_temperature", args=(temperature,))
+        if not self._calls:
+            # It may be an older version's, and would make rounding depend on earlier units.
+            if not self._llm.reset_prefix_cache():
+                raise RuntimeError("vLLM could not clear its prefix cache")
+            self._llm.collective_rpc("set_temperature", args=(temperature,))
+            self._temperature = temperature
         settings = {
             "max_tokens": max_new_tokens,
             "temperature": 1.0,
@@ -89,19 +97,35 @@ class Server:
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
             "logprobs": 0,
+            "output_kind": RequestOutputKind.FINAL_ONLY,
         }
-        outputs = self._llm.generate(
-            [{"prompt_token_ids": ids} for ids, _ in prompts],
-            [SamplingParams(seed=seed, **settings) for _, seed in prompts],
-            lora_request=self._adapter,
-            use_tqdm=False,
-        )
-        if temperature != 1 and not any(self._llm.collective_rpc("has_tempered")):
+        self._calls.append([next(self._ids) for _ in prompts])
+        for request, (ids, seed) in zip(self._calls[-1], prompts, strict=True):
+            self._llm.llm_engine.add_request(
+                request,
+                {"type": "token", "prompt_token_ids": ids},
+                SamplingParams(seed=seed, **settings),
+                lora_request=self._adapter,
+            )
+
+    def unfinished(self) -> int:
+        return sum(map(len, self._calls)) - len(self._finished)
+
+    def run(self, seconds: float) -> list[tuple[list[int], list[float], str]] | None:
+        """The responses of the oldest call, if they are there within that time."""
+        deadline = time.monotonic() + seconds
+        while not all(request in self._finished for request in self._calls[0]):
+            if time.monotonic() > deadline:
+                return None
+            for output in self._llm.llm_engine.step():
+                if output.finished:
+                    self._finished[output.request_id] = output.outputs[0]
+        if self._temperature != 1 and not any(self._llm.collective_rpc("has_tempered")):
             raise RollqError(
                 "the temperature cannot be applied to this model on vLLM. Set "
                 "generate.temperature=1.0, or generate.engine=transformers."
             )
-        return [_response(output.outputs[0]) for output in outputs]
+        return [_response(self._finished.pop(request)) for request in self._calls.pop(0)]
 
     def sleep(self) -> None:
         if not self._asleep:

@@ -1,6 +1,5 @@
 """The models that one process holds for one job. Stages share them, and none is loaded twice."""
 
-from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.full_weights import FullWeights
 from rollq.pipeline.models.policy import Policy
-from rollq.pipeline.versions import Version
+from rollq.pipeline.versions import Save, Version
 
 
 class Models(Protocol):
@@ -23,10 +22,11 @@ class Models(Protocol):
     def resume_training(self) -> None:
         """Makes that policy valid again. Its weights are no version until `mark_trained`."""
 
-    def mark_trained(self, checksum: str) -> None:
+    def mark_trained(self, key: str) -> None:
         """Says which version the trained weights now are."""
 
-    def save_trained(self, folder: Path) -> None: ...
+    def snapshot(self) -> Save:
+        """Takes that version off the device, to be written while the device works on."""
 
     def stop_training(self) -> None: ...
 

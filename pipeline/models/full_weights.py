@@ -1,14 +1,15 @@
 """The models of a job that trains all weights: the trained one, the sampler, the reference."""
 
-from pathlib import Path
+import functools
 
 import torch
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.memory import release_memory
-from rollq.pipeline.models.loading import DTYPES, load_policy, save_weights
+from rollq.pipeline.models.loading import DTYPES, load_policy
 from rollq.pipeline.models.policy import Policy
-from rollq.pipeline.versions import START, Version
+from rollq.pipeline.models.saving import weights_of, write_weights
+from rollq.pipeline.versions import START, Save, Version
 
 
 class FullWeights:
@@ -19,47 +20,50 @@ class FullWeights:
         self._sampler: Policy | None = None
         self._trainable: Policy | None = None
         # Which version's weights the last two hold. None while they are changing.
-        self._sampler_checksum: str | None = None
-        self._trainable_checksum: str | None = None
+        self._sampler_key: str | None = None
+        self._trainable_key: str | None = None
 
     def policy(self, version: Version) -> Policy:
-        if version.checksum == START.checksum and self._inputs.job.needs_reference:
+        if version.key == START.key and self._inputs.job.needs_reference:
             self._reference = self._reference or self._load(START)
             return self._reference
-        trained = self._trainable if self._trainable_checksum == version.checksum else None
+        trained = self._trainable if self._trainable_key == version.key else None
         if trained and self._dtype == torch.float32:
             return trained
-        if self._sampler and self._sampler_checksum == version.checksum:
+        if self._sampler and self._sampler_key == version.key:
             return self._sampler
-        self._sampler_checksum = None
-        if self._sampler and trained:
+        self._sampler_key = None
+        if trained:
+            # The version may not be in the store yet.
+            self._sampler = self._sampler or self._load(START)
             self._sampler.model.load_state_dict(trained.model.state_dict())
         else:
             self._sampler = None
             release_memory()
             self._sampler = self._load(version)
-        self._sampler_checksum = version.checksum
+        self._sampler_key = version.key
         return self._sampler
 
     def start_training(self) -> Policy:
         self.stop_training()
-        if self._sampler_checksum == START.checksum and self._dtype == torch.float32:
-            self._trainable, self._sampler, self._sampler_checksum = self._sampler, None, None
+        if self._sampler_key == START.key and self._dtype == torch.float32:
+            self._trainable, self._sampler, self._sampler_key = self._sampler, None, None
         self._trainable = self._trainable or self._load(START, trainable=True)
         return self._trainable
 
     def stop_training(self) -> None:
-        self._trainable = self._trainable_checksum = None
+        self._trainable = self._trainable_key = None
 
     def resume_training(self) -> None:
-        self._trainable_checksum = None
+        self._trainable_key = None
 
-    def mark_trained(self, checksum: str) -> None:
-        self._trainable_checksum = checksum
+    def mark_trained(self, key: str) -> None:
+        self._trainable_key = key
 
-    def save_trained(self, folder: Path) -> None:
+    def snapshot(self) -> Save:
         assert self._trainable
-        save_weights(self._trainable.model, self._dtype, folder)
+        model = self._trainable.model
+        return functools.partial(write_weights, model, weights_of(model, self._dtype), self._dtype)
 
     def move_to(self, device: torch.device) -> None:
         for policy in filter(None, (self._reference, self._sampler, self._trainable)):

@@ -1,7 +1,5 @@
-"""Loads policies onto the device, and saves their weights."""
+"""Loads policies onto the device."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +9,6 @@ from transformers import (
     AutoModelForCausalLM,
     GenerationConfig,
     PreTrainedConfig,
-    PreTrainedModel,
 )
 
 from rollq.pipeline.models.architectures import why_not_fast
@@ -24,7 +21,6 @@ from rollq.schemas.errors import RollqError
 from rollq.schemas.section import Dtype
 
 DTYPES: dict[str, torch.dtype] = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-SHARD_SIZE = "2GB"
 
 transformers.logging.disable_progress_bar()
 
@@ -44,17 +40,22 @@ def default_dtype() -> Dtype:
 
 
 def load_policy(
-    path: str, dtype: torch.dtype, revision: str | None = None, trainable: bool = False
+    path: str,
+    dtype: torch.dtype,
+    revision: str | None = None,
+    trainable: bool = False,
+    device: torch.device | None = None,
 ) -> Policy:
     """A policy that computes in `dtype`. If it is to be trained, its weights are float32."""
     config = AutoConfig.from_pretrained(path, revision=revision)
     reason = why_not_fast(config)
     attention = exact_attention(config) if reason else FAST_ATTENTION
     model = load_model(path, torch.float32 if trainable else dtype, revision, attention)
+    device = device or find_device()
     for parameter in model.parameters():
         # A copy even on the CPU: where a mapped file puts a matrix can change how it is rounded.
-        parameter.data = parameter.data.to(find_device(), copy=True)
-    model.to(find_device())
+        parameter.data = parameter.data.to(device, copy=True)
+    model.to(device)
     if reason is None:
         speed_up_linear_layers(model)
         return FastPolicy(model, dtype)
@@ -90,16 +91,3 @@ def refuse_missing_weights(path: str, loading: dict[str, Any]) -> None:
             f"the checkpoint {path} lacks {len(missing)} of the model's weights, such as "
             f"{missing[0]}, which would start out random. Use a complete checkpoint."
         )
-
-
-def save_weights(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
-    """Writes a folder that `from_pretrained` loads."""
-    converted = {p: p.detach().to(dtype).cpu() for p in model.parameters()}
-    # By way of the parameter, so that two names of a tied weight still share one tensor.
-    named = model.named_parameters(remove_duplicate=False)
-    weights = model.state_dict() | {name: converted[parameter] for name, parameter in named}
-    model.save_pretrained(folder, state_dict=weights, max_shard_size=SHARD_SIZE)
-    (folder / "generation_config.json").unlink(missing_ok=True)
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    config["dtype"] = str(dtype).removeprefix("torch.")
-    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -9,12 +9,13 @@ import peft
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.files import ADAPTER_CONFIG
-from rollq.pipeline.models.loading import DTYPES, load_model, save_weights
+from rollq.pipeline.models.loading import DTYPES, load_model
+from rollq.pipeline.models.saving import Weights, save_weights
+from rollq.pipeline.models.sharding import whole
 from rollq.pipeline.seeds import derive_seed
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.schemas.job import Job
@@ -60,9 +61,19 @@ def check_adapter(inputs: Inputs) -> None:
         ) from None
 
 
-def save_adapter(wrapped: Any, weights: dict[str, Tensor], job: Job, folder: Path) -> None:
+def adapter_weights(wrapped: Any) -> Weights:
+    """A copy in host memory."""
+    weights = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+    return {name: whole(tensor).to("cpu", copy=True) for name, tensor in weights.items()}
+
+
+def as_published(weights: Weights, job: Job) -> Weights:
+    return {name: tensor.to(DTYPES[job.model.dtype]) for name, tensor in weights.items()}
+
+
+def save_adapter(wrapped: Any, weights: Weights, job: Job, folder: Path) -> None:
     """What peft's `save_pretrained` writes, but with the same bytes in every process."""
-    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    save_file(as_published(weights, job), folder / WEIGHTS_FILE, metadata={"format": "pt"})
     config = wrapped.active_peft_config.to_dict() | {"inference_mode": True}
     config |= {"base_model_name_or_path": job.model.path, "revision": job.model.revision}
     text = json.dumps(config, indent=2, sort_keys=True, default=sorted)

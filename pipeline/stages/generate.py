@@ -1,6 +1,7 @@
 """The generate stage: starts a batch by sampling a group for each of its prompts."""
 
 import json
+from collections.abc import Callable
 
 import pyarrow as pa
 
@@ -9,11 +10,14 @@ from rollq.pipeline.data.dataset import Dataset, row_of_group
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.engines.interface import Engine, Request, Sampling
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.report import Report
+from rollq.pipeline.report import Report, loading
 from rollq.pipeline.seeds import rollout_seed
 from rollq.pipeline.versions import Version
 from rollq.schemas.job import Job
 from rollq.schemas.rollouts import schema_after
+
+# Takes on one more batch of the same version, and gives its step and number, if there is one.
+Later = Callable[[], tuple[int, int] | None]
 
 
 class GenerateStage:
@@ -31,7 +35,31 @@ class GenerateStage:
             job.generate.stop,
         )
 
-    def __call__(self, step: int, batch: int, version: Version, report: Report) -> pa.Table:
+    def __call__(
+        self, step: int, batch: int, version: Version, report: Report, later: Later = lambda: None
+    ) -> pa.Table:
+        def ahead() -> list[Request]:
+            return self._prompts(*place, Report())[1] if (place := later()) else []
+
+        rollouts, requests = self._prompts(step, batch, report)
+        with loading(report):
+            self._engine.load(version)
+        responses = self._engine.generate(version, requests, self._sampling, ahead)
+        report.oom_splits = self._engine.budget.take_splits()
+        for columns, response in zip(rollouts, responses, strict=True):
+            columns.update(
+                version=version.number,
+                response=self._tokenizer.decode(response.token_ids),
+                response_ids=response.token_ids,
+                loss_mask=[True] * len(response.token_ids),
+                finish_reason=response.finish_reason,
+                sampler_logprobs=response.logprobs,
+            )
+        return pa.Table.from_pylist(rollouts, schema_after("generate", self._job))
+
+    def _prompts(
+        self, step: int, batch: int, report: Report
+    ) -> tuple[list[dict[str, object]], list[Request]]:
         job = self._job
         # Every evaluation has the same rows and seeds, so that only the weights differ.
         seeded_as = 0 if self._evaluation else step
@@ -50,7 +78,6 @@ class GenerateStage:
             shared = {
                 "step": step,
                 "group": group,
-                "version": version.number,
                 "row": dataset.row_number(index),
                 "data": json.dumps(data, ensure_ascii=False),
                 "prompt": as_text(prompt),
@@ -62,18 +89,7 @@ class GenerateStage:
                 requests.append(
                     Request(prompt_ids, rollout_seed(job.seed, seeded_as, group, rollout))
                 )
-
-        responses = self._engine.generate(version, requests, self._sampling)
-        report.oom_splits = self._engine.budget.take_splits()
-        for columns, response in zip(rollouts, responses, strict=True):
-            columns.update(
-                response=self._tokenizer.decode(response.token_ids),
-                response_ids=response.token_ids,
-                loss_mask=[True] * len(response.token_ids),
-                finish_reason=response.finish_reason,
-                sampler_logprobs=response.logprobs,
-            )
-        return pa.Table.from_pylist(rollouts, schema_after("generate", job))
+        return rollouts, requests
 
 
 def _groups_of(job: Job, batch: int) -> range:

@@ -17,7 +17,7 @@ from rollq.schemas.section import EngineName
 if TYPE_CHECKING:
     from rollq.pipeline.engines.interface import Engine
     from rollq.pipeline.models.cache import Models
-    from rollq.pipeline.stages.generate import GenerateStage
+    from rollq.pipeline.stages.generate import GenerateStage, Later
     from rollq.pipeline.stages.logprob import LogprobStage
     from rollq.pipeline.stages.update import UpdateStage
 
@@ -34,14 +34,20 @@ class HeldStages(contextlib.ExitStack):
         self._turn: Turn = None
 
     def generate(
-        self, step: int, batch: int, version: Version, report: Report, evaluation: bool = False
+        self,
+        step: int,
+        batch: int,
+        version: Version,
+        report: Report,
+        evaluation: bool = False,
+        later: "Later" = lambda: None,
     ) -> pa.Table:
         from rollq.pipeline.stages.generate import GenerateStage
 
         self._take_turn("vllm" if self.inputs.job.generate.engine == "vllm" else "transformers")
         if evaluation not in self._generate:
             self._generate[evaluation] = GenerateStage(self.inputs, self.engine, evaluation)
-        return self._generate[evaluation](step, batch, version, report)
+        return self._generate[evaluation](step, batch, version, report, later)
 
     @functools.cached_property
     def reward(self) -> RewardStage:

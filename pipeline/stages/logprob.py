@@ -11,7 +11,7 @@ from rollq.pipeline.memory import Budget
 from rollq.pipeline.models.cache import Models
 from rollq.pipeline.models.per_token import per_token
 from rollq.pipeline.models.policy import Policy, Tokens
-from rollq.pipeline.report import Report
+from rollq.pipeline.report import Report, loading
 from rollq.pipeline.versions import START, Version
 from rollq.schemas.rollouts import with_columns
 
@@ -25,7 +25,8 @@ class LogprobStage:
         rollouts = list(
             map(Tokens, batch["prompt_ids"].to_pylist(), batch["response_ids"].to_pylist())
         )
-        policy = self._models.policy(version)
+        with loading(report):
+            policy = self._models.policy(version)
         if policy.notice:
             report.warnings["plain_path"] = policy.notice
         rows = self._score(policy, rollouts, with_entropy=True)
@@ -34,8 +35,10 @@ class LogprobStage:
             "entropy": [row[:, 1].tolist() for row in rows],
         }
         if self._job.needs_reference:
-            if version.checksum != START.checksum:
-                rows = self._score(self._models.policy(START), rollouts)
+            if version.key != START.key:
+                with loading(report):
+                    reference = self._models.policy(START)
+                rows = self._score(reference, rollouts)
             columns["ref_logprobs"] = [row[:, 0].tolist() for row in rows]
         report.oom_splits = self._budget.take_splits()
         return with_columns(batch, "logprob", self._job, columns)

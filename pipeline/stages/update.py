@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 from torch.nn import Parameter
 
 from rollq.pipeline.algorithms.algorithm import Algorithm
@@ -16,8 +18,9 @@ from rollq.pipeline.algorithms.filters import apply_filters
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample, by_group, samples_of
 from rollq.pipeline.memory import Budget, in_micro_batches
+from rollq.pipeline.models.layers import checkpoint_activations
 from rollq.pipeline.models.per_token import per_token
-from rollq.pipeline.models.policy import Policy
+from rollq.pipeline.models.policy import Policy, Tokens
 from rollq.pipeline.models.value_head import ValueHead
 from rollq.pipeline.optimiser import Optimiser, schedule_factor
 from rollq.pipeline.report import Report
@@ -38,8 +41,9 @@ SKIP_WARNINGS = {
 }
 
 
-@dataclass
-class _Backward:
+class Backward(NamedTuple):
+    """Of one micro-batch."""
+
     loss: float
     tallies: dict[str, float]
     ratio_gap: float
@@ -48,7 +52,7 @@ class _Backward:
 @dataclass
 class _Update:
     minibatch: Sequence[Sample] = ()
-    parts: list[_Backward] = field(default_factory=list)
+    parts: list[Backward] = field(default_factory=list)
     grad_norm: float = 0.0
     skipped: str | None = None
 
@@ -59,6 +63,8 @@ class UpdateStage:
     def __init__(self, algorithm: Algorithm, policy: Policy) -> None:
         self._job = job = algorithm.job
         self.algorithm, self._policy = algorithm, policy
+        if job.train.activation_checkpointing:
+            checkpoint_activations(policy.model)
         self.value_head: ValueHead | None = None
         parts = [(policy.model.parameters(), job.train.learning_rate)]
         if isinstance(job.algorithm, PpoConfig):
@@ -108,8 +114,7 @@ class UpdateStage:
 
     def _estimate_values(self, samples: Sequence[Sample]) -> None:
         if (head := self.value_head) is not None:
-            rollouts, policy = [sample.tokens for sample in samples], self._policy
-            rows = per_token(lambda some: policy.values(some, head), rollouts, policy, self._budget)
+            rows = self._per_token(lambda some: self._policy.values(some, head), samples)
             for sample, row in zip(samples, rows, strict=True):
                 sample.values = row.double().numpy()
 
@@ -117,13 +122,7 @@ class UpdateStage:
         policy, temperature = self._policy, self._job.generate.temperature
         for minibatch in minibatches:
             if samples := list(itertools.chain(*self.algorithm.examples(minibatch))):
-                rollouts = [sample.tokens for sample in samples]
-                rows = per_token(
-                    lambda some: policy.score(some, temperature).logprobs,
-                    rollouts,
-                    policy,
-                    self._budget,
-                )
+                rows = self._per_token(lambda s: policy.score(s, temperature).logprobs, samples)
                 for sample, row in zip(samples, rows, strict=True):
                     sample.rebase(row.double().numpy())
 
@@ -139,13 +138,8 @@ class UpdateStage:
         denominator = self.algorithm.denominator(minibatch) if minibatch else 0
         if not denominator:
             return _Update(skipped="empty")
-        parts = in_micro_batches(
-            lambda some: self._backward(list(itertools.chain(*some)), denominator, rebase),
-            sorted(self.algorithm.examples(minibatch), key=lambda e: e[0].tokens.inputs),
-            self._budget,
-            self._added_tokens,
-            start_over=self.optimiser.drop_gradients,
-        )
+        examples = sorted(self.algorithm.examples(minibatch), key=lambda e: e[0].tokens.inputs)
+        parts = self._accumulate(examples, denominator, rebase)
         # A clamp can hide a NaN from the gradient, so the loss is looked at too.
         loss = sum(part.loss for part in parts)
         norm = self.optimiser.step(factor) if math.isfinite(loss) else math.nan
@@ -154,12 +148,31 @@ class UpdateStage:
             return _Update(skipped="not_finite")
         return _Update(minibatch, parts, norm)
 
+    def _per_token(
+        self, compute: Callable[[Sequence[Tokens]], Tensor], samples: Sequence[Sample]
+    ) -> list[Tensor]:
+        return per_token(compute, [sample.tokens for sample in samples], self._policy, self._budget)
+
+    def _accumulate(
+        self, examples: Sequence[list[Sample]], denominator: float, rebase: bool
+    ) -> list[Backward]:
+        return in_micro_batches(
+            lambda some: self._backward(some, denominator, rebase),
+            examples,
+            self._budget,
+            self._added_tokens,
+            start_over=self.optimiser.drop_gradients,
+        )
+
     def _added_tokens(self, previous: list[Sample] | None, example: list[Sample]) -> int:
         rollouts = [sample.tokens for sample in example]
         before = [previous[-1].tokens if previous else None, *rollouts]
         return sum(map(self._policy.added_tokens, before, rollouts))
 
-    def _backward(self, samples: Sequence[Sample], denominator: float, rebase: bool) -> _Backward:
+    def _backward(
+        self, examples: Sequence[list[Sample]], denominator: float, rebase: bool
+    ) -> Backward:
+        samples = list(itertools.chain(*examples))
         rollouts, temperature = [s.tokens for s in samples], self._job.generate.temperature
         scores = self._policy.score(rollouts, temperature, False, self.value_head)
         now = scores.logprobs.detach().cpu().double().numpy()
@@ -171,7 +184,7 @@ class UpdateStage:
         batch = MicroBatch(samples, scores)
         loss = self.algorithm.loss(batch) / denominator
         loss.backward()
-        return _Backward(loss.item(), batch.tallies, float(np.abs(np.expm1(log_ratios)).max()))
+        return Backward(loss.item(), batch.tallies, float(np.abs(np.expm1(log_ratios)).max()))
 
     def _summarise(self, updates: Sequence[_Update]) -> Metrics:
         made = [update for update in updates if not update.skipped]

@@ -5,18 +5,17 @@ import sys
 
 import typer
 
-from rollq.cli import jobs, machine, workers
+from rollq.cli import jobs, machine, results, workers
 from rollq.schemas.errors import InputError, RollqError
 from rollq.terminal import say
 
 app = typer.Typer(
     help="A job queue for online RL training of language models. Try: rollq run example:arithmetic",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
-for panel, commands in (("On this machine", machine.COMMANDS), ("Jobs", jobs.COMMANDS)):
-    for command in commands:
+for panel, module in (("On this machine", machine), ("Jobs", jobs), ("Results", results)):
+    for command in module.COMMANDS:
         app.command(rich_help_panel=panel)(command)
 app.add_typer(workers.app, name="worker", rich_help_panel="Workers")
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rollq.cli.results import export
 from rollq.cli.shared import (
     AsJson,
-    Folder,
     Inline,
     JobId,
     NoUi,
@@ -158,21 +158,7 @@ def rm(job_id: JobId) -> None:
     say(f"Removed {job_id}.")
 
 
-def export(
-    job_id: JobId,
-    folder: Folder,
-    adapter_only: Annotated[
-        bool, typer.Option("--adapter-only", help="Of a LoRA job, skip the merged model.")
-    ] = False,
-) -> None:
-    """Write a job's model, rollouts, metrics and job file to a folder."""
-    _client().export(job_id, folder, adapter_only=adapter_only)
-    for part in ("model", "adapter"):
-        if (folder / part).exists():
-            say(f"The {part} is in {folder / part}")
-
-
-COMMANDS = (submit, jobs, status, logs, pause, resume, cancel, rm, export)
+COMMANDS = (submit, jobs, status, logs, pause, resume, cancel, rm)
 
 
 def _client() -> "Client":

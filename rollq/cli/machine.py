@@ -63,12 +63,18 @@ def check(
     say("The job can run.", "bold green")
 
 
-def up(no_ui: NoUi = False, threads: Threads = None) -> None:
+def up(
+    no_ui: NoUi = False,
+    threads: Threads = None,
+    gpus_per_sampler: Annotated[
+        int, typer.Option(min=1, help="The largest tensor_parallel_size that jobs will have.")
+    ] = 1,
+) -> None:
     """Keep the same processes running as a queue for `rollq submit`, until Ctrl-C."""
     from rollq.up import serve_queue
 
     treat_termination_as_interrupt()
-    serve_queue(not no_ui, threads)
+    serve_queue(not no_ui, threads, gpus_per_sampler)
 
 
 def init(
@@ -79,6 +85,13 @@ def init(
     from rollq.examples import copy_example
 
     say(f"Edit it, then: rollq run {copy_example(example, folder)}")
+
+
+def schema() -> None:
+    """Print the JSON Schema of a job file, for an editor."""
+    from rollq.schemas.json_schema import job_schema
+
+    print(job_schema(), end="")
 
 
 def ui(
@@ -104,4 +117,4 @@ def doctor() -> None:
     raise typer.Exit(int("problem" in levels))
 
 
-COMMANDS = (run, check, up, init, ui, doctor)
+COMMANDS = (run, check, up, init, schema, ui, doctor)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rollq.cli.completion import job_ids, override_keys
 from rollq.schemas.errors import RollqError
 from rollq.terminal import say
 
@@ -15,9 +16,12 @@ if TYPE_CHECKING:
     from rollq.status import JobStatus
 
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=10.")
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Such as train.steps=10.", autocompletion=override_keys
+    ),
 ]
-JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.", autocompletion=job_ids)]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, help="CPU threads for the model. By default, one a core.")

@@ -25,6 +25,14 @@ def start(
         str, typer.Option(help="The stages to serve, with commas between.")
     ] = "generate,reward,logprob,update",
     threads: Threads = None,
+    ranks: Annotated[
+        int, typer.Option(min=1, help="Spread the update over this many GPUs of each node.")
+    ] = 1,
+    nodes: Annotated[int, typer.Option(min=1, help="The machines that the ranks are on.")] = 1,
+    node: Annotated[int, typer.Option(min=0, help="Which of them this is, from 0.")] = 0,
+    leader: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens for the others.")
+    ] = None,
     exit_when_idle: Annotated[
         bool, typer.Option("--exit-when-idle", help="Exit once no job is queued or running.")
     ] = False,
@@ -34,6 +42,7 @@ def start(
     ] = None,
 ) -> None:
     """Run one worker in the foreground. SIGTERM or Ctrl-C makes it hand its work back."""
+    from rollq.pipeline.ranks.nodes import Nodes
     from rollq.schemas.job import STAGES
     from rollq.workers.settings import Settings
     from rollq.workers.worker import Worker
@@ -42,12 +51,20 @@ def start(
     for name in wanted:
         if name not in STAGES:
             raise InputError(f"--stages: '{name}' is no stage. {suggest(name, STAGES)}")
+    layout = Nodes(ranks, nodes, node, leader)
+    if layout.size > 1 and "update" not in wanted:
+        raise InputError("--ranks: only the update runs on ranks. Add update to --stages.")
     handler = logging.StreamHandler()
     handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("rollq").setLevel(logging.INFO)
-    worker = Worker(Settings.from_environment(), [s for s in STAGES if s in wanted], threads)
-    raise typer.Exit(worker.serve(idle_seconds if exit_when_idle else None, health_file))
+    settings, until = Settings.from_environment(), idle_seconds if exit_when_idle else None
+    if node:
+        from rollq.workers.follower import Follower
+
+        raise typer.Exit(Follower(settings, layout, threads).serve(until, health_file))
+    worker = Worker(settings, [stage for stage in STAGES if stage in wanted], threads, layout)
+    raise typer.Exit(worker.serve(until, health_file))
 
 
 @app.command("list")

@@ -1,9 +1,9 @@
 """The example jobs that ship in the package, one folder each."""
 
-import shutil
 from pathlib import Path
 
 from rollq.schemas.errors import InputError, suggest
+from rollq.schemas.json_schema import MODELINE, SCHEMA_FILE, job_schema
 
 PREFIX = "example:"
 
@@ -18,13 +18,15 @@ def job_file(job: str | Path) -> Path:
 def copy_example(example: str, target: Path) -> Path:
     """Returns the copy's job file."""
     files = [file for file in _folder(example).iterdir() if file.is_file()]
-    for file in files:
-        if (target / file.name).exists():
-            raise InputError(f"{target / file.name} already exists. Choose another folder.")
+    for name in (*(file.name for file in files), SCHEMA_FILE):
+        if (target / name).exists():
+            raise InputError(f"{target / name} already exists. Choose another folder.")
     try:
         target.mkdir(parents=True, exist_ok=True)
         for file in files:
-            shutil.copyfile(file, target / file.name)
+            first_line = MODELINE.encode() if file.name == "job.yaml" else b""
+            (target / file.name).write_bytes(first_line + file.read_bytes())
+        (target / SCHEMA_FILE).write_text(job_schema(), encoding="utf-8")
     except OSError as error:
         raise InputError(
             f"cannot write to {target}: {error.strerror}. Choose another folder."

@@ -165,11 +165,24 @@ def test_a_dead_worker_is_replaced_and_all_die_with_a_killed_run(tmp_path, model
     assert "was killed" in status.error
 
 
-def test_a_failed_job_exits_1_and_its_error_is_shown_as_text(tmp_path, model):
-    code = r"def share_of_a(**unused): raise ValueError('[red]a\x1b[2Jb')"
-    result = rollq("run", write_job(tmp_path, model, code=code), "--inline", "--no-ui")
+RAISES = r"""
+import rollq
+def share_of_a(**unused): raise ValueError('[red]a\x1b[2Jb')
+class Raises(rollq.Grpo):
+    def loss(self, batch): share_of_a()
+"""
+
+
+@pytest.mark.parametrize(("where", "expected"), [("reward", "SCHEDULED"), ("update", "FAILED")])
+def test_a_job_that_stops_exits_1_and_its_error_is_shown_as_text(tmp_path, model, where, expected):
+    (tmp_path / "raises.py").write_text(RAISES)
+    key = {
+        "reward": "rewards.0.function=raises.py:share_of_a",
+        "update": "algorithm=raises.py:Raises",
+    }
+    result = rollq("run", write_job(tmp_path, model), key[where], "--inline", "--no-ui")
     job_id = re.search(r"job (\S+)", result.stderr)[1]
-    assert (result.returncode, mlflow_status(job_id)) == (1, "FAILED")
+    assert (result.returncode, mlflow_status(job_id)) == (1, expected)
     for output in (result.stderr, rollq("status", job_id).stdout):
         assert r"ValueError: [red]a\x1b[2Jb" in output
         assert "\x1b" not in output

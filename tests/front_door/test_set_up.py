@@ -71,7 +71,7 @@ def test_secrets_are_masked_in_urls_and_wherever_else_they_turn_up(monkeypatch):
 def test_a_secret_in_a_rewards_error_is_not_stored(tmp_path, model, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "sk-12345678")
     code = "import os\ndef share_of_a(**unused): raise ValueError(os.environ['JUDGE_API_KEY'])"
-    state = train(write_job(tmp_path, model, code=code), expect="failed").state
+    state = train(write_job(tmp_path, model, code=code), expect="paused").state
     assert "ValueError: ***" in state.error
     assert "sk-1234" not in state.model_dump_json()
 

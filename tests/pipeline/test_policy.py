@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from rollq.pipeline.models import attention, fast
 from rollq.pipeline.models.architectures import FAST_MODEL_TYPES
 from rollq.pipeline.models.fast import FastPolicy
-from rollq.pipeline.models.loading import load_policy, save_weights
+from rollq.pipeline.models.loading import load_policy
 from rollq.pipeline.models.plain import PlainPolicy
 from rollq.pipeline.models.policy import Tokens, tempered_logprobs
+from rollq.pipeline.models.saving import save_weights
 from rollq.pipeline.models.tree import build_tree
 from rollq.schemas.errors import RollqError
 from tests import oracle

@@ -234,3 +234,22 @@ def test_small_updates_to_a_bfloat16_model_add_up(tmp_path, model):
 def test_schedules(schedule, warmup, expected):
     train = TrainConfig(steps=4, schedule=schedule, warmup_steps=warmup)
     assert [schedule_factor(train, step) for step in (1, 2, 3, 4)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "opt"])
+def test_activation_checkpointing_keeps_less_and_gives_the_same_gradient(tmp_path, model_type):
+    model, kept, gradients = make_model(tmp_path / "model", model_type), [], []
+    for checkpointing in (False, True):
+        bench = Bench(tmp_path, model, train={"activation_checkpointing": checkpointing})
+        for reward in (0, 1, 3):
+            bench.add(reward, length=20)
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor, sizes=sizes: sizes.append(tensor.numel()) or tensor,
+            lambda tensor: tensor,
+        ):
+            bench.run()
+        kept.append(sum(sizes))
+        gradients.append(bench.gradient)
+    assert kept[1] < kept[0] / 4
+    torch.testing.assert_close(*gradients, atol=0, rtol=0)

@@ -7,10 +7,10 @@ from rollq.pipeline.engines.vllm_server import Server
 
 
 class Cramped(Server):
-    def generate(self, **arguments):
+    def run(self, **arguments):
         if self._llm.llm_engine.vllm_config.scheduler_config.max_num_seqs > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return super().generate(**arguments)
+        return super().run(**arguments)
 
 
 if __name__ == "__main__":

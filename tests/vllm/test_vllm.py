@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from rollq.pipeline.child import Child
 from tests.drivers import train
 from tests.pipeline.test_engines import Rig
 from tests.services import rollq
@@ -65,3 +66,26 @@ def test_a_gpu_is_shared_by_turns_and_auto_picks_vllm(tmp_path):
     finished = train(job, "generate.gpu_memory_utilization=0.9", "train.learning_rate=1e-3")
     assert finished.state.runtime.engine == "vllm"
     assert max(finished.metric("logprob/sampler_gap_mean")) < 0.05
+
+
+def test_the_engine_starts_on_later_units_and_gives_each_its_own_responses(tmp_path, monkeypatch):
+    held, add = [], Child.call
+
+    def spy(self, method, *rest, **arguments):
+        result = add(self, method, *rest, **arguments)
+        held.extend([result] * (method == "unfinished"))
+        return result
+
+    monkeypatch.setattr(Child, "call", spy)
+    sizes = {"engine": "vllm", "prompts_per_batch": 1, "micro_batch_size": 8}
+    job = write_job(tmp_path, make_model(tmp_path / "model", **FOR_VLLM), generate=sizes)
+    together = train(job, "train.steps=1", "model.dtype=float32").rollouts()
+    assert 8 <= max(held) < 12
+    held.clear()
+    apart = train(
+        job, "train.steps=1", "model.dtype=float32", "generate.prompts_per_batch=4"
+    ).rollouts()
+    assert max(held) == 16
+    for ours, theirs in zip(together, apart, strict=True):
+        assert ours["response_ids"] == theirs["response_ids"]
+        assert ours["sampler_logprobs"] == pytest.approx(ours["logprobs"], abs=1e-3)

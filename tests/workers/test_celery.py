@@ -8,10 +8,11 @@ import redis
 
 from rollq.schemas.job import STAGES
 from rollq.workers.celery_app import create_app, queue_name, task_name
+from tests.conftest import GATE
 from tests.drivers import train
 from tests.pool import Pool
 from tests.services import rollq, wait_until
-from tests.tiny import write_job
+from tests.tiny import REWARDS, python_reward, write_job
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,28 @@ def test_separate_workers_give_the_weights_of_an_inline_run_bit_for_bit(
     assert not redis.from_url(pool.redis_url).keys("rollq:job:*:batch:*")
 
 
+def test_every_worker_is_in_the_timeline_and_the_system_metrics(pool, tmp_path, model):
+    (gate := tmp_path / "gate").touch()
+    sizes = {"prompts_per_batch": 1}
+    rewards = [python_reward("share_of_a"), python_reward("gate")]
+    job = write_job(
+        tmp_path, model, code=REWARDS + GATE.format(gate), rewards=rewards, generate=sizes
+    )
+    job_id = pool.client.submit(job, ["train.prompts_per_step=8"])
+    run_id = wait_until(lambda: pool.ledger.read(job_id).tracking.run_id)
+    wanted = {f"system/{w.id}/memory_usage_megabytes" for w in pool.client.workers()}
+    wait_until(lambda: wanted <= set(pool.mlflow.get_run(run_id).data.metrics))
+    assert len(wanted) == 4
+    assert pool.mlflow.list_artifacts(run_id, "samples")
+    assert pool.client.status(job_id).limiting_stage in STAGES
+    gate.unlink()
+    spans = pool.finish(job_id).files.read_archived(2).spans
+    ends = {stage: [s.end for s in spans if s.unit[:2] == (stage, 2)] for stage in STAGES}
+    assert [len(ends[stage]) for stage in STAGES] == [8, 8, 8, 1]
+    assert len({span.worker for span in spans}) == 4
+    assert "timeline.png" in [file.path for file in pool.mlflow.list_artifacts(run_id)]
+
+
 def test_submit_status_and_export_as_commands(pool, tmp_path, model, monkeypatch):
     for name, value in pool.environment.items():
         monkeypatch.setenv(name, value)
@@ -68,8 +91,10 @@ def test_submit_status_and_export_as_commands(pool, tmp_path, model, monkeypatch
 
 
 def test_a_stage_that_raises_fails_its_job_and_the_next_job_runs(pool, tmp_path, model):
-    code = "def share_of_a(**unused): raise ValueError('no [b]luck')"
-    failing = pool.client.submit(write_job(tmp_path / "bad", model, code=code))
+    code = "import rollq\nclass Bad(rollq.Grpo):\n"
+    code += "    def loss(self, batch): raise ValueError('no [b]luck')"
+    (tmp_path / "bad.py").write_text(code)
+    failing = pool.client.submit(write_job(tmp_path, model), ["algorithm=bad.py:Bad"])
     following = pool.client.submit(write_job(tmp_path / "good", model))
     run = pool.mlflow.get_run(pool.finish(failing).state.tracking.run_id)
     status = pool.client.status(failing)
@@ -109,7 +134,7 @@ def test_a_job_outlasts_its_updater_and_mlflow(pool, gated_job):
     gate.unlink()
     pool.start("update")
     assert pool.client.wait(job_id, timeout=120).state == "succeeded"
-    assert "MLflow is behind" in pool.client.status(job_id).warnings[0]
+    assert "MLflow is behind" in pool.client.status(job_id).warnings[-1]
     pool.start_mlflow()
     finished = pool.finish(job_id)
     assert finished.checksum == train(gated_job).checksum

@@ -1,8 +1,10 @@
 import json
 from pathlib import Path
 
+import mlflow
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import rollq
@@ -12,7 +14,9 @@ from rollq.workers.histograms import bin_edges, draw_histogram
 from rollq.workers.job_store import JobStore
 from rollq.workers.mlflow_run import MlflowRun, listed_steps
 from rollq.workers.mlflow_setup import connect
+from rollq.workers.run_name import run_name
 from rollq.workers.settings import Settings
+from rollq.workers.state import JobState
 from rollq.workers.store import Store
 from tests.drivers import Finished
 from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
@@ -44,13 +48,14 @@ def test_every_step_logs_every_metric_histogram_and_sample_once(tmp_path, model)
     again.log_step(finished.records[0], finished.files.read_rollouts(finished.records[0]))
 
     assert logged.run.info.status == "FINISHED"
-    assert set(logged.run.data.metrics) == set(catalogue(load_job(job)))
+    stepped = {name for name in logged.run.data.metrics if not name.startswith("system/")}
+    assert stepped == set(catalogue(load_job(job)))
     assert {
         "generate/prompt_len_mean",
         "generate/response_len_std",
         "reward/pass_at_1_2/mean",
     } < set(logged.run.data.metrics)
-    for name in logged.run.data.metrics:
+    for name in stepped:
         assert logged.history(name) == list(enumerate(finished.metric(name), start=1))
     tables = json.loads(logged.run.data.tags["mlflow.loggedArtifacts"])
     assert [table["path"] for table in tables] == [f"samples/step-00000{n}.json" for n in (1, 2, 3)]
@@ -109,6 +114,63 @@ def test_a_10000_character_system_prompt_is_cut_as_a_param_and_whole_as_an_artif
     )
     assert params["data.system_prompt"].startswith("cdcd")
     assert load_job(logged.artifacts / "job.yaml").data.system_prompt == "cd" * 5000
+
+
+def test_a_run_has_the_jobs_names_a_card_a_timeline_and_a_model_that_mlflow_loads(tmp_path, model):
+    tracking = {"experiment": "sweeps", "tags": {"team": "a", "try": 2}, "register_as": "tiny-rl"}
+    job = write_job(tmp_path, model, name="a `b`\n<img src=x>", mlflow=tracking)
+    logged = Logged(job, "train.steps=2", "seed=3")
+    client, tags = logged.client, logged.run.data.tags
+    assert client.get_experiment(logged.run.info.experiment_id).name == "sweeps"
+    assert (logged.run.info.run_name, tags["team"], tags["try"]) == ("steps=2 seed=3", "a", "2")
+    assert Image.open(logged.artifacts / "timeline.png").width == 1200
+    card = (logged.artifacts / "model-card.md").read_text()
+    first, last = logged.finished.metric("reward/mean")
+    assert f"| `reward/mean` | {first:.4g} | {last:.4g} |" in card
+    assert tags["mlflow.note.content"].startswith("# `a b <img src=x>`\n")
+    assert str(tmp_path) not in card
+
+    def loaded(version):
+        uri = client.get_model_version_download_uri("tiny-rl", version)
+        return mlflow.transformers.load_model(uri), uri
+
+    assert rollq.resume(logged.status.id, 3, inline=True, ui=False).step == 3
+    files = logged.finished.files
+    MlflowRun(logged.settings, state := files.read_snapshot(), files.read_job(state)).log_model(
+        files, state
+    )
+    assert [v.version for v in client.search_model_versions("name = 'tiny-rl'")] == [2, 1]
+    for version, step in ((1, 2), (2, 3)):
+        pipeline, uri = loaded(version)
+        for name, weight in Finished(state, files).weights(step).items():
+            assert torch.equal(pipeline.model.state_dict()[name], weight)
+    assert mlflow.pyfunc.load_model(uri).predict("bcd", {"max_new_tokens": 3})[0].startswith("bcd")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "own", "expected"),
+    [
+        ([], None, "j-1"),
+        (["name=x", "mlflow.tags.a=1"], "mine", "mine"),
+        (
+            ["train.learning_rate=2e-5", "algorithm.type=dapo"],
+            "b",
+            "b learning_rate=2e-5 algorithm.type=dapo",
+        ),
+        (
+            ["eval.temperature=0", "generate.temperature=1"],
+            None,
+            "eval.temperature=0 generate.temperature=1",
+        ),
+        (["data.train=/home/me/x.jsonl", "seed=1", "seed=2"], None, "data.train=x.jsonl seed=2"),
+    ],
+)
+def test_overrides_name_the_run(tmp_path, model, overrides, own, expected):
+    job = load_job(write_job(tmp_path, model, mlflow={"run_name": own}))
+    state = JobState(
+        id="j-1", name="j", steps=1, batches_per_step=1, staleness=0, overrides=overrides
+    )
+    assert run_name(job, state) == expected
 
 
 def test_a_deleted_experiment_does_not_stop_the_next_run(tmp_path, model):

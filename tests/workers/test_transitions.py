@@ -17,6 +17,7 @@ from rollq.workers.state import JobState, Manifest, Record, Runtime, StepRecord,
 
 RUNTIME = Runtime(dtype="float32", engine="transformers")
 GENERATE, UPDATE = Unit("generate", 1), Unit("update", 1)
+VERSION = Unit("update", 1, kind="version")
 LATER = LEASE_SECONDS + 1
 
 
@@ -36,11 +37,14 @@ def commit(state, now, unit, token, report=None):
     files = Manifest(folder=token, files={})
     if unit.kind == "checkpoint":
         return t.commit_checkpoint(state, now, unit, token, files, report)
+    if unit.kind == "version":
+        trained = state.records.get(unit.step)
+        return bool(trained) and t.commit_version(state, now, trained, token, files, None, report)
     if unit.kind == "eval":
         record = Record(step=unit.step, token=token, rollouts=files, metrics={})
         return t.commit_evaluation(state, now, record, report)
-    record = StepRecord(step=unit.step, token=token, rollouts=files, version=files, metrics={})
-    return t.commit_step(state, now, record, report, 120)
+    record = StepRecord(step=unit.step, token=token, rollouts=files, metrics={})
+    return t.commit_step(state, now, record, report, 120, ["generate"] * (unit.step % 2))
 
 
 def run_up_to(state, last):
@@ -53,6 +57,40 @@ def test_staleness_lets_sampling_run_ahead_by_that_many_steps():
     state = started(steps=5, staleness=1)
     assert ready_units(state) == [GENERATE, Unit("generate", 2)]
     assert [sampling_version(state, step) for step in (1, 2, 3, 4)] == [0, 0, 1, 2]
+
+
+def test_a_batch_is_scored_and_recomputed_while_another_is_still_being_sampled():
+    state, slow = started(batches=2), Unit("generate", 1, 1)
+    t.claim(state, 0, slow, "other", "slow")
+    run_up_to(state, slow)
+    assert (list(state.units)[-1], ready_units(state)) == ("1.0.logprob", [slow])
+
+
+def test_only_the_holder_may_sample_a_version_that_is_still_being_published():
+    state, second = started(steps=5), Unit("generate", 2)
+    run_up_to(state, VERSION)
+    assert ready_units(state) == [VERSION, second]
+    assert not t.claim(state, 0, second, "other", "x")
+    assert t.claim(state, 0, second, "w", "x")
+    assert control.take_optimiser(state, LATER, "other", RUNTIME)
+    assert ready_units(state) == [VERSION]
+
+
+def test_a_version_is_still_accepted_once_its_job_is_cancelled():
+    state = started(steps=5)
+    run_up_to(state, VERSION)
+    t.claim(state, 0, VERSION, "w", "v")
+    control.end(state, 0, "cancelled")
+    assert (state.published_step, commit(state, 0, VERSION, "v"), state.published_step) == (0, 1, 1)
+
+
+def test_an_engine_takes_further_units_of_its_version_that_no_idle_worker_took():
+    state = started(steps=5, batches=2, staleness=1)
+    t.publish(state, 0, lambda unit, age: False)
+    t.claim(state, 0, GENERATE, "w", "first")
+    assert t.claim_alike(state, 0.1, GENERATE, "w", "early") is None
+    taken = [t.claim_alike(state, 1, GENERATE, "w", token) for token in "aabcd"]
+    assert [unit and unit[1:3] for unit in taken] == [(1, 1), (1, 1), (2, 0), (2, 1), None]
 
 
 def test_a_leased_unit_cannot_be_claimed_until_its_renewals_stop():
@@ -142,6 +180,8 @@ def test_a_pause_lets_the_update_finish_and_then_only_checkpoints():
     control.pause(state, 0)
     assert (ready_units(state), state.holder.worker) == ([], "w")
     assert commit(state, 0, UPDATE, "u")
+    assert ready_units(state) == [VERSION]
+    run_up_to(state, checkpoint)
     assert ready_units(state) == [checkpoint]
     t.claim(state, 0, checkpoint, "w", "c")
     commit(state, 0, checkpoint, "c")
@@ -182,6 +222,8 @@ def test_through_any_order_repeat_and_loss_every_step_commits_once_and_in_order(
                     state
                 )
                 assert unit.stage == "update" or version_of(state, unit) in {0, *state.records}
+                if unit.stage in ("generate", "logprob") and (number := version_of(state, unit)):
+                    assert state.records[number].version or state.holder.worker == worker
         elif roll < 0.9 and claims:
             unit, token = claims.pop(chance.randrange(len(claims)))
             report = Report(informative_groups=(unit.step + unit.batch) % 2)
@@ -195,6 +237,7 @@ def test_through_any_order_repeat_and_loss_every_step_commits_once_and_in_order(
 
     updates = [(unit.kind, unit.step) for unit in committed if unit.stage == "update"]
     assert [step for kind, step in updates if kind == "train"] == [1, 2, 3, 4]
+    assert [step for kind, step in updates if kind == "version"] == [1, 2, 3, 4]
     assert [step for kind, step in updates if kind == "eval"] == [0, 3, 4]
     assert {("checkpoint", 2), ("checkpoint", 4)} <= set(updates)
     assert (state.state, live_batches(state)) == ("succeeded", set())

@@ -10,7 +10,7 @@ import sys, time
 from types import SimpleNamespace
 from rollq.workers import watchdog
 from rollq.workers.ledger import MemoryLedger
-from rollq.workers.runner import Claim
+from rollq.workers.claims import Claim
 from rollq.workers.state import JobState, Lease, Unit, UnitState
 
 unit, ledger = Unit("generate", 1), MemoryLedger()
@@ -19,7 +19,11 @@ if state.is_active:
     state.units[unit.key] = UnitState(ready_at=0, lease=Lease(worker="w", token="t", expires=0))
 ledger.create(state)
 watchdog.UNSTICK_SECONDS = 0.1
-runner = SimpleNamespace(held_job=None, claim=Claim("j", unit, "t", 0.1, is_computing=True))
+claim = Claim("j", unit, "t", 0.1, is_computing=sys.argv[2] == "running")
+claims = {"claims": [claim], "publishing": None}
+runner = SimpleNamespace(
+    held_job=None, **(claims if claim.is_computing else {"claims": [], "publishing": claim})
+)
 looking = watchdog.Watchdog(ledger, runner)
 watchdog.signal.signal(watchdog.signal.SIGALRM, watchdog.signal.SIG_IGN)
 for _ in range(100):
@@ -28,8 +32,10 @@ for _ in range(100):
 """
 
 
-@pytest.mark.parametrize("state", ["running", "cancelled"])
-def test_a_worker_that_cannot_stop_a_hung_unit_exits(state):
-    command = [sys.executable, "-c", PROGRAM, state]
+@pytest.mark.parametrize(
+    ("state", "how"), [("running", "running"), ("cancelled", "running"), ("running", "publishing")]
+)
+def test_a_worker_that_cannot_stop_a_hung_unit_exits(state, how):
+    command = [sys.executable, "-c", PROGRAM, state, how]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, "cannot be stopped" in result.stderr) == (1, True), result.stderr

@@ -1,0 +1,59 @@
+"""Writes a model as a folder that `from_pretrained` loads, its shards in parallel."""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from rollq.pipeline.models.sharding import whole
+from rollq.pipeline.parallel import in_parallel
+
+SHARD_BYTES = 2**30
+INDEX_FILE = "model.safetensors.index.json"
+
+Weights = dict[str, Tensor]
+
+
+def weights_of(model: PreTrainedModel, dtype: torch.dtype, keep: bool = True) -> Weights:
+    """In host memory. A rank that will not write them takes part without `keep`."""
+    converted = {}
+    for parameter in model.parameters():
+        tensor = whole(parameter.detach().to(dtype))
+        converted[parameter] = tensor.cpu() if keep else torch.empty(0)
+    # By way of the parameter, so that two names of a tied weight still share one tensor.
+    named = model.named_parameters(remove_duplicate=False)
+    return model.state_dict() | {name: converted[parameter] for name, parameter in named}
+
+
+def write_weights(
+    model: PreTrainedModel, weights: Weights, dtype: torch.dtype, folder: Path
+) -> None:
+    """Under the names of the model's own checkpoints, which are those that vLLM knows."""
+    weights = revert_weight_conversion(
+        model, remove_tied_weights_from_state_dict(dict(weights), model)
+    )
+    split = split_torch_state_dict_into_shards(weights, max_shard_size=SHARD_BYTES)
+
+    def write_shard(file: str) -> None:
+        shard = {name: weights[name].contiguous() for name in split.filename_to_tensors[file]}
+        save_file(shard, folder / file, metadata={"format": "pt"})
+
+    folder.mkdir(parents=True, exist_ok=True)
+    in_parallel(write_shard, split.filename_to_tensors)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / INDEX_FILE).write_text(json.dumps(index, sort_keys=True), encoding="utf-8")
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = dtype, [type(model).__name__]
+    config.save_pretrained(folder)
+
+
+def save_weights(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
+    write_weights(model, weights_of(model, dtype), dtype, folder)

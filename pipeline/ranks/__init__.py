@@ -1,0 +1,1 @@
+"""The update stage on several devices, with FSDP2."""

@@ -1,0 +1,53 @@
+"""A worker whose ranks are on two nodes, each a process of its own, while they are killed."""
+
+import psutil
+import pytest
+import torch
+
+from tests.drivers import train
+from tests.pool import Pool
+from tests.services import all_gone, free_port, wait_until
+
+pytestmark = pytest.mark.faults
+
+# AdamW turns the rounding of a tiny gradient into a whole step, unless its epsilon is large.
+SIZES = ["train={steps: 6, adam_epsilon: 1.0e-3, prompts_per_step: 3, learning_rate: 0.01}"]
+
+
+def ranks_of(process):
+    children = psutil.Process(process.pid).children()
+    return [child for child in children if "rollq.pipeline.ranks.rank" in child.cmdline()]
+
+
+def test_a_job_outlasts_a_killed_rank_and_a_killed_node_and_ends_on_one_rank(tmp_path, gated_job):
+    with Pool(tmp_path, with_mlflow_server=False) as pool:
+        pool.environment["GLOO_SOCKET_IFNAME"] = "lo"
+        shared = ["--ranks", 1, "--nodes", 2, "--leader", f"127.0.0.1:{free_port()}"]
+        pool.start("generate,reward,logprob")
+        leader, follower = pool.start("update", *shared), pool.start("update", *shared, "--node", 1)
+        (gate := gated_job.with_name("gate")).touch()
+        job_id = pool.client.submit(gated_job, [*SIZES, "checkpoint.every=2"])
+        wait_until(lambda: 2 in pool.ledger.read(job_id).checkpoints)
+        (first,), (second,) = ranks_of(leader), ranks_of(follower)
+        second.kill()
+        gate.unlink()
+        # The new ranks are killed while they start, which is within a unit.
+        (second,) = wait_until(lambda: [rank for rank in ranks_of(follower) if rank != second])
+        assert all_gone([first])
+        follower.kill()
+        wait_until(lambda: all_gone([second]))
+        wait_until(lambda: "node 1 does not answer" in (pool.client.status(job_id).waiting or ""))
+        pool.start("update", *shared, "--node", 1)
+        pool.reach(job_id, 3)
+        assert pool.finish(job_id).state.state == "succeeded"
+
+        leader.terminate()
+        assert leader.wait(60) == 0
+        pool.start("update")
+        pool.client.resume(job_id, 7)
+        finished = pool.finish(job_id)
+        alone = train(gated_job, *SIZES, "train.steps=7")
+        assert [row["response"] for row in finished.rollouts()] == [
+            row["response"] for row in alone.rollouts()
+        ]
+        torch.testing.assert_close(finished.weights(), alone.weights(), atol=2e-5, rtol=1e-4)
