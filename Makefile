@@ -3,7 +3,7 @@ BIN := .venv/bin
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 EXTRAS := dev$(shell [ -z "$(HAS_GPU)" ] || echo ,vllm)
 
-.PHONY: install demo test test-vllm test-faults lint docs bench chaos soak compare-losses pins
+.PHONY: install demo test test-vllm test-faults test-deploy lint docs bench chaos soak compare-losses pins
 
 install: .venv/installed
 	@ops/install_redis.sh $(BIN)
@@ -17,9 +17,12 @@ test: install
 test-vllm: install .venv-vllm/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" .venv-vllm/bin/python -m pytest --numprocesses 2 --dist loadfile -m vllm
 
-test-faults: install
-	@ops/install_seaweedfs.sh $(BIN)
+test-faults: install .venv/tools/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m faults -rs
+
+test-deploy: install .venv/tools/installed
+	@ops/install_chromium.sh
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m deploy -rs
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -31,8 +34,9 @@ lint: .venv/installed
 docs: .venv/installed
 	$(BIN)/python ops/reference.py
 
+# Such as: make bench BENCH="short long --repeats 2"
 bench: install .venv-trl/installed
-	$(BIN)/python ops/benchmark/against_trl.py .venv-trl/bin/python
+	$(BIN)/python -m ops.benchmark $(BENCH)
 
 chaos: install
 	PYTHONPATH=. $(BIN)/python ops/chaos.py
@@ -51,6 +55,11 @@ pins:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rollq needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+.venv/tools/installed: ops/install_tools.sh | .venv/installed
+	ops/install_tools.sh $(CURDIR)/.venv/tools seaweedfs postgresql docker-compose kubernetes-client \
+		kubernetes-server etcd actionlint shellcheck
 	touch $@
 
 # It sees the packages of .venv, and keeps its own to itself.

@@ -1,4 +1,4 @@
-"""Writes the tables of job-file keys and metrics into docs/, between their marker comments."""
+"""Writes the tables of commands, job-file keys and metrics into docs/, between their markers."""
 
 import json
 import re
@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+import typer
 from pydantic.fields import FieldInfo
 
+from rollq.cli import app
 from rollq.schemas import metrics
 from rollq.schemas.algorithms import PRESETS
 from rollq.schemas.section import Section
@@ -17,7 +19,10 @@ MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def table(name: str) -> str:
-    """`name` is a dictionary of the metric catalogue, a class of the job file, or `presets`."""
+    """Of a dictionary of the metric catalogue, a class of the job file, `presets` or commands."""
+    if name.startswith("commands:"):
+        rows = [row for path in name.partition(":")[2].split(",") for row in _command_rows(path)]
+        return "\n".join(["| command | option | what it does |", "|---|---|---|", *rows, ""])
     if name.isupper():
         rows = [f"| `{metric}` | {text} |" for metric, text in getattr(metrics, name).items()]
         return "\n".join(["| metric | meaning |", "|---|---|", *rows, ""])
@@ -36,6 +41,22 @@ def table(name: str) -> str:
 
 def up_to_date(page: Path) -> str:
     return MARKED.sub(lambda found: found[1] + table(found[2]) + found[3], page.read_text())
+
+
+def _command_rows(path: str) -> Iterator[str]:
+    command = typer.main.get_command(app)
+    for word in path.split("_"):
+        command = command.commands[word]
+    arguments = [p for p in command.params if p.param_type_name == "argument"]
+    names = [p.metavar if p.required or "[" in p.metavar else f"[{p.metavar}]" for p in arguments]
+    yield f"| `{' '.join(['rollq', *path.split('_'), *names])}` | | {command.help} |"
+    for option in (p for p in command.params if p not in arguments):
+        kind = "VALUE" if option.min is None and not isinstance(option.default, int) else "N"
+        usage = option.opts[0] if option.is_flag else f"{option.opts[0]} {option.metavar or kind}"
+        default = (
+            "" if option.default is None or option.is_flag else f" Default: `{option.default}`."
+        )
+        yield f"| | `{usage}` | {option.help}{default} |"
 
 
 def _subclasses(base: type[Section]) -> Iterator[type[Section]]:

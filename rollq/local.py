@@ -178,7 +178,7 @@ class _LocalRun:
 
         def log() -> None:
             outbox.drain(self._state.id)
-            outbox.log_usage(self._ledger.read(self._state.id), lambda: {"inline": usage.read()})
+            outbox.log_usage(self._ledger.read(self._state.id), {"inline": usage.read()})
 
         logging = Repeating(log, 0.5)
         try:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rollq.pipeline.collector import collect_less_often, imports_are_done
 from rollq.workers.mlflow_setup import set_environment
 from tests.services import redis_server
 from tests.tiny import REWARDS, make_model, python_reward, write_job
@@ -24,8 +25,13 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 set_environment()
+collect_less_often()
 # A shell's background job ignores Ctrl-C, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    imports_are_done()
 
 
 def pytest_runtest_setup(item):

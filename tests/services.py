@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -15,6 +17,14 @@ from rollq.pipeline.processes import PYTHON, kill_tree, spawn
 from rollq.stack import find_redis_server
 
 ROLLQ = [*PYTHON, "-m", "rollq"]
+
+
+def tool(name):
+    """A program that `make` installed, or else one on PATH."""
+    folders = [Path(sys.executable).parent, Path(__file__).parents[1] / ".venv/tools/bin"]
+    found = shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
+    assert found, f"there is no {name}: run the tests through `make`"
+    return found
 
 
 def wait_until(condition, seconds=120):

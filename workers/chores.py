@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from celery import Celery
 
@@ -21,7 +21,7 @@ from rollq.workers.redis_ledger import OPEN, QUEUED, RedisLedger
 from rollq.workers.runner import Runner
 from rollq.workers.state import JobState
 from rollq.workers.store import Store
-from rollq.workers.usage import ByWorker, Usage
+from rollq.workers.usage import Usage
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +58,9 @@ class Chores:
         )
         self._idle_since = math.inf if has_work else min(self._idle_since, time.monotonic())
         self.idle_seconds = max(0.0, time.monotonic() - self._idle_since)
-        _for_each(jobs, lambda job: publish(self._ledger, self._app, job.id))
-        self._free_memory()
+        if jobs and self._ledger.take_turn("publish", 0.9):
+            _for_each(jobs, lambda job: publish(self._ledger, self._app, job.id))
+        self._free_memory({job.id: job for job in jobs})
         if self.takes_jobs:
             self._take_or_yield(list({job.id: job for job in [*queued, *jobs]}.values()))
 
@@ -79,21 +80,22 @@ class Chores:
                         work.versions.prefetch(state)
 
     def log(self) -> None:
-        # Drawing histograms would hold up a model, so a worker without one does it if there is any.
-        if not runs_policy(self._advert) or all(map(runs_policy, self._ledger.live_workers())):
-            _for_each(self._ledger.jobs(OPEN), self._log)
+        if jobs := self._open_jobs:
+            workers = self._ledger.live_workers()
+            _for_each(jobs, lambda job: self._log(job, workers))
 
     def measure(self) -> None:
         self._advert.usage = self._usage.read()
 
-    def _log(self, job: JobState) -> None:
-        def usage() -> ByWorker:
-            workers = self._ledger.live_workers()
-            return {w.worker: w.usage for w in workers if job.id in (w.held_job, *w.loaded_jobs)}
-
-        if not job.is_logged:
-            self._outbox.drain(job.id)
-        self._outbox.log_usage(job, usage)
+    def _log(self, job: JobState, workers: list[Advert]) -> None:
+        # Drawing histograms would hold up a model, so a worker without one does it if there is any.
+        able = [worker for worker in workers if not runs_policy(worker)] or workers
+        # Only the first, which spares the others MLflow's memory, unless that one cannot reach it.
+        if self._advert.worker in [w.worker for w in (able if job.tracking.error else able[:1])]:
+            if not job.is_logged:
+                self._outbox.drain(job.id)
+            usage = {w.worker: w.usage for w in workers if job.id in (w.held_job, *w.loaded_jobs)}
+            self._outbox.log_usage(job, usage)
 
     def _take_or_yield(self, jobs: list[JobState]) -> None:
         runner, workers, now = self._runner, self._ledger.live_workers(), self._ledger.now()
@@ -111,11 +113,11 @@ class Chores:
         own = [job for job in jobs if control.holds_optimiser(job, runner.worker)]
         _for_each([*own, *scheduling.startable(jobs, workers, now)], take)
 
-    def _free_memory(self) -> None:
+    def _free_memory(self, known: Mapping[str, JobState]) -> None:
         runner, now = self._runner, time.monotonic()
         for job_id in runner.jobs.ids:
             try:
-                state = self._ledger.read(job_id)
+                state: JobState | None = known.get(job_id) or self._ledger.read(job_id)
             except UnknownJob:
                 state = None
             if state and state.holder:

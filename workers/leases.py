@@ -3,7 +3,9 @@
 from rollq.workers.state import JobState, Lease
 
 LEASE_SECONDS = 10.0
-# Every worker looks at a running job once a second.
+# Not at every look, as each would then be a write.
+RENEW_AFTER_SECONDS = 2.0
+# Some worker looks at a running job once a second.
 SILENCE_SECONDS = 3.0
 
 

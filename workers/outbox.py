@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import logging
 import time
-from collections.abc import Callable
 
 from rollq.schemas.errors import describe
 from rollq.workers.archive import archive
@@ -66,7 +65,7 @@ class Outbox:
             if state.tracking.changes != state.changes:
                 archive(self._ledger, files, job_id)
 
-    def log_usage(self, state: JobState, by_worker: Callable[[], ByWorker]) -> None:
+    def log_usage(self, state: JobState, by_worker: ByWorker) -> None:
         """These are no part of the outbox: what MLflow does not take at once is dropped."""
         tracking = state.tracking
         if not (state.holder and tracking.run_id) or tracking.error:
@@ -78,7 +77,7 @@ class Outbox:
             from rollq.workers.mlflow_run import log_usage
 
             with contextlib.suppress(Exception):
-                log_usage(self._settings, state, by_worker(), now)
+                log_usage(self._settings, state, by_worker, now)
 
     def _log(self, state: JobState, files: JobStore, up_to: int) -> None:
         # Importing MLflow takes seconds and memory, which only the worker that logs should pay.

@@ -116,6 +116,11 @@ class RedisLedger:
                 logger.warning("%s", error)
         return states
 
+    def take_turn(self, name: str, seconds: float) -> bool:
+        """True for one caller in that time, so that more workers do not make a chore dearer."""
+        key = f"rollq:turn:{name}"
+        return self._write_if(key, b"", [("SET", key, "1", "PX", str(int(seconds * 1000)))])
+
     def queue_length(self, queue: str) -> int:
         return int(self._call(self._redis.llen, queue))
 

@@ -3,7 +3,7 @@
 import json
 from typing import Literal, NamedTuple, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_serializer
 
 from rollq.pipeline.report import Report
 from rollq.pipeline.symptoms import History
@@ -68,6 +68,11 @@ class UnitState(BaseModel):
     # Set by the commit. `output` is the token under which the batch was written.
     output: str | None = None
     report: Report | None = None
+
+    @field_serializer("report")
+    def _without_defaults(self, report: Report | None) -> dict[str, object] | None:
+        """The whole document is sent at every change, and most of it is these."""
+        return report.model_dump(exclude_defaults=True) if report else None
 
 
 class Manifest(BaseModel):

@@ -13,6 +13,7 @@ from pathlib import Path
 from celery import signals as celery_signals
 from celery.worker import state as celery_state
 
+from rollq.pipeline.collector import imports_are_done
 from rollq.pipeline.engines.choice import default_engine
 from rollq.pipeline.engines.vllm_setup import has_vllm
 from rollq.pipeline.ranks.nodes import Nodes
@@ -75,6 +76,7 @@ class Worker:
         else:
             # Now, while the others start, and not when it would take a core from the first step.
             outbox.warm_up()
+        imports_are_done()
 
     def serve(self, idle_seconds: float | None = None, health_file: Path | None = None) -> int:
         """Returns an exit status after a signal, or after so long without any job to run."""
@@ -99,7 +101,7 @@ class Worker:
         chores = [
             Repeating(self._chores.plan, 1.0),
             Repeating(self._chores.archive, 1.0),
-            Repeating(self._chores.log, 0.5),
+            Repeating(self._chores.log, 1.0),
             Repeating(self._chores.prefetch, 0.25),
             Repeating(self._chores.measure, 1.0),
         ]

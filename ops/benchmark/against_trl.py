@@ -1,92 +1,115 @@
-"""Runs rollq, through Celery and Redis, and then TRL on the same work, and prints the ratios."""
+"""Runs rollq, through Celery and Redis, and then TRL on the same work. A repeat is a new seed."""
 
-import contextlib
 import json
-import os
-import random
-import subprocess
-import sys
-import tempfile
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-import psutil
-import typer
+import pyarrow.parquet as pq
+import torch
 
-from rollq.examples import job_file
-from rollq.schemas.job_file import load_job
+from ops.benchmark import workloads
+from ops.benchmark.measure import measure, show
+from rollq.pipeline.models.tree import build_tree
+from rollq.pipeline.processes import PYTHON
+from rollq.schemas.job import STAGES
 from rollq.stack import find_redis_server
 
-STEPS = 5
-SAMPLE_SECONDS = 0.1
+# Of SmolLM2-135M, whose embedding is its output head too.
+WEIGHTS = 134_515_008
+# Sampling, recomputing, and three for the update.
+FORWARD_PASSES = 5
 
 
 @dataclass
 class Result:
     steps: list[dict[str, float]]
-    peak_bytes: int
-    wall_seconds: float
+    peak_gb: float
+    # The distinct tokens of each step, in rollq's runs.
+    tokens: list[int]
 
-    def mean(self, metric: str, first_step: int = 1) -> float:
-        return fmean(step[metric] for step in self.steps[first_step - 1 :])
+    def mean(self, metric: str) -> float:
+        return fmean(step[metric] for step in self.steps)
 
-
-def write_job(folder: Path, seed: int) -> Path:
-    """The arithmetic example with its data shuffled here, so both sides get the same prompts."""
-    job = load_job(job_file("example:arithmetic"), [f"train.steps={STEPS}", f"seed={seed}"])
-    rows = Path(job.data.train).read_text().splitlines(keepends=True)
-    random.Random(seed).shuffle(rows)
-    (folder / "train.jsonl").write_text("".join(rows))
-    job = job.replace(data={"train": str(folder / "train.jsonl"), "shuffle": False})
-    (folder / "job.json").write_text(job.model_dump_json(exclude_none=True))
-    return folder / "job.json"
+    @property
+    def seconds(self) -> float:
+        """Less the loading of the model, which TRL does before its clock starts."""
+        return self.mean("step/seconds") - self.steps[0].get("generate/load_seconds", 0) / len(
+            self.steps
+        )
 
 
-def measure(command: list[str], out: Path) -> Result:
-    """Memory is the highest sum of resident sizes over the command and all that it starts."""
-    out.mkdir()
-    environment = {**os.environ, "ROLLQ_HOME": str(out / "home"), "CUDA_VISIBLE_DEVICES": ""}
-    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    for setting in ("ROLLQ_STORE", "MLFLOW_TRACKING_URI"):
-        environment.pop(setting, None)
-    started, peak = time.perf_counter(), 0
-    with (out / "log").open("w") as log:
-        process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                family = [process, *process.children(recursive=True)]
-                # A child that has forked and not yet started its program is its parent over again.
-                distinct = {tuple(member.cmdline()): member for member in reversed(family)}
-                peak = max(peak, sum(member.memory_info().rss for member in distinct.values()))
-            time.sleep(SAMPLE_SECONDS)
-    if process.returncode:
-        sys.exit((out / "log").read_text())
-    steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return Result(steps, peak, time.perf_counter() - started)
+def short(folder: Path, repeats: int, trl_python: Path) -> None:
+    jobs = [workloads.short(folder / str(seed), seed) for seed in range(repeats)]
+    runs = [(_rollq(job), _rollq(job, "--inline"), _trl(job, trl_python)) for job in jobs]
+    _compare([(ours, trl) for ours, _, trl in runs])
+    show("inline: seconds a step", (inline.seconds for _, inline, _ in runs))
+    show("Celery / inline", (ours.seconds / inline.seconds for ours, inline, _ in runs))
+    show("inline: peak memory, GB", (inline.peak_gb for _, inline, _ in runs))
 
 
-def main(trl_python: Path, seed: int = 0) -> None:
+def long(folder: Path, repeats: int, trl_python: Path, gsm8k: Path | None) -> None:
+    jobs = [workloads.long(folder / str(seed), seed, gsm8k) for seed in range(repeats)]
+    _compare([(_rollq(job), _trl(job, trl_python)) for job in jobs])
+
+
+def continuous_batching(folder: Path, repeats: int, trl_python: Path) -> None:
+    """Whether TRL would do better with it."""
+    jobs = [workloads.short(folder / str(seed), seed, "train.steps=2") for seed in range(repeats)]
+    runs = [(_trl(job, trl_python, "--continuous"), _trl(job, trl_python)) for job in jobs]
+    show("TRL's seconds a step, with it / without", (on.seconds / off.seconds for on, off in runs))
+    show("TRL's peak memory, with it / without", (on.peak_gb / off.peak_gb for on, off in runs))
+
+
+def _compare(runs: list[tuple[Result, Result]]) -> None:
+    for side, name in enumerate(("rollq", "TRL")):
+        show(f"{name}: seconds a step", (run[side].seconds for run in runs))
+        show(f"{name}: peak memory, GB", (run[side].peak_gb for run in runs))
+        show(
+            f"{name}: tokens a response", (r[side].mean("generate/response_len_mean") for r in runs)
+        )
+    show("TRL's time / rollq's", (trl.seconds / ours.seconds for ours, trl in runs))
+    show("rollq's memory / TRL's", (ours.peak_gb / trl.peak_gb for ours, trl in runs))
+    show("matmul, GFLOP/s", [(rate := _matmul_rate()) / 1e9])
+    limits = [(FORWARD_PASSES * 2 * WEIGHTS * fmean(ours.tokens) / rate, ours) for ours, _ in runs]
+    show("compute limit, seconds a step", (limit for limit, _ in limits))
+    show("share of the compute limit", (limit / ours.seconds for limit, ours in limits))
+    for metric in (*(f"{stage}/seconds" for stage in STAGES), "update/publish_seconds"):
+        show(f"{metric}, after step 1", (fmean(s[metric] for s in r.steps[1:]) for r, _ in runs))
+
+
+def _rollq(job: Path, *options: str) -> Result:
     if not find_redis_server():
-        sys.exit("There is no redis-server, so rollq would run inline. Run `make install`.")
-    with tempfile.TemporaryDirectory() as scratch:
-        ours, theirs = Path(scratch, "rollq"), Path(scratch, "trl")
-        job = str(write_job(Path(scratch), seed))
-        rollq = measure([sys.executable, "-m", "rollq", "run", job, "--out", str(ours)], ours)
-        script = Path(__file__).with_name("train_with_trl.py")
-        trl = measure([str(trl_python), str(script), job, str(theirs)], theirs)
-    print("| | rollq | TRL | ratio |\n|---|---|---|---|")
-    for label, figures in {
-        f"seconds a step, steps 1 to {STEPS}": [r.mean("step/seconds") for r in (rollq, trl)],
-        f"seconds a step, steps 2 to {STEPS}": [r.mean("step/seconds", 2) for r in (rollq, trl)],
-        "peak memory of all processes, GB": [r.peak_bytes / 1e9 for r in (rollq, trl)],
-        "seconds from start to exit": [r.wall_seconds for r in (rollq, trl)],
-        "tokens a response": [r.mean("generate/response_len_mean") for r in (rollq, trl)],
-        "mean reward": [r.mean("reward/mean") for r in (rollq, trl)],
-    }.items():
-        print(f"| {label} | {figures[0]:.2f} | {figures[1]:.2f} | {figures[0] / figures[1]:.2f} |")
+        raise SystemExit("There is no redis-server, so rollq would run inline. Run `make install`.")
+    out = job.with_name("out")
+    return _run(
+        [*PYTHON, "-m", "rollq", "run", str(job), "--no-ui", "--out", str(out), *options], out
+    )
 
 
-if __name__ == "__main__":
-    typer.run(main)
+def _trl(job: Path, python: Path, *options: str) -> Result:
+    script, out = Path(__file__).with_name("train_with_trl.py"), job.with_name("out")
+    return _run([str(python), str(script), str(job), str(out), *options], out)
+
+
+def _run(command: list[str], out: Path) -> Result:
+    out.mkdir()
+    peak_gb = measure(command, {"ROLLQ_HOME": str(out / "home")}).peak_gb
+    steps = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+    tables = [pq.read_table(file).to_pylist() for file in sorted(out.glob("rollouts/*"))]
+    trees = [
+        build_tree([r["prompt_ids"] + r["response_ids"][:-1] for r in rows]) for rows in tables
+    ]
+    shutil.rmtree(out)
+    return Result(steps, peak_gb, [len(tree.tokens) for tree in trees])
+
+
+def _matmul_rate(size: int = 2048) -> float:
+    matrix, seconds = torch.randn(size, size), []
+    for _ in range(10):
+        started = time.perf_counter()
+        torch.mm(matrix, matrix)
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

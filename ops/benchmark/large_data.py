@@ -1,14 +1,13 @@
 """Submits a million prompts, and compares the time of a step with that on a hundred."""
 
 import json
-import statistics
-import tempfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow.json
 import pyarrow.parquet as pq
 
-from ops.benchmark.measure import measure, spread
+from ops.benchmark.measure import measure, show
 from rollq.pipeline.processes import PYTHON
 from tests.drivers import train
 from tests.services import redis_server
@@ -30,30 +29,21 @@ def write_rows(file: Path, count: int) -> Path:
     return file
 
 
-def main(repeats: int = 3) -> None:
-    with tempfile.TemporaryDirectory() as name, redis_server() as url:
-        folder = Path(name)
-        model = make_model(folder / "model", chat_template="{{ messages[0].content[:8] }}")
-        job = write_job(folder, model, rewards=[{"type": "exact"}, {"type": "repetition"}])
-        large, small = write_rows(folder / "l.jsonl", ROWS), write_rows(folder / "s.jsonl", 100)
-        pq.write_table(pyarrow.json.read_json(large), folder / "l.parquet")
-        settings = {"ROLLQ_HOME": name, "ROLLQ_REDIS_URL": url}
+def main(folder: Path, repeats: int) -> None:
+    model = make_model(folder / "model", chat_template="{{ messages[0].content[:8] }}")
+    job = write_job(folder, model, rewards=[{"type": "exact"}, {"type": "repetition"}])
+    large, small = write_rows(folder / "l.jsonl", ROWS), write_rows(folder / "s.jsonl", 100)
+    pq.write_table(pyarrow.json.read_json(large), folder / "l.parquet")
+    with redis_server() as url:
         for file in (large, folder / "l.parquet"):
             command = [*PYTHON, "-m", "rollq", "submit", str(job), f"data.train={file}"]
-            runs = [measure(command, settings) for _ in range(repeats)]
-            seconds, gigabytes = spread(r.seconds for r in runs), spread(r.peak_gb for r in runs)
-            print(f"submit {ROWS:,} rows of {file.suffix}: {seconds} s, {gigabytes} GB")
-        steps = [
-            [
-                statistics.median(
-                    train(job, f"data.train={file}", "train.steps=30").metric("step/seconds")
-                )
-                for file in (large, small)
-            ]
-            for _ in range(repeats)
-        ]
-        print(f"a step on {ROWS:,} rows / on 100: {spread(a / b for a, b in steps)}")
-
-
-if __name__ == "__main__":
-    main()
+            runs = [measure(command, {"ROLLQ_REDIS_URL": url}) for _ in range(repeats)]
+            show(f"submitting {file.suffix}: seconds", (run.seconds for run in runs))
+            show(f"submitting {file.suffix}: peak memory, GB", (run.peak_gb for run in runs))
+    # The first steps load the model, and each later run of 30 steps is a repeat.
+    steps = f"train.steps={30 * repeats + 5}"
+    seconds = [
+        train(job, f"data.train={f}", steps).metric("step/seconds")[5:] for f in (large, small)
+    ]
+    medians = np.median(np.reshape(seconds, (2, repeats, 30)), axis=-1)
+    show(f"a step on {ROWS:,} rows / on 100", medians[0] / medians[1])

@@ -2,23 +2,25 @@
 
 import contextlib
 import os
+import re
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
-SAMPLE_SECONDS = 0.2
+SAMPLE_SECONDS = 0.5
 OWN_SETTINGS = ("ROLLQ_STORE", "ROLLQ_REDIS_URL", "MLFLOW_TRACKING_URI")
 
 
 @dataclass
 class Measured:
     seconds: float
-    # The highest sum of resident sizes.
+    # The highest sum over its processes, with a page that they share counted once.
     peak_gb: float
 
 
@@ -31,12 +33,23 @@ def measure(command: Sequence[str], settings: Mapping[str, str]) -> Measured:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 tree = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in tree))
+                peak = max(peak, sum(map(_proportional_size, tree)))
             time.sleep(SAMPLE_SECONDS)
         log.seek(0)
         if process.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
     return Measured(time.perf_counter() - started, peak / 1e9)
+
+
+def _proportional_size(process: psutil.Process) -> int:
+    rollup = Path(f"/proc/{process.pid}/smaps_rollup")
+    with contextlib.suppress(OSError, TypeError):
+        return int(re.search(r"^Pss:\s*(\d+) kB", rollup.read_text(), re.MULTILINE)[1]) * 1024
+    return int(process.memory_info().rss)
+
+
+def show(label: str, values: Iterable[float]) -> None:
+    print(f"| {label} | {spread(values)} |", flush=True)
 
 
 def spread(values: Iterable[float]) -> str:

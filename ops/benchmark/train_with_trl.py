@@ -22,14 +22,14 @@ class StepTimer(TrainerCallback):  # type: ignore[misc]
     on_step_end = on_train_begin
 
 
-def main(job_file: Path, out: Path) -> None:
+def main(job_file: Path, out: Path, continuous: bool) -> None:
     job = json.loads(job_file.read_text())
     generate, train = job["generate"], job["train"]
     source, _, name = job["rewards"][0]["function"].rpartition(":")
-    correct = runpy.run_path(source)[name]
+    function = runpy.run_path(source)[name]
 
     def reward(completions: list[Any], answer: list[str], **unused: object) -> Any:
-        return correct([completion[0]["content"] for completion in completions], answer)
+        return function([completion[0]["content"] for completion in completions], answer=answer)
 
     rows = map(json.loads, Path(job["data"]["train"]).read_text().splitlines())
     chats = [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
@@ -49,6 +49,9 @@ def main(job_file: Path, out: Path) -> None:
         bf16=False,
         model_init_kwargs={"dtype": "float32"},
         use_cpu=True,
+        use_transformers_continuous_batching=continuous,
+        # Else its cache takes most of the machine's memory.
+        transformers_continuous_batching_config={"num_blocks": 64, "max_batch_tokens": 2048},
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -71,4 +74,4 @@ def main(job_file: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), "--continuous" in sys.argv)

@@ -68,7 +68,7 @@ class LocalRanks:
         command = [
             *PYTHON,
             "-m",
-            "rollq.pipeline.ranks.rank",
+            "rollq.pipeline.ranks",
             rendezvous.host,
             str(rendezvous.port),
         ]

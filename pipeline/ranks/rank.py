@@ -4,7 +4,7 @@ import datetime
 import itertools
 import json
 import os
-import sys
+import signal
 import threading
 import time
 import traceback
@@ -97,6 +97,8 @@ def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -
         """One for each user, as a wait on it holds up the others."""
         return dist.PrefixStore(group_id, connect(host, int(port)))
 
+    # A scheduler may send it to every process, and the worker needs its ranks for a checkpoint.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     store, rank = new_connection(), int(number)
     try:
         group = Assignment.model_validate_json(connect(host, int(port)).get(CURRENT_GROUP))
@@ -146,7 +148,3 @@ def _tell_progress(store: dist.Store) -> None:
     while True:
         store.set(IDLE_SECONDS, str(seconds_without_progress()))
         time.sleep(1)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

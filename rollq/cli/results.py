@@ -38,7 +38,9 @@ def rollouts(
 def export(
     job_id: JobId,
     folder: Folder,
-    step: Annotated[int | None, typer.Option(help="A kept step, in place of the last.")] = None,
+    step: Annotated[
+        int | None, typer.Option(min=1, help="A kept step, in place of the last.")
+    ] = None,
     best: Annotated[
         bool, typer.Option("--best", help="The step with the highest eval/reward_mean.")
     ] = False,

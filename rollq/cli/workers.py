@@ -22,7 +22,7 @@ class _Redacting(logging.Formatter):
 @app.command()
 def start(
     stages: Annotated[
-        str, typer.Option(help="The stages to serve, with commas between.")
+        str, typer.Option(metavar="LIST", help="The stages to serve, with commas between.")
     ] = "generate,reward,logprob,update",
     threads: Threads = None,
     ranks: Annotated[
@@ -36,9 +36,12 @@ def start(
     exit_when_idle: Annotated[
         bool, typer.Option("--exit-when-idle", help="Exit once no job is queued or running.")
     ] = False,
-    idle_seconds: Annotated[float, typer.Option(min=0, help="For this long.")] = 30,
+    idle_seconds: Annotated[
+        float, typer.Option(min=0, help="How long to be idle before that.")
+    ] = 30,
     health_file: Annotated[
-        Path | None, typer.Option(help="A file to touch every second, for a liveness probe.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A file to touch every second, for a liveness probe."),
     ] = None,
 ) -> None:
     """Run one worker in the foreground. SIGTERM or Ctrl-C makes it hand its work back."""

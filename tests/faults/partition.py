@@ -18,7 +18,7 @@ from rollq.workers.store import Store
 from tests.conftest import GATE
 from tests.drivers import Finished, train
 from tests.faults.network import HUB, Network
-from tests.services import mlflow_server, redis_server, running, wait_until, worker
+from tests.services import mlflow_server, redis_server, running, tool, wait_until, worker
 from tests.tiny import REWARDS, make_model, python_reward, write_job
 
 PASSWORD, S3_SECRET = "redis-pass-9f3a", "s3-secret-7c1e"
@@ -37,15 +37,8 @@ def start_s3(folder, network):
     credentials = [{"accessKey": "tester", "secretKey": S3_SECRET}]
     identity = {"name": "tester", "credentials": credentials, "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    weed = shutil.which("weed", path=f"{os.environ['PATH']}:{Path(sys.executable).parent}")
-    command = [
-        weed,
-        "server",
-        f"-dir={folder}",
-        f"-ip={HUB}",
-        "-s3",
-        f"-s3.config={folder}/s3.json",
-    ]
+    command = [tool("weed"), "server", f"-dir={folder}", f"-ip={HUB}"]
+    command += ["-s3", f"-s3.config={folder}/s3.json"]
     command += ["-master.volumeSizeLimitMB=64", "-volume.max=100", "-master.telemetry=false"]
     log = network.enter_context((folder / "s3.log").open("w"))
     network.enter_context(running(command, cwd=folder, stdout=log, stderr=log))

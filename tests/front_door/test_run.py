@@ -155,7 +155,7 @@ def test_a_dead_worker_is_replaced_and_all_die_with_a_killed_run(tmp_path, model
     with started(tmp_path, "run", write_job(tmp_path, model), "train.steps=100000") as run:
         job_id = run.wait_for(r"job (\S+)\n")[1]
         run.wait_for("charts: ")
-        next(process for process in run.family() if process.cmdline()[-1] == "reward").kill()
+        next(process for process in run.family() if "reward" in process.cmdline()).kill()
         run.wait_for(rf"step +{Client().status(job_id).step + 20}/")
         family = run.family()
         run.process.kill()
@@ -186,7 +186,8 @@ def test_a_job_that_stops_exits_1_and_its_error_is_shown_as_text(tmp_path, model
     for output in (result.stderr, rollq("status", job_id).stdout):
         assert r"ValueError: [red]a\x1b[2Jb" in output
         assert "\x1b" not in output
-        assert "Traceback" not in output
+        # An error that is not rollq's own, nor a reward's, is logged with its trace.
+        assert "Traceback" not in output or (where, output) == ("update", result.stderr)
 
 
 def test_without_a_redis_server_it_says_so_and_runs_inline(tmp_path, model, monkeypatch, capsys):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rollq.schemas.metrics import PER_STAGE, catalogue
+from rollq.schemas.metrics import PER_LOADING_STAGE, PER_STAGE, PER_VERSION, catalogue
 from tests.drivers import train
 from tests.tiny import write_job
 
@@ -45,7 +45,9 @@ def test_one_batch_and_three_uneven_ones_give_the_same_metrics(tmp_path, model):
     job = write_job(tmp_path, model, train={"prompts_per_step": 7, "steps": 1})
     whole, split = train(job), train(job, "generate.prompts_per_batch=3")
     assert (whole.state.batches_per_step, split.state.batches_per_step) == (1, 3)
-    costs = tuple(name.removeprefix("STAGE") for name in PER_STAGE)
+    costs = tuple(
+        name.removeprefix("STAGE") for name in (*PER_STAGE, *PER_LOADING_STAGE, *PER_VERSION)
+    )
     for name, value in whole.records[0].metrics.items():
         if not name.endswith(costs):
             tolerance = 0 if name.startswith(("generate", "reward")) else 1e-5

@@ -18,6 +18,8 @@ from tests.pool import Pool
 from tests.services import all_gone, rollq, wait_until
 from tests.tiny import write_job
 
+pytestmark = pytest.mark.faults
+
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):

@@ -20,6 +20,8 @@ from tests.tiny import make_model, write_job
 # AdamW turns the rounding of a tiny gradient into a whole step, unless its epsilon is large.
 UNEVEN = {"prompts_per_step": 3, "micro_batch_tokens": 20, "adam_epsilon": 1e-3}
 PPO = ["algorithm={type: ppo, target_kl: 1.0}", "train.passes=2", "train.minibatches=2"]
+pytestmark = pytest.mark.faults
+
 GPUS = pytest.param(PPO, marks=pytest.mark.gpu, id="gpus")
 
 

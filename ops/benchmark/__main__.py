@@ -1,0 +1,44 @@
+"""Runs the benchmarks of docs/performance.md. Nothing else should run on the machine meanwhile."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ops.benchmark import against_trl, deltas, growth, large_data, many_workers, overlap
+from rollq.workers.mlflow_setup import set_environment
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help="By default all.")] = None,
+    repeats: int = 3,
+    trl_python: Path = Path(".venv-trl/bin/python"),
+    gsm8k: Annotated[
+        Path | None, typer.Option(help="Its train.jsonl, in place of the hub.")
+    ] = None,
+) -> None:
+    benchmarks = {
+        "short": lambda *given: against_trl.short(*given, trl_python),
+        "long": lambda *given: against_trl.long(*given, trl_python, gsm8k),
+        "trl-batching": lambda *given: against_trl.continuous_batching(*given, trl_python),
+        "growth": growth.main,
+        "staleness": overlap.staleness,
+        "stale-learning": overlap.stale_learning,
+        "samplers": overlap.samplers,
+        "many-workers": many_workers.main,
+        "deltas": deltas.main,
+        "large-data": large_data.main,
+    }
+    if unknown := set(names or ()) - set(benchmarks):
+        raise typer.BadParameter(f"{unknown.pop()} is none of {', '.join(benchmarks)}")
+    set_environment()
+    for name in names or benchmarks:
+        print(f"\n| {name} | median (lowest to highest) of {repeats} |\n|---|---|", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["ROLLQ_HOME"] = scratch
+            benchmarks[name](Path(scratch), repeats)
+
+
+typer.run(main)

@@ -1,0 +1,70 @@
+"""How logprob and update grow with ten times the rollouts, or ten times their length."""
+
+import random
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+
+from ops.benchmark import workloads
+from ops.benchmark.measure import show
+from rollq.pipeline.memory import release_memory
+from rollq.pipeline.report import measured
+from rollq.schemas.job import Job
+from rollq.schemas.rollouts import schema_after
+from tests.drivers import Stages
+
+BUDGET, PROMPT_TOKENS, GROUP = 256, 20, 4
+# Rollouts, and the length of each. The first fills two micro-batches.
+SIZES = {"base": (20, 20), "10x the rollouts": (200, 20), "10x the length": (20, 200)}
+# SmolLM2-135M's arithmetic for a token, and for each earlier token that it attends to.
+TOKEN_FLOP, ATTENTION_FLOP = 2 * 134_515_008, 4 * 30 * 576
+
+
+def main(folder: Path, repeats: int) -> None:
+    stages = Stages(workloads.short(folder), f"train.micro_batch_tokens={BUDGET}")
+    _costs(stages, GROUP, 2)  # So that the model and the optimiser's state are there.
+    runs = [{name: _costs(stages, *size) for name, size in SIZES.items()} for _ in range(repeats)]
+    for name in list(SIZES)[1:]:
+        show(f"{name}: arithmetic / base", [_flop(*SIZES[name]) / _flop(*SIZES["base"])])
+        for index, label in enumerate(
+            ("logprob time", "logprob memory", "update time", "update memory")
+        ):
+            show(f"{name}: {label} / base", (run[name][index] / run["base"][index] for run in runs))
+    for index, stage in ((1, "logprob"), (3, "update")):
+        show(f"base: {stage} working memory, MiB", (run["base"][index] for run in runs))
+
+
+def _costs(stages: Stages, rollouts: int, length: int) -> list[float]:
+    """Working memory is the peak less what was held before."""
+    batch, costs = _made_up(stages.job, rollouts, length), []
+    for run in (stages.logprob, lambda batch: stages.held.training()(batch, stages.report)):
+        release_memory()
+        held = psutil.Process().memory_info().rss / 2**20
+        with measured() as report:
+            batch = run(batch)
+        costs += [report.seconds, report.peak_memory_mb - held]
+    return costs
+
+
+def _made_up(job: Job, rollouts: int, length: int) -> pa.Table:
+    def tokens(count: int, seed: str) -> list[int]:
+        return random.Random(seed).choices(range(100, 40_000), k=count)
+
+    rows = [
+        dict.fromkeys(("data", "prompt", "response", "finish_reason"), "")
+        | {"step": 1, "version": 0, "row": 0, "group": n // GROUP, "rollout": n % GROUP}
+        | {"prompt_ids": tokens(PROMPT_TOKENS, f"prompt {n // GROUP}"), "prompt_truncated": False}
+        | {"response_ids": tokens(length, str(n)), "loss_mask": [True] * length}
+        | {"sampler_logprobs": [0.0] * length, "reward": float(n % GROUP)}
+        for n in range(rollouts)
+    ]
+    return pa.Table.from_pylist(rows, schema_after("reward", job))
+
+
+def _flop(rollouts: int, length: int) -> float:
+    def of(positions: range) -> int:
+        return sum(TOKEN_FLOP + ATTENTION_FLOP * (position + 1) for position in positions)
+
+    response = range(PROMPT_TOKENS, PROMPT_TOKENS + length - 1)
+    return rollouts / GROUP * of(range(PROMPT_TOKENS)) + rollouts * of(response)

@@ -1,0 +1,88 @@
+"""What is gained by running stages side by side, on real workers."""
+
+import json
+import signal
+import time
+from pathlib import Path
+from statistics import fmean
+
+from ops.benchmark import workloads
+from ops.benchmark.measure import measure, show
+from rollq.pipeline.processes import PYTHON
+from rollq.schemas.rollouts import from_ipc
+from rollq.workers.planner import live_batches, ready_units
+from tests.pool import Pool
+from tests.services import wait_until
+
+SMALL = ["model=distilbert/distilgpt2", "train.prompts_per_step=2"]
+STEPS, BATCHES = 8, 12
+# From step 3 to step 6 the pipeline is neither filling nor draining.
+STEADY = slice(2, 6)
+
+
+def staleness(folder: Path, repeats: int) -> None:
+    def steps(wait: float, *overrides: str) -> list[dict[str, float]]:
+        job = workloads.waiting(folder, wait, *SMALL, f"train.steps={STEPS}", *overrides)
+        return [record.metrics for record in pool.finish(pool.client.submit(job), 900).records]
+
+    def seconds(metrics: list[dict[str, float]]) -> float:
+        return fmean(step["step/seconds"] for step in metrics[STEADY])
+
+    with Pool(folder, with_mlflow_server=False) as pool:
+        pool.start("generate,logprob,update", "--threads", 2)
+        pool.start("reward")
+        show("seconds that the reward waits", [wait := seconds(steps(0))])
+        runs = [
+            [seconds(steps(wait, f"train.staleness={n}")) for n in (0, 1)] for _ in range(repeats)
+        ]
+    show("steps a minute at staleness 0", (60 / fresh for fresh, _ in runs))
+    show("steps a minute, staleness 1 / 0", (fresh / stale for fresh, stale in runs))
+
+
+def stale_learning(folder: Path, repeats: int) -> None:
+    runs = []
+    for seed in range(repeats):
+        command = [*PYTHON, "-m", "rollq", "run", "example:arithmetic", "train.staleness=1"]
+        measure([*command, f"seed={seed}", "--no-ui", "--out", str(out := folder / str(seed))], {})
+        lines = (out / "metrics.jsonl").read_text().splitlines()
+        runs.append([json.loads(line)["reward/mean"] for line in lines])
+    show("reward of steps 1 and 2", (fmean(rewards[:2]) for rewards in runs))
+    show("reward of the last 5 steps", (fmean(rewards[-5:]) for rewards in runs))
+
+
+def samplers(folder: Path, repeats: int) -> None:
+    """Of generate alone. The worker for logprob is frozen meanwhile, for want of a core."""
+
+    def is_sampled(job_id: str) -> bool:
+        return all(unit.stage == "logprob" for unit in ready_units(pool.ledger.read(job_id)))
+
+    def tokens_a_second() -> float:
+        sizes = [
+            "train.steps=1",
+            f"train.prompts_per_step={BATCHES}",
+            "generate.prompts_per_batch=1",
+        ]
+        job_id = pool.client.submit(workloads.waiting(folder, 0, *SMALL, *sizes))
+        wait_until(lambda: pool.ledger.read(job_id).holder, 300)
+        logprob.send_signal(signal.SIGSTOP)
+        wait_until(lambda: time.sleep(1) or is_sampled(job_id), 900)
+        state = pool.ledger.read(job_id)
+        spans = [span for span in state.spans if span.unit.stage == "generate"]
+        batches = [pool.ledger.read_batch(job_id, token) for token in live_batches(state)]
+        tokens = sum(len(ids) for batch in batches for ids in from_ipc(batch)["response_ids"])
+        pool.client.cancel(job_id)
+        logprob.send_signal(signal.SIGCONT)
+        # Each sampler loads the model once, and they do so side by side.
+        loading = max(unit.report.load_seconds for unit in state.units.values() if unit.report)
+        return tokens / (max(s.end for s in spans) - min(s.start for s in spans) - loading)
+
+    with Pool(folder, with_mlflow_server=False) as pool:
+        pool.start("update")
+        pool.start("reward")
+        logprob, runs = pool.start("logprob"), []
+        for count in (1, 2):
+            pool.start("generate")
+            wait_until(lambda count=count: len(pool.ledger.live_workers()) == 3 + count, 300)
+            runs.append([tokens_a_second() for _ in range(repeats)])
+    show("tokens a second of one sampler", runs[0])
+    show("two samplers / one", (two / one for one, two in zip(*runs, strict=True)))

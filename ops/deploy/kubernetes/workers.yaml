@@ -1,0 +1,95 @@
+# The grace period must hold the rest of an update and a checkpoint.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: update}
+spec:
+  replicas: 1
+  # A new pod would wait for the old one's GPUs.
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  selector: {matchLabels: {app: update}}
+  template:
+    metadata: {labels: {app: update}}
+    spec:
+      terminationGracePeriodSeconds: 600
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        - name: worker
+          image: rollq
+          args: [worker, start, --stages, "update", --ranks, "2", --health-file, /tmp/alive]
+          envFrom: [{configMapRef: {name: rollq}}, {secretRef: {name: rollq}}]
+          env: [{name: ROLLQ_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@redis:6379/0"}]
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          resources: {requests: {cpu: "8", memory: 64Gi}, limits: {nvidia.com/gpu: 2}}
+          startupProbe: {exec: {command: [test, -e, /tmp/alive]}, failureThreshold: 60}
+          livenessProbe:
+            exec: {command: [sh, -c, "find /tmp/alive -mmin -2 | grep -q ."]}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          volumeMounts: [{name: data, mountPath: /data}, {name: shm, mountPath: /dev/shm}]
+      volumes: [{name: data, emptyDir: {}}, {name: shm, emptyDir: {medium: Memory}}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: sampler}
+spec:
+  replicas: 1
+  # A new pod would wait for the old one's GPUs.
+  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  selector: {matchLabels: {app: sampler}}
+  template:
+    metadata: {labels: {app: sampler}}
+    spec:
+      terminationGracePeriodSeconds: 600
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        - name: worker
+          image: rollq
+          args: [worker, start, --stages, "generate,logprob", --health-file, /tmp/alive]
+          envFrom: [{configMapRef: {name: rollq}}, {secretRef: {name: rollq}}]
+          env: [{name: ROLLQ_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@redis:6379/0"}]
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          resources: {requests: {cpu: "4", memory: 48Gi}, limits: {nvidia.com/gpu: 1}}
+          startupProbe: {exec: {command: [test, -e, /tmp/alive]}, failureThreshold: 60}
+          livenessProbe:
+            exec: {command: [sh, -c, "find /tmp/alive -mmin -2 | grep -q ."]}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          volumeMounts: [{name: data, mountPath: /data}, {name: shm, mountPath: /dev/shm}]
+      volumes: [{name: data, emptyDir: {}}, {name: shm, emptyDir: {medium: Memory}}]
+---
+# Give it a GPU if jobs have a reward model.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: reward}
+spec:
+  replicas: 1
+  selector: {matchLabels: {app: reward}}
+  template:
+    metadata: {labels: {app: reward}}
+    spec:
+      terminationGracePeriodSeconds: 600
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        - name: worker
+          image: rollq
+          args: [worker, start, --stages, "reward", --health-file, /tmp/alive]
+          envFrom: [{configMapRef: {name: rollq}}, {secretRef: {name: rollq}}]
+          env: [{name: ROLLQ_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@redis:6379/0"}]
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          resources: {requests: {cpu: "2", memory: 4Gi}}
+          startupProbe: {exec: {command: [test, -e, /tmp/alive]}, failureThreshold: 60}
+          livenessProbe:
+            exec: {command: [sh, -c, "find /tmp/alive -mmin -2 | grep -q ."]}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          volumeMounts: [{name: data, mountPath: /data}, {name: shm, mountPath: /dev/shm}]
+      volumes: [{name: data, emptyDir: {}}, {name: shm, emptyDir: {medium: Memory}}]

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# One worker, until the queue is empty. Usage: sbatch [--nodes N] [--gpus-per-node N] worker.sbatch STAGES
+#SBATCH --job-name=rollq
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=64G
+#SBATCH --time=04:00:00
+# Ten minutes before the limit, to finish an update and write a checkpoint.
+#SBATCH --signal=TERM@600
+set -euo pipefail
+
+: "${ROLLQ_REDIS_URL:?export it before sbatch}" "${ROLLQ_STORE:?export it before sbatch}"
+# On the node's own disk, as a home folder is usually shared.
+export ROLLQ_CACHE="${ROLLQ_CACHE:-${TMPDIR:-/tmp}}"
+
+options=(--stages "${1:-generate,reward,logprob,update}" --exit-when-idle)
+if [ "${1:-}" = update ]; then
+    options+=(--ranks "$SLURM_GPUS_ON_NODE")
+    if [ "$SLURM_JOB_NUM_NODES" -gt 1 ]; then
+        options+=(--nodes "$SLURM_JOB_NUM_NODES" --leader "$(hostname):$((20000 + SLURM_JOB_ID % 10000))")
+        # shellcheck disable=SC2016  # Each task has its own.
+        exec srun bash -c 'exec rollq worker start "$@" --node "$SLURM_NODEID"' - "${options[@]}"
+    fi
+fi
+exec srun rollq worker start "${options[@]}"

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Gets the programs that some tests run from conda-forge. Usage: install_tools.sh FOLDER PACKAGE...
+set -uo pipefail
+folder=$1
+shift
+
+for tool in micromamba mamba conda; do
+    command -v "$tool" >/dev/null &&
+        "$tool" create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "$@" &&
+        exit
+done
+echo "Could not install $*. Install micromamba, and try again." >&2
+exit 1
