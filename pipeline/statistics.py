@@ -1,7 +1,6 @@
 """A step's statistics, computed from all its rollouts at once, so no split can change them."""
 
 import json
-import re
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from rollq.pipeline.report import Report
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
+from rollq.schemas.rewards import as_metric_name
 from rollq.schemas.rollouts import details_column, score_column
 
 # Log-ratios are capped before `exp`, which overflows float32 at 89.
@@ -91,10 +91,11 @@ def _reward_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> 
     for name, reward in zip(job.reward_names, job.rewards, strict=True):
         metrics |= _mean_and_std(f"reward/{name}/", values_of(rollouts, score_column(name)))
         failed = sum(r.reward_failures[name].count for r in reports if name in r.reward_failures)
-        metrics[f"reward/{name}/failed_fraction"] = failed / len(rollouts)
+        given = sum(report.reward_rollouts.get(name, 0) for report in reports)
+        metrics[f"reward/{name}/failed_fraction"] = failed / (given or len(rollouts))
         for key, values in details_of(rollouts, name).items():
             if numbers := [v for v in values if isinstance(v, int | float) and abs(v) < 1e300]:
-                stem = re.sub(r"[^\w-]+", "_", key)[:100] or "_"
+                stem = as_metric_name(key) or "_"
                 metrics[f"reward/{name}/{stem}_mean"] = statistics.fmean(numbers)
         if reward.type == "model":
             truncated = sum(report.reward_truncations.get(name, 0) for report in reports)

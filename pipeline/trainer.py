@@ -31,7 +31,7 @@ class Trainer(Protocol):
     def mark_trained(self, key: str) -> None:
         """Says which version the weights now are."""
 
-    def snapshot(self) -> Save:
+    def copy_weights(self) -> Save:
         """Of that version."""
 
     def save_checkpoint(self, folder: Path) -> None: ...
@@ -55,8 +55,8 @@ class LocalTrainer:
     def mark_trained(self, key: str) -> None:
         self._stages.models.mark_trained(key)
 
-    def snapshot(self) -> Save:
-        return self._stages.models.snapshot()
+    def copy_weights(self) -> Save:
+        return self._stages.models.copy_weights()
 
     def save_checkpoint(self, folder: Path) -> None:
         from rollq.pipeline.checkpoint import save_checkpoint

@@ -5,7 +5,6 @@ import logging
 import shutil
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +14,7 @@ from rollq.examples import job_file
 from rollq.export import export_job
 from rollq.lookup import Found, Lookup
 from rollq.pipeline.engines.choice import check_vllm
+from rollq.pipeline.parallel import in_parallel
 from rollq.resuming import resumed_from_store, steps_to_resume
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job, with_overrides
@@ -74,8 +74,7 @@ class Client:
         workers = lookup.ledger.live_workers() if states else []
         statuses = [status_of(state, workers) for state in states]
         others = set(lookup.store.names_in("jobs")) - {state.id for state in states}
-        with ThreadPoolExecutor(8) as threads:
-            statuses += filter(None, threads.map(self._status_if_whole, others))
+        statuses += filter(None, in_parallel(self._status_if_whole, others))
         return sorted(statuses, key=lambda status: status.submitted_at)
 
     def workers(self) -> list[WorkerStatus]:
@@ -132,7 +131,7 @@ class Client:
             state = resumed_from_store(found, steps, owner=None)
             ledger.delete(job_id)
             ledger.create(state)
-            found.files.write_snapshot(state)
+            found.files.write_state(state)
         return self._archived(Found(found.state, found.files, ledger))
 
     def cancel(self, job_id: str) -> JobStatus:
@@ -142,7 +141,7 @@ class Client:
             found.ledger.change(job_id, control.end, "cancelled")
         elif found.state.owner or found.is_lost:
             control.end(found.state, time.time(), "cancelled")
-            found.files.write_snapshot(found.state)
+            found.files.write_state(found.state)
         else:
             self._lookup.settings.require_redis_url()
         return self._archived(found)
@@ -176,8 +175,8 @@ class Client:
                 return export_job(found.files, found.state, Path(folder), adapter_only, step)
             except (Corrupt, FileNotFoundError, shutil.Error):
                 # A running job may have moved on, and deleted that version.
-                before, found = found.state.step, self._lookup.find(job_id, needs_redis=False)
-                if found.state.step == before or (tries := tries + 1) > EXPORT_TRIES:
+                before, found = found.state.kept_steps, self._lookup.find(job_id, needs_redis=False)
+                if found.state.kept_steps == before or (tries := tries + 1) > EXPORT_TRIES:
                     raise
 
     def rollouts(

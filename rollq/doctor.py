@@ -26,11 +26,11 @@ class Finding(NamedTuple):
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
-    store_id = None
+    store_ids = None
     try:
         store = Store(settings.store_url)
         yield _try_store(store)
-        store_id = store.identity()
+        store_ids = store.identities()
     except (RollqError, OSError) as error:
         yield Finding("problem", "store", f"{describe(error)} Set ROLLQ_STORE to a writable place.")
     yield _try_mlflow(settings)
@@ -47,7 +47,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield from list(_redis_problems(ledger.info(), settings.redis_url)) or [
             Finding("ok", "redis", "It evicts nothing, and keeps its writes.")
         ]
-        yield from _workers(ledger.live_workers(), store_id, settings)
+        yield from _workers(ledger.live_workers(), store_ids, settings)
     except RollqError as error:
         yield Finding("problem", "redis", describe(error))
 
@@ -95,7 +95,7 @@ def _redis_problems(info: dict[str, Any], url: str) -> Iterator[Finding]:
 
 
 def _workers(
-    workers: Sequence[Advert], store_id: str | None, settings: Settings
+    workers: Sequence[Advert], store_ids: Sequence[str] | None, settings: Settings
 ) -> Iterator[Finding]:
     if stages := [s for s in STAGES if not any(s in worker.stages for worker in workers)]:
         command = f"rollq worker start --stages {','.join(stages)}"
@@ -109,7 +109,7 @@ def _workers(
         yield Finding("problem", "mlflow", text)
     ours, agree = package_versions(), True
     for worker in workers:
-        if store_id and worker.store_id != store_id:
+        if store_ids is not None and worker.store_id not in store_ids:
             text = f"{worker.worker} uses another store. Give it the same ROLLQ_STORE."
             yield Finding("problem", "workers", text)
         for name, version in worker.versions.items():

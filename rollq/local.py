@@ -26,6 +26,7 @@ from rollq.workers.background import Repeating
 from rollq.workers.gpus import visible_gpus
 from rollq.workers.inline import run_inline
 from rollq.workers.job_store import JobStore
+from rollq.workers.leases import is_free
 from rollq.workers.ledger import Ledger, MemoryLedger
 from rollq.workers.mlflow_setup import run_link
 from rollq.workers.outbox import Outbox
@@ -82,7 +83,7 @@ def resume(
     check_keys(job)
 
     def take_over() -> JobState:
-        found.files.write_snapshot(state := resumed_from_store(found, length, this_process()))
+        found.files.write_state(state := resumed_from_store(found, length, this_process()))
         if found.ledger:
             found.ledger.delete(job_id)
         return state
@@ -157,15 +158,18 @@ class _LocalRun:
         self._state.owner = this_process().model_copy(update={"redis_url": redis_url})
         ledger.create(self._state)
         self._ledger = ledger
-        self._files.write_snapshot(self._state)
+        self._files.write_state(self._state)
         gpus, job = [gpu.name for gpu in visible_gpus()], self._files.read_job(self._state)
         self._stack.start_workers(redis_url, place_for_job(gpus, job), threads, self._state.id)
         step, deadline = 0, float("inf")
         while (self._state.is_active or not self._state.is_at_rest) and time.monotonic() < deadline:
             self._stack.restart_dead(made_progress=self._state.step > step)
             step = self._state.step
-            if not (self._state.is_active or self._state.holder):
-                deadline = min(deadline, time.monotonic() + LOGGING_GRACE_SECONDS)
+            lease = self._state.tracking.lease
+            # A live lease is a worker at work, such as on uploading the model.
+            is_logging = not (self._state.tracking.error or is_free(lease, time.time()))
+            if self._state.is_active or self._state.holder or is_logging:
+                deadline = time.monotonic() + LOGGING_GRACE_SECONDS
             time.sleep(0.2)
             yield
 

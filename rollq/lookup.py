@@ -61,12 +61,12 @@ class Lookup:
         """Without `needs_redis`, the store's copy will do if Redis does not answer."""
         files = self.files(job_id)
         try:
-            stored = Found(snapshot := files.read_snapshot(), files)
+            stored = Found(saved := files.read_state(), files)
         except (Corrupt, Outage):
             if state := self._in_ledger(job_id):
                 return Found(state, files, self.ledger)
             raise
-        if owner := snapshot.owner:
+        if owner := saved.owner:
             if stored.is_in_a_run and owner.redis_url and is_here(owner):
                 with contextlib.suppress(RollqError, UnknownJob):
                     private = RedisLedger(owner.redis_url)
@@ -77,12 +77,12 @@ class Lookup:
         try:
             state = self.ledger.read(job_id)
         except UnknownJob:
-            return Found(snapshot, files, is_lost=True)
+            return Found(saved, files, is_lost=True)
         except RollqError:
             if needs_redis:
                 raise
             return stored
-        return Found(snapshot if is_ahead(snapshot, state) else state, files, self.ledger)
+        return Found(saved if is_ahead(saved, state) else state, files, self.ledger)
 
     def _in_ledger(self, job_id: str) -> JobState | None:
         with contextlib.suppress(UnknownJob):

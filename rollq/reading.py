@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from rollq.schemas.rollouts import details_column, score_column
 from rollq.terminal import number, results, say
 
 Row = dict[str, Any]
 Order = Literal["best", "worst"] | None
 
-MARGIN = "  │ "
+MARGIN, SCORE = "  │ ", score_column("")
 
 
 def groups_of(rollouts: pa.Table, order: Order) -> list[list[Row]]:
@@ -36,7 +37,7 @@ def show_group(group: list[Row]) -> None:
     say(title, "bold", results)
     _quote(first["prompt"], "cyan")
     for row in group:
-        scores = {name[6:]: value for name, value in row.items() if name.startswith("score_")}
+        scores = {k.removeprefix(SCORE): v for k, v in row.items() if k.startswith(SCORE)}
         parts = [f"reward {number(row['reward'])}"]
         parts += [f"{name} {number(score)}" for name, score in scores.items() if len(scores) > 1]
         parts += [f"advantage {row['advantage']:+.3f}"] if "advantage" in row else []
@@ -46,7 +47,7 @@ def show_group(group: list[Row]) -> None:
         say(f"  {'  '.join(parts)}", "green" if row.get("advantage", 0) > 0 else "", results)
         _quote(row["response"])
         for name in scores:
-            for key, value in json.loads(row.get(f"details_{name}") or "{}").items():
+            for key, value in json.loads(row.get(details_column(name)) or "{}").items():
                 _quote(f"{name}: {key}: {value}", "dim")
     say("", console=results)
 

@@ -43,8 +43,8 @@ ALWAYS = {
 PER_REWARD = {
     "reward/NAME/mean": "Mean of one reward's scores, before its weight.",
     "reward/NAME/std": "Sample std of the same.",
-    "reward/NAME/failed_fraction": "Share of rollouts on which it raised, crashed, timed out or "
-    "gave no finite number.",
+    "reward/NAME/failed_fraction": "Share of the rollouts that it was given on which it raised, "
+    "crashed, timed out or gave no finite number.",
 }
 
 PER_DETAIL = {

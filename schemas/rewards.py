@@ -232,13 +232,16 @@ Reward = Annotated[
 ]
 
 
+def as_metric_name(text: str) -> str:
+    return re.sub(r"[^\w-]+", "_", text.replace("@", "_at_"))[:100]
+
+
 def reward_names(rewards: Sequence[Reward]) -> list[str]:
     """One name for each reward, distinct and valid inside an MLflow metric name."""
     names: list[str] = []
     for reward in rewards:
         default = reward.function.rpartition(":")[2] if reward.type == "python" else reward.type
-        wanted = (reward.name or default).replace("@", "_at_")
-        stem = re.sub(r"[^\w-]+", "_", wanted)[:100]
+        stem = as_metric_name(reward.name or default)
         name, copy = stem, 1
         while name in names:
             copy += 1

@@ -24,6 +24,8 @@ settings.load_profile("seeded")
 # Tiny models gain nothing from more, and results are only bit-identical at equal thread counts.
 torch.set_num_threads(1)
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+# Else each of the many child processes would compile rollq again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 set_environment()
 collect_less_often()
 # A shell's background job ignores Ctrl-C, and would pass that on to the commands under test.

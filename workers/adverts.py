@@ -31,6 +31,10 @@ class Advert(BaseModel):
     usage: dict[str, float] = {}
     expires: float = 0.0
 
+    @property
+    def runs_policy(self) -> bool:
+        return self.stages != ["reward"]
+
     def serves(self, state: JobState, stage: Stage) -> bool:
         return stage in self.stages and (self.has_vllm or stage not in state.vllm_stages)
 

@@ -19,10 +19,10 @@ def archive(ledger: Ledger, files: JobStore, job_id: str) -> JobState:
     for evaluation in state.evaluations.values():
         files.write_evaluation(evaluation)
     ledger.change(job_id, transitions.mark_archived, state.published_step, state.evaluated_step)
-    # Two writers may race, so the snapshot is written until it is seen to be the latest.
+    # Two writers may race, so the copy is written until it is seen to be the latest.
     written = None
     while _progress(state := ledger.read(job_id)) != written:
-        files.write_snapshot(state)
+        files.write_state(state)
         written = _progress(state)
     _delete_unneeded(files, state)
     return state
@@ -30,31 +30,31 @@ def archive(ledger: Ledger, files: JobStore, job_id: str) -> JobState:
 
 def reconcile(ledger: Ledger, files: JobStore, job_id: str) -> JobState:
     """The job's state, once a ledger that has lost its latest writes has caught up."""
-    # In this order, so that a snapshot can only be ahead if the ledger has gone back.
+    # In this order, so that the store's copy can only be ahead if the ledger has gone back.
     try:
-        snapshot, state = files.read_snapshot(), ledger.read(job_id)
+        stored, state = files.read_state(), ledger.read(job_id)
     except Corrupt:
-        files.write_snapshot(state := ledger.read(job_id))
+        files.write_state(state := ledger.read(job_id))
         return state
-    if not is_ahead(snapshot, state):
+    if not is_ahead(stored, state):
         return state
-    if snapshot.owner != state.owner:
+    if stored.owner != state.owner:
         ledger.delete(job_id)  # It was resumed elsewhere while this Redis was away.
     else:
-        ledger.change(job_id, restore, snapshot)
+        ledger.change(job_id, restore, stored)
     return ledger.read(job_id)
 
 
-def is_ahead(snapshot: JobState, state: JobState) -> bool:
+def is_ahead(stored: JobState, state: JobState) -> bool:
     def place(copy: JobState) -> tuple[int, int, int]:
         return copy.restores, copy.step, copy.published_step
 
-    return place(snapshot) > place(state)
+    return place(stored) > place(state)
 
 
-def restored(snapshot: JobState, now: float) -> JobState:
+def restored(stored: JobState, now: float) -> JobState:
     """The job as the store has it: without its batches, claims and holder."""
-    state = snapshot.model_copy(deep=True)
+    state = stored.model_copy(deep=True)
     state.units, state.holder, state.yielding, state.tracking.lease = {}, None, False, None
     state.state = "queued" if state.state == "running" else state.state
     state.restores += 1
@@ -62,9 +62,9 @@ def restored(snapshot: JobState, now: float) -> JobState:
     return state
 
 
-def restore(state: JobState, now: float, snapshot: JobState) -> None:
-    if is_ahead(snapshot, state):
-        for name, value in restored(snapshot, now):
+def restore(state: JobState, now: float, stored: JobState) -> None:
+    if is_ahead(stored, state):
+        for name, value in restored(stored, now):
             setattr(state, name, value)
 
 

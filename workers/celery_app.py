@@ -23,7 +23,7 @@ def create_app(redis_url: str, run_unit: Callable[[str, Unit], None]) -> Celery:
         worker_hijack_root_logger=False,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,
-        # Lost messages are published again from the ledger, so Celery need not keep copies.
+        # Lost messages are dispatched again from the ledger, so Celery need not keep copies.
         broker_transport_options={
             "ack_emulation": False,
             # Else a connection that a partition has cut is waited on for ever.

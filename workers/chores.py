@@ -13,10 +13,10 @@ from rollq.schemas.metrics import LOADING_STAGES
 from rollq.workers import control, scheduling
 from rollq.workers.adverts import Advert
 from rollq.workers.archive import archive
+from rollq.workers.dispatcher import dispatch
 from rollq.workers.job_store import JobStore
 from rollq.workers.ledger import UnknownJob
 from rollq.workers.outbox import Outbox
-from rollq.workers.publisher import publish
 from rollq.workers.redis_ledger import OPEN, QUEUED, RedisLedger
 from rollq.workers.runner import Runner
 from rollq.workers.state import JobState
@@ -58,8 +58,8 @@ class Chores:
         )
         self._idle_since = math.inf if has_work else min(self._idle_since, time.monotonic())
         self.idle_seconds = max(0.0, time.monotonic() - self._idle_since)
-        if jobs and self._ledger.take_turn("publish", 0.9):
-            _for_each(jobs, lambda job: publish(self._ledger, self._app, job.id))
+        if jobs and self._ledger.take_turn("dispatch", 0.9):
+            _for_each(jobs, lambda job: dispatch(self._ledger, self._app, job.id))
         self._free_memory({job.id: job for job in jobs})
         if self.takes_jobs:
             self._take_or_yield(list({job.id: job for job in [*queued, *jobs]}.values()))
@@ -89,7 +89,7 @@ class Chores:
 
     def _log(self, job: JobState, workers: list[Advert]) -> None:
         # Drawing histograms would hold up a model, so a worker without one does it if there is any.
-        able = [worker for worker in workers if not runs_policy(worker)] or workers
+        able = [worker for worker in workers if not worker.runs_policy] or workers
         # Only the first, which spares the others MLflow's memory, unless that one cannot reach it.
         if self._advert.worker in [w.worker for w in (able if job.tracking.error else able[:1])]:
             if not job.is_logged:
@@ -107,7 +107,7 @@ class Chores:
 
         def take(job: JobState) -> None:
             if not runner.held_job and runner.take(job.id, scheduling.default_engine_of(workers)):
-                publish(self._ledger, self._app, job.id)
+                dispatch(self._ledger, self._app, job.id)
 
         # Also one that the ledger says it holds: the reply to taking it may have been lost.
         own = [job for job in jobs if control.holds_optimiser(job, runner.worker)]
@@ -140,10 +140,6 @@ class Chores:
         for job_id in runner.jobs.ids:
             if job_id != runner.held_job and (work := runner.jobs.get(job_id)):
                 work.drop_training_state()
-
-
-def runs_policy(advert: Advert) -> bool:
-    return advert.stages != ["reward"]
 
 
 def _for_each(jobs: Iterable[JobState], chore: Callable[[JobState], object]) -> None:

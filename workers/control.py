@@ -41,7 +41,7 @@ def take_optimiser(state: JobState, now: float, worker: str, runtime: Runtime) -
         _become(state, "running")
         state.progressed_at = now
         for entry in state.units.values():
-            entry.ready_at, entry.published_at = now, None
+            entry.ready_at, entry.dispatched_at = now, None
     note(state, now, f"{worker} holds the optimiser, from step {state.step + 1}.")
     state.holder, state.yielding = Lease(worker=worker, expires=now + LEASE_SECONDS), False
     state.unshared = []
@@ -70,7 +70,7 @@ def release_optimiser(state: JobState, now: float, worker: str) -> None:
         state.holder, state.yielding = None, False
         for key, entry in state.units.items():
             if key.endswith(".update"):
-                entry.lease = entry.published_at = None
+                entry.lease = entry.dispatched_at = None
         # A change even if it stays paused, so that the store hears of its checkpoint.
         _become(state, "queued" if state.state == "running" else state.state, state.error)
 

@@ -77,7 +77,7 @@ class Follower:
             try:
                 if store.add(f"joined/{nodes.index}", 1) > 1:
                     raise RollqError("it was started again, or another has the same --node.")
-                inputs = held.enter_context(files.inputs(files.read_snapshot()))
+                inputs = held.enter_context(files.inputs(files.read_state()))
                 ranks = LocalRanks(rendezvous, group, nodes.index, inputs.folder)
                 held.callback(ranks.close)
             except (RollqError, OSError) as error:

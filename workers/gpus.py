@@ -25,8 +25,9 @@ def visible_gpus() -> list[Gpu]:
     gpus = []
     for name in map(str.strip, listed.split(",")) if listed else [row[0] for row in rows]:
         readings = [row[2:] for row in rows if name == row[0] or row[1].startswith(name)]
-        if readings or name.startswith("MIG-"):
-            gpus.append(Gpu(name, *map(_number, readings[0])) if readings else Gpu(name))
+        if not (name and (readings or name.startswith("MIG-"))):
+            break  # As CUDA does.
+        gpus.append(Gpu(name, *map(_number, readings[0])) if readings else Gpu(name))
     return gpus
 
 

@@ -76,10 +76,10 @@ class JobStore:
         with self.open(manifest) as folder:
             yield Inputs(self.read_job(state), folder)
 
-    def write_snapshot(self, state: JobState) -> None:
+    def write_state(self, state: JobState) -> None:
         self._write("state.json", state)
 
-    def read_snapshot(self) -> JobState:
+    def read_state(self) -> JobState:
         return JobState.parse(*self._read("state.json"))
 
     def write_record(self, record: StepRecord) -> None:

@@ -86,7 +86,7 @@ class JobWork(contextlib.ExitStack):
 
     def version(self, state: JobState, token: str, report: Report) -> Callable[[], Published]:
         """Returns what publishes the last step's version, which `publisher` may call."""
-        save = self._caught_up(state, report, self._trainer.snapshot)
+        save = self._caught_up(state, report, self._trainer.copy_weights)
         return lambda: self.versions.publish(state, token, save)
 
     def finish_publishing(self) -> None:
@@ -127,8 +127,11 @@ class JobWork(contextlib.ExitStack):
             try:
                 self._catch_up(state, report)
                 return work()
-            except StartOver:
+            except BaseException as error:
+                # It may hold half an update.
                 self.drop_training_state()
+                if not isinstance(error, StartOver):
+                    raise
 
     def _catch_up(self, state: JobState, report: Report) -> None:
         """Brings the optimiser to the last finished step, from a checkpoint and by replay."""

@@ -1,6 +1,8 @@
 """Makes and checks the checksums of a folder."""
 
+import hashlib
 from pathlib import Path
+from typing import Any, cast
 
 import xxhash
 
@@ -28,11 +30,8 @@ def size_of(folder: Path) -> int:
 
 
 def _checksum(file: Path) -> str:
-    digest = xxhash.xxh3_128()
     try:
         with file.open("rb") as stream:
-            while block := stream.read(2**20):
-                digest.update(block)
+            return str(hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest())
     except (FileNotFoundError, IsADirectoryError):
         return ""
-    return digest.hexdigest()

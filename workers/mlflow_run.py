@@ -73,8 +73,8 @@ class MlflowRun:
 
             log_model(self._client, self.run_id, files, state)
 
-    def log_warnings(self, state: JobState) -> None:
-        self._set_tags({f"rollq.warning.{kind}": text for kind, text in state.warnings.items()})
+    def log_warnings(self, warnings: dict[str, str]) -> None:
+        self._set_tags({f"rollq.warning.{kind}": text for kind, text in warnings.items()})
 
     def log_state(self, state: JobState) -> None:
         # Params cannot change, so a job that was extended has its new length only in these.

@@ -29,6 +29,10 @@ class NodeCache(contextlib.ExitStack):
     def has(self, name: str) -> bool:
         return (self._folder / name).exists()
 
+    def has_from(self, name: str) -> bool:
+        """Whether any entry sorts at or after this."""
+        return any(entry.name >= name for entry in self._folder.iterdir())
+
     @contextlib.contextmanager
     def entry(
         self, name: str, is_whole: Callable[[Path], bool], fill: Callable[[Path], None]

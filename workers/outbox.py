@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import logging
 import time
+from typing import TYPE_CHECKING
 
 from rollq.schemas.errors import describe
 from rollq.workers.archive import archive
@@ -17,6 +18,9 @@ from rollq.workers.settings import Settings
 from rollq.workers.state import JobState, Lease, Span
 from rollq.workers.store import Store
 from rollq.workers.usage import SAMPLE_SECONDS, ByWorker
+
+if TYPE_CHECKING:
+    from rollq.workers.mlflow_run import MlflowRun
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +98,7 @@ class Outbox:
         for evaluation in files.read_evaluations(state, after=state.tracking.evaluated_step):
             run.log_evaluation(evaluation, files.read_rollouts(evaluation))
             self._note(state.id, evaluated_step=evaluation.step)
-        run.log_warnings(state)
+        run.log_warnings(state.warnings)
         # A run must not look finished while points are still to come.
         if state.tracking.changes != state.changes and (state.is_active or up_to >= state.step):
             if not state.is_active and (
@@ -104,13 +108,24 @@ class Outbox:
             if not state.is_active and state.kept_steps:
                 run.log_card(model_card(files, state, state.published_step))
             if state.state == "succeeded":
-                renewing = Repeating(lambda: self._ledger.change(state.id, _renew, self._worker), 5)
-                try:
-                    run.log_model(files, state)
-                finally:
-                    renewing.stop()
+                self._log_model(run, state, files)
             run.log_state(state)
             self._note(state.id, changes=state.changes)
+
+    def _log_model(self, run: "MlflowRun", state: JobState, files: JobStore) -> None:
+        renewing = Repeating(lambda: self._ledger.change(state.id, _renew, self._worker), 5)
+        try:
+            run.log_model(files, state)
+        except Exception as error:
+            # If MLflow is away this raises too, and all is tried again. Else it would never end.
+            warning = (
+                f"The model was not logged or registered: {describe(error)[:300]} "
+                f"`rollq export {state.id} DIR` writes it."
+            )
+            run.log_warnings({"model_not_logged": warning})
+            self._ledger.change(state.id, _warn, "model_not_logged", warning)
+        finally:
+            renewing.stop()
 
     def _note(self, job_id: str, **changes: object) -> None:
         def note(state: JobState, now: float) -> bool:
@@ -134,6 +149,10 @@ def _take_sample(state: JobState, now: float) -> float | None:
         return None
     state.tracking.sampled_at = now
     return now
+
+
+def _warn(state: JobState, now: float, kind: str, text: str) -> None:
+    state.warnings[kind] = text
 
 
 def _renew(state: JobState, now: float, worker: str) -> bool:

@@ -65,7 +65,12 @@ def ready_units(state: JobState) -> list[Unit]:
         units = units_of(state, state.step, "version" if awaits_version(state) else "checkpoint")
     if state.yielding:
         return units
-    units += units_of(state, state.step, "eval") if awaits_evaluation(state) else []
+    if awaits_evaluation(state):
+        # Its result may make this version the best, which must then be there.
+        waits = awaits_version(state)
+        units += [
+            u for u in units_of(state, state.step, "eval") if not (waits and u.stage == "update")
+        ]
     # These are of the latest version, so they hold back the next update but not its sampling.
     updatable = None if units else state.step + 1
     # Later steps are sampled by versions that do not exist yet.

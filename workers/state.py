@@ -61,7 +61,7 @@ class Lease(BaseModel):
 
 class UnitState(BaseModel):
     ready_at: float
-    published_at: float | None = None
+    dispatched_at: float | None = None
     lease: Lease | None = None
     wait_seconds: float = 0.0
     retries: int = 0

@@ -33,10 +33,13 @@ class Store:
         return Path(self._root) if self._is_local else None
 
     def identity(self) -> str:
-        """A random name that the store is given when first asked."""
-        if not self.names_in("identity"):
+        """A random name that it is given when first asked. If several ask at once, it has more."""
+        if not self.identities():
             self.write(f"identity/{secrets.token_hex(8)}", b"rollq")
-        return self.names_in("identity")[0]
+        return self.identities()[0]
+
+    def identities(self) -> list[str]:
+        return self.names_in("identity")
 
     def read(self, path: str) -> bytes:
         with self._reaching():

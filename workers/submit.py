@@ -52,7 +52,7 @@ def store_job(
                 branch.start(state, files)
             origin = f", as a branch of {state.parent}" if branch else ""
             note(state, state.submitted_at, f"Submitted{origin}.")
-            files.write_snapshot(state)
+            files.write_state(state)
             enqueue(state)
     except OSError as error:
         raise InputError(

@@ -40,7 +40,7 @@ ROLLING_CHECKPOINTS = 2
 UNWANTED_SECONDS = 0.5
 
 
-def publish(state: JobState, now: float, is_lost: Callable[[Unit, float], bool]) -> list[Unit]:
+def dispatch(state: JobState, now: float, is_lost: Callable[[Unit, float], bool]) -> list[Unit]:
     """The units that need a message: new ones, and those whose worker or message is lost."""
     if state.holder is None:
         return []
@@ -50,11 +50,11 @@ def publish(state: JobState, now: float, is_lost: Callable[[Unit, float], bool])
     for unit in ready_units(state):
         entry = state.units[unit.key]
         if is_free(entry.lease, now) and (
-            entry.published_at is None
-            or (entry.lease and entry.published_at < entry.lease.expires)
-            or is_lost(unit, now - entry.published_at)
+            entry.dispatched_at is None
+            or (entry.lease and entry.dispatched_at < entry.lease.expires)
+            or is_lost(unit, now - entry.dispatched_at)
         ):
-            entry.published_at = now
+            entry.dispatched_at = now
             due.append(unit)
     return due
 
@@ -87,7 +87,7 @@ def claim_alike(state: JobState, now: float, like: Unit, worker: str, token: str
             return unit
         is_alike = (unit.stage, unit.kind) == (like.stage, like.kind)
         is_alike = is_alike and version_of(state, unit) == version_of(state, like)
-        has_waited = entry.published_at is None or now - entry.published_at >= UNWANTED_SECONDS
+        has_waited = entry.dispatched_at is None or now - entry.dispatched_at >= UNWANTED_SECONDS
         if is_alike and has_waited and not entry.lease and claim(state, now, unit, worker, token):
             return unit
     return None
@@ -201,7 +201,7 @@ def give_up(
     if (entry := claimed(state, unit, token)) and entry.lease:
         if retry:
             note(state, now, f"{unit.key} failed on {entry.lease.worker}: {cause}\n{trace}".strip())
-        entry.lease = entry.published_at = None
+        entry.lease = entry.dispatched_at = None
         entry.retries += 1
         if not retry or entry.retries >= state.unit.attempts:
             attempts = f" after {entry.retries} attempts" if retry else ""
@@ -222,8 +222,8 @@ def hand_back(
 ) -> None:
     """Ends an attempt that was not the unit's fault, and so does not count."""
     if (entry := claimed(state, unit, token)) and (lease := entry.lease):
-        # After an outage it is published again only once its message counts as lost.
-        entry.lease, entry.published_at = None, now if outage else None
+        # After an outage it is dispatched again only once its message counts as lost.
+        entry.lease, entry.dispatched_at = None, now if outage else None
         if outage:
             note_outage(state, now, lease.worker, outage)
         if outage and unit.stage == "update":

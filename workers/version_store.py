@@ -60,7 +60,9 @@ class VersionStore(contextlib.ExitStack):
 
     def prefetch(self, state: JobState) -> None:
         record = state.records.get(state.published_step)
-        if record and not self._is_read_in_place(record) and not self._is_cached(record):
+        # The state may be a moment old, and name a version that has just made room for the next.
+        is_new = record and not self._cache.has_from(f"{record.step:06}")
+        if record and is_new and not self._is_read_in_place(record):
             with self.open(state, record.step):
                 pass
 
@@ -112,9 +114,6 @@ class VersionStore(contextlib.ExitStack):
 
     def _is_read_in_place(self, record: StepRecord) -> bool:
         return self._files.is_local and record.delta is None
-
-    def _is_cached(self, record: StepRecord) -> bool:
-        return self._cache.has(_name(record.stored_version.folder))
 
     def _evict(self, state: JobState, step: int) -> None:
         self._cache.evict(lambda name: name < f"{step - state.staleness:06}")

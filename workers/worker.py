@@ -24,15 +24,15 @@ from rollq.workers.adverts import Advert, package_versions
 from rollq.workers.archive import archive
 from rollq.workers.background import Repeating
 from rollq.workers.celery_app import create_app, queue_name
-from rollq.workers.chores import Chores, runs_policy
+from rollq.workers.chores import Chores
 from rollq.workers.claims import Interrupted
+from rollq.workers.dispatcher import dispatch
 from rollq.workers.faults import Outage
 from rollq.workers.job_store import JobStore
 from rollq.workers.job_work import Ranks
 from rollq.workers.ledger import UnknownJob
 from rollq.workers.loaded_jobs import LoadedJobs
 from rollq.workers.outbox import Outbox
-from rollq.workers.publisher import publish
 from rollq.workers.redis_ledger import RedisLedger
 from rollq.workers.runner import Runner
 from rollq.workers.settings import Settings
@@ -61,13 +61,13 @@ class Worker:
             versions=package_versions(),
             store_id=self._store.identity(),
         )
-        jobs = LoadedJobs(self._store, runs_policy(advert), _ranks_on(nodes))
+        jobs = LoadedJobs(self._store, advert.runs_policy, _ranks_on(nodes))
         self._runner = Runner(self._ledger, self._store, advert.worker, jobs, peers=self)
         self._watchdog = Watchdog(self._ledger, self._runner)
         self._app = create_app(redis_url, self._run_unit)
         outbox = Outbox(self._ledger, self._store, settings, advert.worker)
         self._chores = Chores(self._ledger, self._store, self._app, self._runner, advert, outbox)
-        if runs_policy(advert):
+        if advert.runs_policy:
             # Before any lease is taken: a long import starves the thread that renews them.
             from rollq.pipeline.models.loading import use_threads
 
@@ -122,7 +122,7 @@ class Worker:
         return int(consumer.exitcode or 0)
 
     def wake(self, job_id: str) -> None:
-        publish(self._ledger, self._app, job_id)
+        dispatch(self._ledger, self._app, job_id)
 
     def unshared_stages(self, state: JobState) -> list[Stage]:
         advert = self._advert

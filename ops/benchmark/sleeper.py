@@ -58,7 +58,7 @@ class Trainer(job_work.LocalTrainer):
     def mark_trained(self, key: str) -> None:
         pass
 
-    def snapshot(self) -> object:
+    def copy_weights(self) -> object:
         return lambda folder: (folder / "model.safetensors").write_bytes(b"none")
 
 

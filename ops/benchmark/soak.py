@@ -48,7 +48,7 @@ def long_queue(pool: Pool, job: Path) -> None:
     copies = [state.model_copy(update={"id": f"copy-{n}"}) for n in range(QUEUED_JOBS - 1)]
     for copy in copies:
         pool.ledger.create(copy)
-        JobStore(Store(pool.environment["ROLLQ_STORE"]), copy.id).write_snapshot(copy)
+        JobStore(Store(pool.environment["ROLLQ_STORE"]), copy.id).write_state(copy)
     times = []
     for _ in range(3):
         started = time.perf_counter()

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rollq.pipeline.data.columns import plain_name
 from rollq.pipeline.data.conversation import prompt_of
 from rollq.pipeline.data.dataset import copy_rows, write_dataset
 from rollq.pipeline.data.row_check import Needs, RowCheck
-from rollq.pipeline.data.sources import Rows, read_rows
+from rollq.pipeline.data.sources import Rows, files_of, read_rows
 from rollq.pipeline.inputs import Findings, Inputs
 from rollq.pipeline.seeds import permutation
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import apply_override
+from rollq.schemas.template import fields_of
 
 
 def ingest(inputs: Inputs, needs: Sequence[Needs]) -> Job:
@@ -36,10 +38,29 @@ def ingest(inputs: Inputs, needs: Sequence[Needs]) -> Job:
     for key, column in check.resolved.items():
         apply_override(fields, f"{key}={json.dumps(column, ensure_ascii=False)}")
     job = Job.model_validate(fields)
+    findings.notes |= _leaks(job)
     findings.examples = {place: prompt_of(job.data, row) for place, row in check.examples.values()}
     inputs.write_findings(findings)
     inputs.columns_file.write_text(json.dumps(sorted(check.columns)), encoding="utf-8")
     return job
+
+
+def _leaks(job: Job) -> dict[str, str]:
+    """Ways in which the policy would see what it is to be measured by."""
+    notes, shown = {}, set(map(plain_name, fields_of(job.data.prompt_template)))
+    for reward in job.rewards:
+        if (column := getattr(reward, "answer_column", None)) and plain_name(column) in shown:
+            notes["gold_in_prompt"] = (
+                f"data.prompt_template: it shows the policy the gold. Remove {{{column}}}, or for "
+                "text in braces double them."
+            )
+    trained = files_of(job.data.train)
+    # One file named for both is plainly meant.
+    if len(trained) > 1 and (both := set(trained) & set(files_of(job.data.eval))):
+        notes["eval_in_train"] = (
+            f"data.train includes {min(both).name}, which is in data.eval too. Leave it out."
+        )
+    return notes
 
 
 def _naming(key: str, rows: Rows) -> Rows:

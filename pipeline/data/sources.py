@@ -3,6 +3,7 @@
 import glob
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,9 @@ def read_rows(source: Source, data: DataConfig, notes: dict[str, str]) -> Rows:
     if isinstance(source, HubData):
         yield from _hub_rows(source)
         return
-    patterns = [source] if isinstance(source, str) else source
-    paths = [path for pattern in patterns for path in _expand(pattern)]
+    paths = files_of(source)
+    if repeated := [path for path, count in Counter(paths).items() if count > 1]:
+        notes["repeated_file"] = f"{repeated[0].name} is named twice, so its rows are there twice."
     folder = os.path.commonpath([path.absolute().parent for path in paths])
     for path in paths:
         name, is_empty = str(path.absolute().relative_to(folder)), True
@@ -53,6 +55,11 @@ def read_rows(source: Source, data: DataConfig, notes: dict[str, str]) -> Rows:
             raise InputError(f"cannot read {path}: {cause}. Check that it is whole.") from None
         if is_empty:
             raise InputError(f"{name} has no rows. Add some, or leave the file out.")
+
+
+def files_of(source: Source | None) -> list[Path]:
+    patterns = [source] if isinstance(source, str) else source if isinstance(source, list) else []
+    return [path for pattern in patterns for path in _expand(pattern)]
 
 
 def _expand(pattern: str) -> list[Path]:

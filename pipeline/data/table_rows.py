@@ -33,7 +33,7 @@ class Table:
         self.title = [line.strip() for line in lines[: header.line - 1] if re.search(r"\w", line)]
 
     def rows(self) -> Iterator[tuple[str, Row]]:
-        cells, width = self._header.cells, len(self._header.cells)
+        cells = self._header.cells
         names = [cell.strip() or f"column_{place + 1}" for place, cell in enumerate(cells)]
         if (repeated := Counter(names).most_common(1)[0])[1] > 1:
             place = self._place(self._header.line)
@@ -42,15 +42,21 @@ class Table:
         for line, record in self._records(self._quoting()):
             if not any(map(str.strip, record)):
                 continue
-            if len(record) < named or any(map(str.strip, record[width:])):
+            if len(record) < named or any(map(str.strip, record[named:])):
                 raise InputError(
-                    f"{self._place(line)}: the row has {len(record)} cells and the header {width}. "
+                    f"{self._place(line)}: the row has {len(record)} cells and the header {named}. "
                     f"Put double quotes around a cell that holds {self._header.delimiter!r} or a "
                     "line break, and remove what is no row."
                 )
             if record == cells:
                 raise InputError(f"{self._place(line)}: the header is there again. Remove it.")
-            yield self._place(line), dict(zip(names, map(_value, record), strict=False))
+            place = self._place(line)
+            if self._header.delimiter == "\t" and any(map(_has_rows, record)):
+                raise InputError(
+                    f"{place}: a quoted cell has both tabs and line breaks, as when a stray quote "
+                    'joins rows. Write a quote as "" in a quoted cell, or save the file as JSONL.'
+                )
+            yield place, {n: _value(cell, place) for n, cell in zip(names, record, strict=False)}
 
     def _quoting(self) -> Any:
         """Some programs quote cells between tabs, and for others a quote is just a character."""
@@ -114,7 +120,11 @@ def _find_header(lines: list[str], name: str, wanted: Collection[str], usual: st
         first = next((header for header in fitting if width(header) > 1), fitting[0])
         is_title = all(width(h) < 2 for h in readings if h.line < first.line) and width(first) > 1
         line = first.line if is_title else fitting[0].line
-        return max((h for h in fitting if h.line == line), key=lambda h: (width(h), len(h.cells)))
+        found = max((h for h in fitting if h.line == line), key=lambda h: (width(h), len(h.cells)))
+        above = [h for h in readings if h.line < line and h.delimiter == found.delimiter]
+        # Two lines as wide as it are a header and a row, not a title.
+        if width(found) < 2 or sum(width(h) == width(found) for h in above) < 2:
+            return found
     if not any(map(width, readings)):
         raise InputError(f"{name} has no rows. Add a header, and a row for each prompt.")
     likeliest = max([h for h in readings if width(h)][: 4 * len(DELIMITERS)], key=width)
@@ -125,12 +135,19 @@ def _find_header(lines: list[str], name: str, wanted: Collection[str], usual: st
     )
 
 
-def _value(cell: str) -> object:
+def _has_rows(cell: str) -> bool:
+    """Whether every line of it has a tab, but for a last one that ends in a row's first cell."""
+    *lines, _ = cell.split("\n")
+    return bool(lines) and all(re.search(r"\S\t+\S", line) for line in lines)
+
+
+def _value(cell: str, place: str) -> object:
     """A list of messages, as JSON or as pandas writes it, would else be taken for a question."""
-    if cell.startswith("[") and MESSAGES.match(cell):
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(
-                ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-            ):
-                return parse(cell)
+    if not (cell.startswith("[") and MESSAGES.match(cell)):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell)
+    if cell.rstrip().endswith("}]"):
+        raise InputError(f"{place}: a list of messages cannot be read. Write it as JSON.")
     return cell

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from rollq.pipeline.data.columns import plain_name
 from rollq.pipeline.dry_run.prompts import Prompts
 from rollq.pipeline.dry_run.trials import PARSED_GOLDS, RewardTrials
 from rollq.schemas.job import Job
-from rollq.schemas.template import fields_of
 
 MAX_EPOCHS = 20
 
@@ -40,8 +38,6 @@ def on_settings(job: Job) -> Iterator[str]:
         if reward.type == "format" and generate.max_new_tokens < 32:
             yield "generate.max_new_tokens: few responses will get to close their tags. Raise it."
         column = getattr(reward, "answer_column", None)
-        if column and plain_name(column) in map(plain_name, fields_of(job.data.prompt_template)):
-            yield f"data.prompt_template: it shows the policy the gold. Remove {{{column}}}."
         if column and column == job.data.prompt_column:
             yield f"rewards.{index}.answer_column: it is the prompt's column. Name the gold's."
     if algorithm.beta >= 1:

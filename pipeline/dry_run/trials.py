@@ -10,6 +10,7 @@ from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.dry_run.prompts import sample_of
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import Rollout
+from rollq.pipeline.rewards.rules import in_format
 from rollq.pipeline.rewards.scorer import Scorer
 from rollq.schemas.errors import InputError, RollqError
 
@@ -64,7 +65,10 @@ def try_reward(inputs: Inputs, index: int, tokenizer: Tokenizer, call: bool) -> 
         whole = reward.type == "math" and "####" not in text and "\\boxed" not in text
         responses.insert(0, f"The answer is \\boxed{{{text}}}." if whole else text)
     if reward.type == "format":
-        responses = [_in_format(reward.tags, inputs), NO_ANSWER]
+        responses = [
+            in_format(reward.tags, inputs.read_findings().template_ending or ""),
+            NO_ANSWER,
+        ]
     if call:
         result.trials = _score(inputs, index, row, responses, tokenizer)
     return result
@@ -90,12 +94,6 @@ def _parse_golds(result: RewardTrials, dataset: Dataset, rows: dict[int, Row], w
                 result.unreadable.append(dataset.place(number))
             else:
                 result.parsed_gold = result.parsed_gold if position else parsed
-
-
-def _in_format(tags: list[str], inputs: Inputs) -> str:
-    text = "".join(f"<{tag}>Yes.</{tag}>" for tag in tags) + "Yes." * tags[-1].startswith("think")
-    opened = (inputs.read_findings().template_ending or "").rstrip().endswith(f"<{tags[0]}>")
-    return text.removeprefix(f"<{tags[0]}>") if opened else text
 
 
 def _score(

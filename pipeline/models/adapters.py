@@ -55,7 +55,7 @@ class Adapters:
     def mark_trained(self, key: str) -> None:
         self._trained, self._trained_key = adapter_weights(self._peft), key
 
-    def snapshot(self) -> Save:
+    def copy_weights(self) -> Save:
         return functools.partial(save_adapter, self._peft, self._trained, self._job)
 
     def stop_training(self) -> None:

@@ -25,7 +25,7 @@ class Models(Protocol):
     def mark_trained(self, key: str) -> None:
         """Says which version the trained weights now are."""
 
-    def snapshot(self) -> Save:
+    def copy_weights(self) -> Save:
         """Takes that version off the device, to be written while the device works on."""
 
     def stop_training(self) -> None: ...

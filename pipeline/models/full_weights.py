@@ -60,7 +60,7 @@ class FullWeights:
     def mark_trained(self, key: str) -> None:
         self._trainable_key = key
 
-    def snapshot(self) -> Save:
+    def copy_weights(self) -> Save:
         assert self._trainable
         model = self._trainable.model
         return functools.partial(write_weights, model, weights_of(model, self._dtype), self._dtype)

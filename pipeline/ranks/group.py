@@ -59,7 +59,7 @@ class RankGroup:
     def mark_trained(self, key: str) -> None:
         """No other stage shares the ranks' weights."""
 
-    def snapshot(self) -> Save:
+    def copy_weights(self) -> Save:
         # Only now, so that a step still counts a halving after the replay that it caused.
         self._budget.take_splits()
         return lambda folder: self._call("save_version", folder=str(folder))

@@ -9,7 +9,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from rollq.pipeline.models.layers import layers_of
+from rollq.pipeline.models.plain import PlainPolicy
 from rollq.pipeline.models.policy import Decoder, Head, Policy, Tokens, TokenScores
+from rollq.pipeline.ranks.collectives import from_all
+
+# What a rank runs when it has no rollout left, as the others need its part of every layer.
+FILLER = [Tokens([0], [0])]
 
 
 class _Root(nn.Module):
@@ -45,17 +50,24 @@ class ShardedPolicy(Policy):
         entropy: bool = False,
         head: Head | None = None,
     ) -> TokenScores:
-        return TokenScores(*self._run(self._policy.score, rollouts, temperature, entropy, head))
+        scores = self._run(self._policy.score, self._padded(rollouts), temperature, entropy, head)
+        tokens = sum(len(rollout.response) for rollout in rollouts)
+        return TokenScores._make(None if column is None else column[:tokens] for column in scores)
 
     def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
-        values: Tensor = self._run(self._policy.values, rollouts, head)
-        return values
+        values: Tensor = self._run(self._policy.values, self._padded(rollouts), head)
+        return values[: sum(len(rollout.response) for rollout in rollouts)]
 
     def decoder(self, prompts: Sequence[list[int]], rollouts: int, new_tokens: int) -> Decoder:
         raise TypeError("ranks only train")
 
     def added_tokens(self, previous: Tokens | None, rollout: Tokens) -> int:
         return self._policy.added_tokens(previous, rollout)
+
+    def _padded(self, rollouts: Sequence[Tokens]) -> Sequence[Tokens]:
+        """The plain path runs the model once for each, and every rank must do so equally often."""
+        most = max(from_all([len(rollouts)])) if isinstance(self._policy, PlainPolicy) else 0
+        return [*rollouts, *FILLER * (most - len(rollouts))]
 
     def _run(self, method: Callable[..., Any], *arguments: Any) -> Any:
         result = self._root(lambda: method(*arguments))

@@ -14,11 +14,9 @@ from rollq.pipeline.memory import Cost, Item, is_out_of_memory
 from rollq.pipeline.models.policy import Tokens
 from rollq.pipeline.progress import note_progress
 from rollq.pipeline.ranks.collectives import from_all
+from rollq.pipeline.ranks.sharded_policy import FILLER
 from rollq.pipeline.ranks.shares import share_out
 from rollq.pipeline.stages.update import Backward, UpdateStage
-
-# What a rank runs when it has no rollout left, as the others need its part of every layer.
-FILLER = [Tokens([0], [0])]
 
 
 class TooManyTokens(Exception):

@@ -11,6 +11,8 @@ MARKER = "####"
 # A number that is the whole answer: what follows it is a word or the end, not more mathematics.
 LEADING_NUMBER = re.compile(
     r"-?\$?(?:\d[\d,]*(?:\.\d+)?|\.\d+)(?:/\d+)?%?(?=[.,;]?(?:\s*$|\s+[^\W\d]))"
+    # Nor a variable, a factor or a second guess.
+    r"(?!,? +(?:[b-z]|(?i:or|hundred|thousand|[mb]illion))\b)"
 )
 # A tuple or interval that ends a sentence, of which math-verify would take the last number.
 CLOSING_PAIR = re.compile(
@@ -38,7 +40,7 @@ def show_gold(gold: object) -> str:
 def _is_right(response: str, gold: str) -> bool:
     if words := _in_words(gold):
         stated = BOXED.findall(response) or STATED.findall(response) or [response]
-        if _bare(stated[-1]) == words:
+        if words in map(_bare, (stated[-1], stated[-1].partition(". ")[0])):
             return True
         # As mathematics a word is a product of letters, and equals its anagrams.
         if len(words) > 2:

@@ -15,7 +15,7 @@ from rollq.schemas.data import DataConfig
 from rollq.schemas.rewards import HttpReward, JudgeReward
 from rollq.schemas.template import fields_of, fill
 
-SCORE = r"(?i)\bscore\b[\"'*\s]*[:=][\"'*\s]*(-?\d+(?:\.\d+)?)"
+SCORE = r"(?i)\bscore\b[\"'*\s]*[:=][\"'*\s]*(-?\d+(?:[.,]\d+)?(?: ?/ ?\d+)?)"
 
 
 def load_http_reward(reward: HttpReward, data: DataConfig) -> LoadedReward:
@@ -74,11 +74,11 @@ def read_verdict(reward: JudgeReward, reply: Any) -> Outcome:
     except (LookupError, TypeError, AttributeError):
         return Outcome(error=f"the reply is no chat completion: {reprlib.repr(reply)}")
     details = {"rationale": text}
+    # Unless the verdict is all of it, the judge had not made up its mind.
+    if choice.get("finish_reason") == "length" and text.strip() != verdict:
+        return Outcome(None, details, "the judge's reply was cut off: raise request.max_tokens")
     if verdict is None:
-        cut = " It was cut off: raise request.max_tokens." * (
-            choice.get("finish_reason") == "length"
-        )
-        return Outcome(None, details, f"no verdict in the judge's reply {text[-100:]!r}.{cut}")
+        return Outcome(None, details, f"no verdict in the judge's reply {text[-100:]!r}.")
     if reward.choices:
         scores = {word.casefold(): score for word, score in reward.choices.items()}
         if (score := scores.get(verdict.strip().casefold())) is None:
@@ -86,10 +86,12 @@ def read_verdict(reward: JudgeReward, reply: Any) -> Outcome:
         return Outcome(score, details)
     worst, best = reward.scale
     try:
-        score = (float(verdict) - worst) / (best - worst)
+        number, _, out_of = verdict.partition("/")
+        is_on_scale = float(out_of or best) == best
+        score = (float(number) - worst) / (best - worst)
     except ValueError:
         return Outcome(None, details, f"the verdict {verdict[:100]!r} is no number")
-    if not 0 <= score <= 1:
+    if not (is_on_scale and 0 <= score <= 1):
         return Outcome(None, details, f"the verdict {verdict[:100]} is outside its scale")
     return Outcome(score, details)
 

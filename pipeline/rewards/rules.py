@@ -34,13 +34,28 @@ def regex(reward: RegexReward, response: str) -> float:
 def has_format(tags: list[str], prompt_ending: str, response: str) -> float:
     """Each tag opens and closes once, in order, around some text and with none between them."""
     marks = [mark for tag in tags for mark in (f"<{tag}>", f"</{tag}>")]
-    opened = marks[0] if prompt_ending.rstrip().endswith(marks[0]) else ""
-    parts = re.split(f"({'|'.join(map(re.escape, marks))})", opened + response)
+    parts = re.split(
+        f"({'|'.join(map(re.escape, marks))})", _opened(tags, prompt_ending) + response
+    )
     if parts[1::2] != marks:
         return 0.0
     *texts, rest = (bool(part.strip()) for part in parts[::2])
-    # After thinking alone there must be an answer, and after an answer in tags nothing.
-    return float(texts == [False, True] * len(tags) and rest == (tags[-1].startswith("think")))
+    return float(texts == [False, True] * len(tags) and rest == _needs_answer(tags))
+
+
+def in_format(tags: list[str], prompt_ending: str) -> str:
+    """A response that has the format."""
+    text = "".join(f"<{tag}>Yes.</{tag}>" for tag in tags) + "Yes." * _needs_answer(tags)
+    return text.removeprefix(_opened(tags, prompt_ending))
+
+
+def _opened(tags: list[str], prompt_ending: str) -> str:
+    return f"<{tags[0]}>" if prompt_ending.rstrip().endswith(f"<{tags[0]}>") else ""
+
+
+def _needs_answer(tags: list[str]) -> bool:
+    """After thinking alone there must be an answer, and after an answer in tags nothing."""
+    return tags[-1].startswith("think")
 
 
 def length_penalty(reward: LengthReward, max_new_tokens: int, tokens: int) -> float:

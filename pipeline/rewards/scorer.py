@@ -11,8 +11,8 @@ from rollq.pipeline.rewards.interface import Outcome, Rollout
 from rollq.pipeline.rewards.process import RewardProcess
 from rollq.schemas.errors import RewardFailing, RollqError
 
-# A function that has never answered is not given a whole time-out for every rollout.
-TIMEOUTS_BEFORE_ANY_ANSWER = 4
+# After this many in a row a reward has hung, and is not given a whole time-out for every rollout.
+TIMEOUTS_BEFORE_ANY_ANSWER, TIMEOUTS_LATER = 4, 16
 
 
 class Scorer:
@@ -56,13 +56,21 @@ class Scorer:
     def _score_micro_batch(self, rollouts: Sequence[Rollout]) -> list[Outcome]:
         try:
             outcomes = self._process.call("score", rollouts)
+        except MemoryError as error:
+            # Of a function, it may be the doing of the response that it ran.
+            if len(rollouts) > 1 or self._reward.type == "model":
+                raise
+            return [Outcome(error=str(error))]
         except ChildFailure as failure:
-            self._timeouts += isinstance(failure, ChildTimeout)
-            if self._timeouts >= TIMEOUTS_BEFORE_ANY_ANSWER and not self._has_answered:
+            timed_out = isinstance(failure, ChildTimeout) or "ReadTimeout" in str(failure)
+            self._timeouts = self._timeouts + 1 if timed_out else 0
+            limit = TIMEOUTS_LATER if self._has_answered else TIMEOUTS_BEFORE_ANY_ANSWER
+            if self._timeouts >= limit and self._reward.max_failed_fraction < 1:
                 self._timeouts = 0
-                raise RewardFailing(f"it has never answered: {failure}.") from None
+                what = "stopped answering" if self._has_answered else "never answered"
+                raise RewardFailing(f"it has {what}: {failure}.") from None
             if len(rollouts) == 1:
                 return [Outcome(error=str(failure))]
             return [self._score_micro_batch([rollout])[0] for rollout in rollouts]
-        self._has_answered = True
+        self._has_answered, self._timeouts = True, 0
         return [Outcome(*outcome) for outcome in outcomes]

@@ -104,8 +104,8 @@ def main(folder, pool):
     job_id = client.submit(job, overrides)
     assert client.wait(job_id, timeout=300).state == "succeeded"
     files = JobStore(Store(os.environ["ROLLQ_STORE"]), job_id)
-    wait_until(lambda: (state := files.read_snapshot()).has_ended and state.is_logged, 300)
-    finished = Finished(files.read_snapshot(), files)
+    wait_until(lambda: (state := files.read_state()).has_ended and state.is_logged, 300)
+    finished = Finished(files.read_state(), files)
     assert finished.checksum == train(job, *overrides).checksum
     assert [bool(record.delta) for record in finished.records] == [False, True, True, False]
 
@@ -119,7 +119,13 @@ def main(folder, pool):
     assert httpx.get("http://mlflow:5000/api/2.0/mlflow/experiments/get").status_code == 401
     assert httpx.get("http://s3:8333/rollq/").status_code == 403
     listening = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN"]
-    print(sorted({a.port for a in listening if a.ip not in ("127.0.0.1", "::1")}))
+    # MLflow, Redis, and S3 with its gRPC side.
+    assert {a.port for a in listening if a.ip not in ("127.0.0.1", "::1")} == {
+        5000,
+        6379,
+        8333,
+        18333,
+    }
     logs = "".join(log.read_text() for log in folder.glob("*/log"))
     assert not [name for name, password in PASSWORDS.items() if password in logs]
     print("finished")

@@ -38,7 +38,7 @@ def state_of(trainer, folder):
     """The version, and all of the checkpoint."""
     (folder / "version").mkdir(parents=True)
     trainer.mark_trained(folder.name)
-    trainer.snapshot()(folder / "version")
+    trainer.copy_weights()(folder / "version")
     trainer.save_checkpoint(folder)
     return [load_file(file) for file in sorted(folder.rglob("*.safetensors"))]
 
@@ -59,6 +59,7 @@ def test_every_rank_gets_as_many_micro_batches_and_a_fair_share(items, ranks, li
         pytest.param([*PPO, "train.activation_checkpointing=true"], id="ppo"),
         # One pair, so that a rank has nothing to do.
         pytest.param(["algorithm=online_dpo", "train.prompts_per_step=1", "lora.rank=3"], id="dpo"),
+        pytest.param([*PPO, "model=plain"], id="plain-path"),
         GPUS,
     ],
 )
@@ -67,6 +68,7 @@ def test_two_ranks_train_like_one_and_either_goes_on_from_the_others_checkpoint(
 ):
     if request.node.get_closest_marker("gpu") and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
+    make_model(tmp_path / "plain", "opt")
     stages = Stages(write_job(tmp_path, model, train=UNEVEN), *overrides)
     steps = [stages.logprob(stages.reward(stages.generate(step))) for step in (1, 2)]
     one, reports = LocalTrainer(stages.held), (Report(), Report())

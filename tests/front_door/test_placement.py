@@ -43,7 +43,8 @@ def test_every_stage_is_served_and_no_two_policies_share_a_gpu(count, each, most
     ("listed", "expected"),
     [
         (None, [Gpu("0", 97, 1000), Gpu("1", None, 5)]),
-        ("1,7", [Gpu("1", None, 5)]),
+        ("1,7,0", [Gpu("1", None, 5)]),
+        ("1,", [Gpu("1", None, 5)]),
         ("GPU-aa,MIG-c", [Gpu("GPU-aa", 97, 1000), Gpu("MIG-c")]),
         ("", []),
     ],

@@ -262,6 +262,10 @@ BROKEN = [
     ("a.csv", table() + table(), "line 6: the header is there again"),
     ("a.csv", "prompt,answer,answer\na,1,2", "line 1: the column 'answer' appears twice"),
     ("a.csv", "promt,answer\na,1", "line 1: no header has .*Did you mean 'promt'"),
+    ("a.csv", "prompt,answer,\nHow much?,1,250", "line 2: the row has 3 cells and the header 2"),
+    ("a.csv", "text,gold\na,1\nproblem,2\nb,3", "line 1: no header has"),
+    ("a.tsv", 'prompt\tanswer\n"Hi\t1\nplain\t2\nHe is 6"\t3', "line 2: .* stray quote"),
+    ("a.csv", "prompt\n\"[{'role': 'a'}\n {'role': 'b'}]\"", "line 2: a list of messages"),
     ("a.csv", b"PK\x03\x04", "a zip or Excel file"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot read .*a.jsonl.gz.*whole"),
     ("a.parquet", parquet(ROWS)[:-9], "cannot read .*a.parquet.*whole"),
@@ -284,6 +288,14 @@ def test_a_row_beyond_the_size_limit_is_refused(tmp_path, name, start):
     content = gzip.compress(start.encode() + b"a" * (2 * MAX_ROW_BYTES), compresslevel=1)
     with pytest.raises(InputError, match="the row is over 32 MiB"):
         Read(tmp_path, {f"{name}.gz": content})
+
+
+def test_what_would_show_the_policy_its_answers_is_noted(tmp_path):
+    files, template = {"a.jsonl": JSONL, "b.jsonl": JSONL}, r"{prompt} \boxed{answer}"
+    read = Read(
+        tmp_path, files, train=["a.jsonl", "*.jsonl"], eval="b.jsonl", prompt_template=template
+    )
+    assert set(read.notes) == {"repeated_file", "eval_in_train", "gold_in_prompt"}
 
 
 def test_a_row_at_the_nesting_limit_is_taken(tmp_path):

@@ -53,6 +53,9 @@ def waits(monkeypatch):
         ("Yes and no. Nothing. So: YES", {"choices": {"yes": 1, "no": -1}}, 1),
         ("B, a fair one", {"choices": {"A": 1, "B": 0}}, 0),
         ("Score: 11", {}, "outside its scale"),
+        ("Score: 4/5", {}, "outside its scale"),
+        ("Score: 7,5", {}, "is no number"),
+        ("Score: 7, I think", {}, 0.7),
         ("<think>Score: 9</think>Hm.", {}, "no verdict"),
         (None, {}, "no verdict"),
         ("[[x]]", {"score_pattern": r"\[\[(.)\]\]"}, "is no number"),
@@ -65,6 +68,12 @@ def test_the_last_verdict_counts_and_the_lack_of_one_is_no_zero(text, options, e
         assert (outcome.score, expected in outcome.error) == (None, True)
     else:
         assert (outcome.score, outcome.error) == (expected, None)
+
+
+@pytest.mark.parametrize(("text", "expected"), [("There is no error so f", None), (" no", 0)])
+def test_a_reply_that_was_cut_off_counts_only_if_it_is_just_the_verdict(text, expected):
+    reply = {"choices": [{"message": {"content": text}, "finish_reason": "length"}]}
+    assert read_verdict(reward(choices={"yes": 1, "no": 0}), reply).score == expected
 
 
 def test_the_request_has_the_key_and_the_texts_as_they_are(monkeypatch):

@@ -118,6 +118,21 @@ def test_a_function_that_always_hangs_is_given_up_on(tmp_path, model):
         score(tmp_path, model, code, [python_reward("stuck", timeout_seconds=0.1)], ["a"] * 8)
 
 
+def test_a_function_that_starts_to_hang_is_given_up_on(tmp_path, model, monkeypatch):
+    monkeypatch.setattr("rollq.pipeline.rewards.scorer.TIMEOUTS_LATER", 2)
+    code = "import time\ndef stuck(completions): return [time.sleep(600 * (completions == ['b']))]"
+    rewards = [python_reward("stuck", timeout_seconds=1, micro_batch_size=1)]
+    assert score(tmp_path, model, code, rewards, "abab")[1].reward_failures["stuck"].count == 2
+    with pytest.raises(RewardFailing, match="stopped answering"):
+        score(tmp_path, model, code, rewards, "abba")
+
+
+def test_a_response_on_which_a_function_runs_out_of_memory_is_unscored(tmp_path, model):
+    code = "def run(completions): return [len(bytes(int(text))) for text in completions]"
+    columns, _ = score(tmp_path, model, code, [python_reward("run")], ["3", str(2**60), "4"])
+    assert columns["reward"] == [3, None, 4]
+
+
 def test_calls_are_small_and_are_halved_when_memory_runs_out(tmp_path, model):
     code = """
         def size(completions): return [len(completions)] * len(completions)

@@ -26,7 +26,7 @@ def scores(job, in_child=False):
     if not in_child:
         return load_model_reward(gather(job), 0).function(rollouts).tolist()
     with contextlib.closing(RewardProcess(gather(job), 0)) as process:
-        return process.call("score", rollouts)
+        return [score for score, *_ in process.call("score", rollouts)]
 
 
 def alone(folder, encode):

@@ -24,10 +24,11 @@ def test_a_judge_on_vllms_own_server_scores_a_job(tmp_path, model, monkeypatch):
     environment = ENVIRONMENT | {"VLLM_API_KEY": "the-right-key", "TORCH_COMPILE_DISABLE": "1"}
     environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     environment["PATH"] = os.pathsep.join([os.environ["PATH"], os.path.dirname(sys.executable)])  # noqa: PTH120
-    # Its weights are random, so its verdict is the last digit that it happens to write.
+    # Its weights are random, so its verdict is the first digit that it happens to write.
     reward = {"type": "judge", "base_url": f"http://127.0.0.1:{port}/v1", "model": "judge"}
     reward |= {"template": "{prompt}:{response}", "score_pattern": "[0-3]", "scale": [0, 3]}
     reward |= {"api_key_env": "JUDGE", "request": {"max_tokens": 24, "temperature": 1}}
+    reward["request"] |= {"stop": list("0123"), "include_stop_str_in_output": True}
     job = write_job(tmp_path, model, rewards=[reward | {"max_failed_fraction": 0.9}])
     with running(command, environment) as server:
         wait_until(

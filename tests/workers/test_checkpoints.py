@@ -154,7 +154,7 @@ def test_other_corrupt_data_fails_the_job_by_name_until_it_is_restored(job, tmp_
 def test_a_corrupt_copy_of_the_ledger_is_written_again(job, tmp_path):
     stopped = stopped_after(1, [control.pause], job)
     next(tmp_path.glob("store/jobs/*/state.json")).write_text("{")
-    assert resumed(*stopped).files.read_snapshot().state == "succeeded"
+    assert resumed(*stopped).files.read_state().state == "succeeded"
 
 
 def test_a_worker_with_another_store_fails_no_job(job, tmp_path):
@@ -253,7 +253,7 @@ def test_a_job_stored_by_an_earlier_release_resumes(fixture, tmp_path, monkeypat
     status = rollq.resume(stored.id, inline=True, ui=False, out=tmp_path / "out")
     assert (stored.step, stored.checkpoints, status.state, status.step) == (3, [2], "succeeded", 5)
     files = JobStore(Store(str(tmp_path / "store")), stored.id)
-    weights = Finished(files.read_snapshot(), files).weights()
+    weights = Finished(files.read_state(), files).weights()
     # Another CPU rounds differently, while one step moves a weight by about 0.01.
     torch.testing.assert_close(
         weights, load_file(fixture / "expected.safetensors"), atol=1e-4, rtol=0

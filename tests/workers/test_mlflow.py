@@ -30,7 +30,7 @@ class Logged:
         self.run = self.client.get_run(self.run_id)
         self.artifacts = Path(self.run.info.artifact_uri.removeprefix("file://"))
         files = JobStore(Store(self.settings.store_url), self.status.id)
-        self.finished = Finished(files.read_snapshot(), files)
+        self.finished = Finished(files.read_state(), files)
 
     def history(self, name):
         return sorted((m.step, m.value) for m in self.client.get_metric_history(self.run_id, name))
@@ -136,7 +136,7 @@ def test_a_run_has_the_jobs_names_a_card_a_timeline_and_a_model_that_mlflow_load
 
     assert rollq.resume(logged.status.id, 3, inline=True, ui=False).step == 3
     files = logged.finished.files
-    MlflowRun(logged.settings, state := files.read_snapshot(), files.read_job(state)).log_model(
+    MlflowRun(logged.settings, state := files.read_state(), files.read_job(state)).log_model(
         files, state
     )
     assert [v.version for v in client.search_model_versions("name = 'tiny-rl'")] == [2, 1]
@@ -171,6 +171,15 @@ def test_overrides_name_the_run(tmp_path, model, overrides, own, expected):
         id="j-1", name="j", steps=1, batches_per_step=1, staleness=0, overrides=overrides
     )
     assert run_name(job, state) == expected
+
+
+def test_a_model_that_cannot_be_logged_is_a_warning_and_the_run_finishes(
+    tmp_path, model, monkeypatch
+):
+    monkeypatch.setattr(MlflowRun, "log_model", lambda *unused: {}["no room"])
+    logged = Logged(write_job(tmp_path, model, mlflow={"log_model": True}), "train.steps=1")
+    assert logged.run.info.status == "FINISHED"
+    assert "not logged or registered: KeyError: 'no room'" in logged.status.warnings[-1]
 
 
 def test_a_deleted_experiment_does_not_stop_the_next_run(tmp_path, model):

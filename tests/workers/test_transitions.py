@@ -86,7 +86,7 @@ def test_a_version_is_still_accepted_once_its_job_is_cancelled():
 
 def test_an_engine_takes_further_units_of_its_version_that_no_idle_worker_took():
     state = started(steps=5, batches=2, staleness=1)
-    t.publish(state, 0, lambda unit, age: False)
+    t.dispatch(state, 0, lambda unit, age: False)
     t.claim(state, 0, GENERATE, "w", "first")
     assert t.claim_alike(state, 0.1, GENERATE, "w", "early") is None
     taken = [t.claim_alike(state, 1, GENERATE, "w", token) for token in "aabcd"]
@@ -123,12 +123,12 @@ def test_a_unit_that_keeps_killing_its_worker_fails_the_job():
     assert "generate after 5 attempts: its worker died" in state.error
 
 
-def test_a_unit_is_published_once_and_again_only_if_its_message_is_lost():
+def test_a_unit_is_dispatched_once_and_again_only_if_its_message_is_lost():
     state = started()
-    published = [t.publish(state, now, lambda unit, age: age > 5) for now in (0, 3, 6)]
-    assert published == [[GENERATE], [], [GENERATE]]
+    dispatched = [t.dispatch(state, now, lambda unit, age: age > 5) for now in (0, 3, 6)]
+    assert dispatched == [[GENERATE], [], [GENERATE]]
     t.claim(state, 6, GENERATE, "w", "x")
-    assert t.publish(state, 7, lambda unit, age: True) == []
+    assert t.dispatch(state, 7, lambda unit, age: True) == []
 
 
 def test_costs_are_merged_over_a_steps_units():
@@ -163,11 +163,11 @@ def test_an_outage_or_a_hand_back_is_no_attempt():
     assert taken == [False] * 6 + [True] * 4
 
 
-def test_a_dead_workers_unit_is_published_at_once_however_long_the_queue():
+def test_a_dead_workers_unit_is_dispatched_at_once_however_long_the_queue():
     state = started()
-    t.publish(state, 0, lambda unit, age: False)
+    t.dispatch(state, 0, lambda unit, age: False)
     t.claim(state, 0, GENERATE, "w", "x")
-    assert [t.publish(state, LATER + n, lambda unit, age: False) for n in (0, 1)] == [
+    assert [t.dispatch(state, LATER + n, lambda unit, age: False) for n in (0, 1)] == [
         [GENERATE],
         [],
     ]
@@ -212,7 +212,7 @@ def test_through_any_order_repeat_and_loss_every_step_commits_once_and_in_order(
         twice(control.take_optimiser, worker, RUNTIME)
         if chance.random() < 0.3:
             twice(control.keep_optimiser, worker)
-        for unit in t.publish(state, now, lambda unit, age: age > 3):
+        for unit in t.dispatch(state, now, lambda unit, age: age > 3):
             messages += [unit] * chance.choice([0, 1, 1, 2])
         if roll < 0.45 and messages:
             unit, token = messages.pop(chance.randrange(len(messages))), next(tokens)

@@ -68,7 +68,7 @@ def test_another_machine_rebuilds_each_version_and_fetches_only_its_delta(
         now.checksum for now in after_each_step(*submit_inline(job, "checkpoint.snapshot_every=1"))
     ]
     ledger, store, job_id = submit_inline(job, store_url=f"memory://{tmp_path.name}" * remote)
-    kinds = ""
+    kinds, earlier = "", ledger.read(job_id)
     with VersionStore(JobStore(store, job_id), tmp_path / "elsewhere") as versions:
         for now in after_each_step(ledger, store, job_id):
             record = now.records[-1]
@@ -80,6 +80,8 @@ def test_another_machine_rebuilds_each_version_and_fetches_only_its_delta(
                 assert oracle.load(folder).dtype == torch.bfloat16
             assert now.checksum == whole[record.step - 1]
             if remote:
+                versions.prefetch(earlier)  # As by a thread that has not yet seen this step.
+                earlier = now.state
                 assert (fetched, versions.take_read_bytes()) == (
                     record.metrics["update/publish_bytes"],
                     0,

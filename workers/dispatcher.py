@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 LOST_SECONDS, LOST_IN_BUSY_QUEUE_SECONDS = 3.0, 60.0
 
 
-def publish(ledger: RedisLedger, app: Celery, job_id: str) -> None:
+def dispatch(ledger: RedisLedger, app: Celery, job_id: str) -> None:
     def due(state: JobState, now: float) -> list[tuple[Unit, str]]:
         def is_lost(unit: Unit, age: float) -> bool:
             if age < LOST_SECONDS:
@@ -28,7 +28,9 @@ def publish(ledger: RedisLedger, app: Celery, job_id: str) -> None:
                 and any(other.serves(state, unit.stage) for other in ledger.live_workers())
             )
 
-        return [(unit, queue_for(state, unit)) for unit in transitions.publish(state, now, is_lost)]
+        return [
+            (unit, queue_for(state, unit)) for unit in transitions.dispatch(state, now, is_lost)
+        ]
 
     try:
         for unit, queue in ledger.change(job_id, due):
