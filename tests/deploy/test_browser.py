@@ -31,9 +31,7 @@ def test_the_link_has_a_section_for_each_stage_a_histogram_and_the_samples(tmp_p
             card = page.get_by_test_id("experiment-view-compare-runs-card").filter(
                 has=page.get_by_role("heading", name="response_length")
             )
-            expect(card.get_by_role("slider")).to_be_visible()
-            card.get_by_role("spinbutton").fill("1")
-            card.get_by_role("spinbutton").press("Enter")
+            card.get_by_role("slider").press("ArrowRight")
             expect(card.locator("img").first).to_have_js_property("naturalWidth", 400)
 
             page.goto(link.replace("model-metrics", "artifacts/samples/step-000001.json"))

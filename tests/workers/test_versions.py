@@ -1,15 +1,19 @@
 """Snapshots, deltas and the cache of a machine."""
 
 import contextlib
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
+import rollq
 from rollq.export import export_job
 from rollq.pipeline.models import saving
 from rollq.schemas.errors import RollqError
@@ -158,3 +162,12 @@ def test_the_cache_is_filled_once_keeps_what_is_in_use_and_clears_up_after_the_d
         first.evict(lambda name: True)
         assert not first.has("1")
     assert (tmp_path / "users-own").exists()
+
+
+def test_deltas_that_an_earlier_release_stored_are_rebuilt(tmp_path):
+    fixture = Path(__file__).parent / "stored/deltas-1"
+    client = rollq.Client(store=str(shutil.copytree(fixture, tmp_path / "store")))
+    assert len(list(fixture.glob("jobs/*/versions/*/*.parquet"))) == 2
+    assert client.export(client.jobs()[0].id, tmp_path / "out") == 3
+    files = (tmp_path / "out/model/model.safetensors", fixture / "expected.safetensors")
+    torch.testing.assert_close(*map(load_file, files), atol=0, rtol=0)
