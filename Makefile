@@ -42,6 +42,7 @@ chaos: install
 	PYTHONPATH=. $(BIN)/python ops/chaos.py
 
 soak: install
+	@ops/install_chromium.sh
 	PYTHONPATH=. $(BIN)/python ops/benchmark/soak.py
 
 compare-losses: .venv-trl/installed

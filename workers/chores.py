@@ -21,7 +21,7 @@ from rollq.workers.redis_ledger import OPEN, QUEUED, RedisLedger
 from rollq.workers.runner import Runner
 from rollq.workers.state import JobState
 from rollq.workers.store import Store
-from rollq.workers.usage import Usage
+from rollq.workers.usage import SAMPLE_SECONDS, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Chores:
         self._ledger, self._store, self._app = ledger, store, app
         self._runner, self._advert, self._outbox = runner, advert, outbox
         self._wanted_until: dict[str, float] = {}
-        self._usage = Usage()
+        self._usage, self._usage_due = Usage(), 0.0
         self._open_jobs: list[JobState] = []
         self.takes_jobs = "update" in advert.stages
         # By what it has seen, so that a time in which it could not look never counts as idle.
@@ -80,7 +80,9 @@ class Chores:
                         work.versions.prefetch(state)
 
     def log(self) -> None:
-        if jobs := self._open_jobs:
+        jobs, now = self._open_jobs, time.monotonic()
+        if any(not job.is_logged for job in jobs) or (jobs and now >= self._usage_due):
+            self._usage_due = now + SAMPLE_SECONDS
             workers = self._ledger.live_workers()
             _for_each(jobs, lambda job: self._log(job, workers))
 

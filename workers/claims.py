@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import time
 import traceback
 from dataclasses import dataclass, field
 
@@ -36,6 +37,7 @@ class Claim:
     timeout_seconds: float = float("inf")
     # Only while this is set may the unit be interrupted: never during its commit.
     is_computing: bool = False
+    renewed_at: float = field(default_factory=time.monotonic)
 
 
 def report_failure(ledger: Ledger, claim: Claim, error: Exception, worker: str) -> None:

@@ -3,8 +3,8 @@
 from rollq.workers.state import JobState, Lease
 
 LEASE_SECONDS = 10.0
-# Not at every look, as each would then be a write.
-RENEW_AFTER_SECONDS = 2.0
+# Of a unit's lease. Each is a write of the job's whole document.
+RENEW_SECONDS = 2.5
 # Some worker looks at a running job once a second.
 SILENCE_SECONDS = 3.0
 

@@ -40,7 +40,6 @@ class Outbox:
     def __init__(self, ledger: Ledger, store: Store, settings: Settings, worker: str) -> None:
         self._ledger, self._store, self._settings, self._worker = ledger, store, settings, worker
         self._retry_at: dict[str, float] = {}
-        self._usage_at: dict[str, float] = {}
 
     def warm_up(self) -> None:
         importlib.import_module("rollq.workers.mlflow_run")
@@ -74,9 +73,6 @@ class Outbox:
         tracking = state.tracking
         if not (state.holder and tracking.run_id) or tracking.error:
             return
-        if time.monotonic() < self._usage_at.get(state.id, 0):
-            return
-        self._usage_at[state.id] = time.monotonic() + SAMPLE_SECONDS
         if now := self._ledger.change(state.id, _take_sample):
             from rollq.workers.mlflow_run import log_usage
 

@@ -77,12 +77,18 @@ def ready_units(state: JobState) -> list[Unit]:
     for step in range(state.step + 1, min(state.last_step, state.step + 1 + state.staleness) + 1):
         units += [u for u in units_of(state, step) if u.stage != "update" or step == updatable]
     done = {key for key, unit in state.units.items() if unit.output}
+    # Of each batch, whose units are listed in their order, only the first one left is ready.
+    first_left: dict[object, Unit] = {}
+    for unit in units:
+        if unit.stage == "update":
+            if all(source.key in done for source in inputs_of(state, unit)):
+                first_left[unit] = unit
+        elif unit[1:] not in first_left and unit.key not in done:
+            first_left[unit[1:]] = unit
     return [
         unit
-        for unit in units
-        if unit.key not in done
-        and all(source.key in done for source in inputs_of(state, unit))
-        and (unit.stage in state.unshared or not needs_unpublished(state, unit))
+        for unit in first_left.values()
+        if unit.stage in state.unshared or not needs_unpublished(state, unit)
     ]
 
 

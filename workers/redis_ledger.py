@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 # Redis serves nobody else while it copies one value.
 CHUNK_BYTES = 2**20
 UNCOMMITTED_BATCH_SECONDS = 3600
+LOCK_MILLISECONDS, LOCK_POLL_SECONDS = 250, 0.005
 
 # Sorted sets of job ids: all, those that wait, and those that need workers to look at them.
 ALL, QUEUED, OPEN = "rollq:jobs", "rollq:queued", "rollq:open"
@@ -35,6 +37,14 @@ for _, command in ipairs(cjson.decode(ARGV[2])) do redis.call(unpack(command)) e
 return 1
 """
 
+# The lock is not what makes a change safe. It spares many workers from undoing each other's work.
+LOCK_AND_READ = """
+redis.call('DEL', 'rollq:nothing')
+local text, now = redis.call('GET', KEYS[1]), redis.call('TIME')
+if text and not redis.call('SET', KEYS[2], 1, 'NX', 'PX', ARGV[1]) then return false end
+return {tonumber(now[1]), tonumber(now[2]), text or ''}
+"""
+
 Command = tuple[str, ...]
 
 
@@ -43,6 +53,7 @@ class RedisLedger:
         connection = RedisConnection(url, keep_waiting)
         self._redis, self._call = connection.client, connection.call
         self._script = self._redis.register_script(WRITE_IF_UNCHANGED)
+        self._lock_and_read = self._redis.register_script(LOCK_AND_READ)
 
     def create(self, state: JobState) -> None:
         """Does nothing if the job is there. Unlike a change, it is refused by a full Redis."""
@@ -67,18 +78,21 @@ class RedisLedger:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result:
-        key = _state_key(job_id)
+        key, lock = _state_key(job_id), f"rollq:lock:{job_id}"
         while True:
-            before, time = self._call(lambda: self._redis.pipeline(False).get(key).time().execute())
-            state = _parse(job_id, before)
+            while not (found := self._call(self._lock_and_read, [key, lock], [LOCK_MILLISECONDS])):
+                time.sleep(LOCK_POLL_SECONDS)
+            *now, before = found
+            state = _parse(job_id, before or None)
             batches = live_batches(state)
-            result = transition(state, _seconds(time), *args, **kwargs)
-            writes = _writes(state)
+            result = transition(state, _seconds(now), *args, **kwargs)
+            writes, live = _writes(state), live_batches(state)
             if writes[0][-1].encode() == before:
+                self._call(self._redis.delete, lock)
                 return result
-            writes += [("PERSIST", _batch_key(job_id, t)) for t in live_batches(state) - batches]
-            writes += [("UNLINK", _batch_key(job_id, t)) for t in batches - live_batches(state)]
-            if self._write_if(key, before, writes):
+            writes += [("PERSIST", _batch_key(job_id, token)) for token in live - batches]
+            writes += [("UNLINK", _batch_key(job_id, token)) for token in batches - live]
+            if self._write_if(key, before, [*writes, ("DEL", lock)]):
                 return result
 
     def write_batch(self, job_id: str, token: str, payload: bytes) -> None:
@@ -172,7 +186,7 @@ def _parse(job_id: str, text: bytes | None) -> JobState:
     return JobState.parse(text, f"the ledger's entry for {job_id}")
 
 
-def _seconds(redis_time: tuple[int, int]) -> float:
+def _seconds(redis_time: Sequence[int]) -> float:
     """Leases run on Redis's clock, so the workers' clocks need not agree."""
     return redis_time[0] + redis_time[1] / 1e6
 

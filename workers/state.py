@@ -1,9 +1,8 @@
 """All that the ledger knows about a job. Times are seconds on the ledger's clock."""
 
-import json
 from typing import Literal, NamedTuple, Self
 
-from pydantic import BaseModel, field_serializer
+from pydantic import BaseModel, TypeAdapter, field_serializer
 
 from rollq.pipeline.report import Report
 from rollq.pipeline.symptoms import History
@@ -23,6 +22,10 @@ State = Literal["queued", "running", "paused", Ending]
 Kind = Literal["train", "eval", "version", "checkpoint"]
 
 
+class _Format(BaseModel):
+    format: int
+
+
 class Stored(BaseModel):
     """A JSON document that carries its format's version."""
 
@@ -31,13 +34,10 @@ class Stored(BaseModel):
     @classmethod
     def parse(cls, text: str | bytes, origin: str) -> Self:
         try:
-            fields = json.loads(text)
-            if fields["format"] > FORMAT:
-                raise RollqError(
-                    f"{origin} has format {fields['format']}. Upgrade rollq to read it."
-                )
-            return cls.model_validate(fields)
-        except (ValueError, KeyError, TypeError) as error:
+            if (number := _Format.model_validate_json(text).format) > FORMAT:
+                raise RollqError(f"{origin} has format {number}. Upgrade rollq to read it.")
+            return cls.model_validate_json(text)
+        except ValueError as error:
             raise Corrupt(f"{origin} is corrupt. Restore it from a backup.") from error
 
 
@@ -69,10 +69,8 @@ class UnitState(BaseModel):
     output: str | None = None
     report: Report | None = None
 
-    @field_serializer("report")
-    def _without_defaults(self, report: Report | None) -> dict[str, object] | None:
-        """The whole document is sent at every change, and most of it is these."""
-        return report.model_dump(exclude_defaults=True) if report else None
+
+_UNITS = TypeAdapter(dict[str, UnitState])
 
 
 class Manifest(BaseModel):
@@ -244,6 +242,11 @@ class JobState(Stored):
     checkpoint_due: bool = False
     checkpointed_at: float = 0.0
     tracking: Tracking = Tracking()
+
+    @field_serializer("units")
+    def _without_defaults(self, units: dict[str, UnitState]) -> object:
+        """The whole document is sent at every change, and most of it is these."""
+        return _UNITS.dump_python(units, exclude_defaults=True)
 
     @property
     def evaluated_step(self) -> int:

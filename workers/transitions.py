@@ -19,7 +19,7 @@ from rollq.workers.control import (
     release_optimiser,
 )
 from rollq.workers.costs import cost_metrics, evaluation_costs
-from rollq.workers.leases import LEASE_SECONDS, RENEW_AFTER_SECONDS, allow_for_silence, is_free
+from rollq.workers.leases import LEASE_SECONDS, allow_for_silence, is_free
 from rollq.workers.planner import needs_unpublished, ready_units, sampling_version, version_of
 from rollq.workers.state import (
     Checkpoint,
@@ -95,8 +95,7 @@ def claim_alike(state: JobState, now: float, like: Unit, worker: str, token: str
 
 def renew(state: JobState, now: float, unit: Unit, token: str) -> bool:
     allow_for_silence(state, now)
-    entry = claimed(state, unit, token)
-    if entry and entry.lease and entry.lease.expires < now + LEASE_SECONDS - RENEW_AFTER_SECONDS:
+    if (entry := claimed(state, unit, token)) and entry.lease:
         entry.lease.expires = now + LEASE_SECONDS
     return entry is not None
 

@@ -9,6 +9,7 @@ import time
 from rollq.pipeline.progress import seconds_without_progress
 from rollq.workers import control, transitions
 from rollq.workers.claims import Claim, Interrupted
+from rollq.workers.leases import RENEW_SECONDS
 from rollq.workers.ledger import Ledger, UnknownJob
 from rollq.workers.runner import Runner
 
@@ -65,8 +66,10 @@ class Watchdog:
     def _renew(self, claim: Claim) -> bool:
         job_id, unit, token = claim.job_id, claim.unit, claim.token
         try:
-            if not self._ledger.change(job_id, transitions.renew, unit, token):
-                return False
+            if time.monotonic() - claim.renewed_at >= RENEW_SECONDS:
+                if not self._ledger.change(job_id, transitions.renew, unit, token):
+                    return False
+                claim.renewed_at = time.monotonic()
             if not self._is_at_work(claim) or seconds_without_progress() < claim.timeout_seconds:
                 return True
             cause = (

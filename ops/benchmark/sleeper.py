@@ -1,5 +1,6 @@
 """A real worker whose four stages sleep. It prints when each sleep starts and ends."""
 
+import os
 import random
 import sys
 import time
@@ -20,7 +21,8 @@ ROLLOUTS, TOKENS = 32, 512
 
 def sleep(stage: str) -> None:
     seconds = SECONDS[stage] * (1 if stage == "update" else random.uniform(0.7, 1.3))
-    print(time.time(), time.time() + seconds, flush=True)
+    # In one write, as all workers share the file.
+    os.write(1, f"{time.time()} {time.time() + seconds}\n".encode())
     time.sleep(seconds)
 
 
@@ -64,7 +66,7 @@ class Trainer(job_work.LocalTrainer):
 
 if __name__ == "__main__":
     # Without torch, of which 32 copies would take minutes to start.
-    loading = types.SimpleNamespace(use_threads=lambda count: None)
+    loading = types.SimpleNamespace(use_threads=lambda count: None, default_dtype=None)
     sys.modules["rollq.pipeline.models.loading"] = loading
     worker.default_engine = lambda: "transformers"
     job_work.HeldStages, job_work.LocalTrainer = Stages, Trainer

@@ -1,5 +1,7 @@
 """Measures the queue itself, with a tiny model: a long run, a long queue, and takeovers."""
 
+import itertools
+import os
 import statistics
 import tempfile
 import time
@@ -9,11 +11,15 @@ import psutil
 import typer
 
 from rollq.schemas.job import STAGES
+from rollq.stack import Stack
 from rollq.workers.job_store import JobStore
-from rollq.workers.mlflow_setup import set_environment
+from rollq.workers.mlflow_setup import run_link, set_environment
+from rollq.workers.settings import Settings
+from rollq.workers.state import JobState
 from rollq.workers.store import Store
+from tests.browser import open_page
 from tests.pool import Pool
-from tests.services import ROLLQ, running, wait_until
+from tests.services import ROLLQ, fetch, running, wait_until
 from tests.tiny import make_model, write_job
 
 QUEUED_JOBS = 1000
@@ -40,6 +46,30 @@ def long_run(pool: Pool, job: Path, steps: int) -> None:
     for worker in workers:
         worker.terminate()
         worker.wait()
+    look_at_charts(pool, finished.state)
+
+
+def look_at_charts(pool: Pool, state: JobState) -> None:
+    os.environ["ROLLQ_HOME"] = pool.environment["ROLLQ_HOME"]
+    with Stack(Settings.from_environment()) as stack:
+        link = run_link(stack.start_ui(), state.tracking.experiment_id, state.tracking.run_id)
+        wait_until(lambda: fetch(link))
+        with open_page(link) as page:
+            marks = [time.perf_counter()]
+            page.get_by_text("Model metrics (3)").scroll_into_view_if_needed()
+            card = page.get_by_test_id("experiment-view-compare-runs-card").last
+            card.get_by_role("slider").wait_for()
+            marks.append(time.perf_counter())
+            card.get_by_role("spinbutton").fill(str(state.step))
+            card.get_by_role("spinbutton").blur()
+            card.locator("img").first.wait_for(state="attached")
+            marks.append(time.perf_counter())
+            page.goto(link.replace("model-metrics", f"artifacts/samples/step-{state.step:06}.json"))
+            page.get_by_role("columnheader", name="response").wait_for()
+            marks.append(time.perf_counter())
+    charts, histogram, table = (after - before for before, after in itertools.pairwise(marks))
+    print(f"Chromium shows the charts in {charts:.1f} s, the last histogram in {histogram:.1f} s,")
+    print(f"and the last samples in {table:.1f} s.")
 
 
 def long_queue(pool: Pool, job: Path) -> None:
