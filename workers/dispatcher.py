@@ -21,7 +21,10 @@ LOST_SECONDS, LOST_IN_BUSY_QUEUE_SECONDS = 3.0, 60.0
 
 def dispatch(ledger: RedisLedger, app: Celery, job_id: str) -> None:
     # Asked once, as a change that takes long is likelier to be done again.
-    queue_length, workers = functools.cache(ledger.queue_length), functools.cache(ledger.live_workers)
+    queue_length, workers = (
+        functools.cache(ledger.queue_length),
+        functools.cache(ledger.live_workers),
+    )
 
     def due(state: JobState, now: float) -> list[tuple[Unit, str]]:
         def is_lost(unit: Unit, age: float) -> bool:
@@ -32,7 +35,9 @@ def dispatch(ledger: RedisLedger, app: Celery, job_id: str) -> None:
                 and any(other.serves(state, unit.stage) for other in workers())
             )
 
-        return [(unit, queue_for(state, unit)) for unit in transitions.dispatch(state, now, is_lost)]
+        return [
+            (unit, queue_for(state, unit)) for unit in transitions.dispatch(state, now, is_lost)
+        ]
 
     try:
         for unit, queue in ledger.change(job_id, due):

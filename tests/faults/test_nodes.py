@@ -1,12 +1,16 @@
-"""A worker whose ranks are on two nodes, each a process of its own, while they are killed."""
+"""Whole jobs on a worker with ranks: on two nodes that are killed, and under `rollq run`."""
+
+import os
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.drivers import train
 from tests.pool import Pool
-from tests.services import all_gone, free_port, wait_until
+from tests.services import all_gone, free_port, rollq, wait_until
+from tests.tiny import write_job
 
 pytestmark = pytest.mark.faults
 
@@ -51,3 +55,20 @@ def test_a_job_outlasts_a_killed_rank_and_a_killed_node_and_ends_on_one_rank(tmp
             row["response"] for row in alone.rollouts()
         ]
         torch.testing.assert_close(finished.weights(), alone.weights(), atol=2e-5, rtol=1e-4)
+
+
+def test_run_spreads_a_job_over_the_gpus_that_nvidia_smi_lists(tmp_path, model, monkeypatch):
+    if torch.backends.cuda.is_built():
+        pytest.skip("the listed GPUs are made up, which only a CPU build of torch overlooks")
+    (program := tmp_path / "nvidia-smi").write_text(
+        '#!/bin/sh\nfor n in 0 1 2 3; do echo "$n, GPU-$n, 50, 100"; done'
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    job, sizes = write_job(tmp_path, model), [*SIZES, "train.steps=2"]
+    result = rollq("run", job, *sizes, "--no-ui", "--threads", 1, "--out", tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    assert "update on GPU 0,1; generate,logprob on GPU 2; reward on GPU 3" in result.stderr
+    weights = load_file(tmp_path / "out/model/model.safetensors")
+    torch.testing.assert_close(weights, train(job, *sizes).weights(), atol=2e-5, rtol=1e-4)
