@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from rollq.pipeline.processes import PYTHON, kill_tree, spawn
 from rollq.placement import Place
 from rollq.schemas.errors import InputError, RollqError
@@ -120,7 +122,7 @@ class Stack(contextlib.ExitStack):
 
     def start_ui(self, port: int | None = None) -> str:
         """Returns its address at once. `ui_is_up` says when it answers."""
-        self._ui_port = _free_port(port)
+        self._ui_port = _free_port(port, may_take_usual=not port and self._reserve_usual_port())
         self._start("mlflow", [*PYTHON, "-m", "rollq.workers.mlflow_server", str(self._ui_port)])
         return f"http://127.0.0.1:{self._ui_port}"
 
@@ -137,6 +139,14 @@ class Stack(contextlib.ExitStack):
                 if service.deaths > MAX_DEATHS_IN_A_STEP:
                     raise service.failure()
                 service.start()
+
+    def _reserve_usual_port(self) -> bool:
+        """MLflow takes seconds to bind it, in which another `rollq run` would find it free too."""
+        with contextlib.suppress(OSError):
+            lock = Path(tempfile.gettempdir(), f"rollq-port-{UI_PORT}-{os.getuid()}.lock")
+            self.enter_context(FileLock(lock, timeout=0))
+            return True
+        return False
 
     def _start(
         self, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None
@@ -159,8 +169,8 @@ def _accepts(family: socket.AddressFamily, address: str | tuple[str, int]) -> bo
         return probe.connect_ex(address) == 0
 
 
-def _free_port(wanted: int | None) -> int:
-    for port in [wanted] if wanted else [UI_PORT, 0]:
+def _free_port(wanted: int | None, may_take_usual: bool) -> int:
+    for port in [wanted] if wanted else [*[UI_PORT] * may_take_usual, 0]:
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)) as server:
             return int(server.getsockname()[1])
     raise InputError(f"port {wanted} is in use. Choose another with --port.")

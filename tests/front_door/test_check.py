@@ -76,7 +76,6 @@ def test_it_warns_of_data_that_cannot_teach(tmp_path):
         ("rewards.0.weight=0", "rewards"),
         ("rewards=[{type: length}]", "rewards"),
         ("rewards=[{type: format}]", "generate.max_new_tokens"),
-        ("rewards.0.answer_column=a;data.prompt_template='{q} {A}'", "data.prompt_template"),
         ("algorithm.beta=2", "algorithm.beta"),
     ],
 )

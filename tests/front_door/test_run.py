@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rollq import Client, InputError, local
 from rollq.schemas.job_file import load_job
 from rollq.schemas.metrics import catalogue
+from rollq.stack import Stack
 from rollq.workers.mlflow_setup import connect
 from rollq.workers.settings import Settings
 from tests.drivers import train
@@ -194,3 +195,8 @@ def test_without_a_redis_server_it_says_so_and_runs_inline(tmp_path, model, monk
     monkeypatch.setattr("shutil.which", lambda *unused, **also_unused: None)
     assert local.run(write_job(tmp_path, model), ["train.steps=1"], ui=False).state == "succeeded"
     assert "so the job runs inline" in capsys.readouterr().err
+
+
+def test_two_runs_that_start_together_get_a_port_each():
+    with Stack(Settings.from_environment()) as first, Stack(Settings.from_environment()) as second:
+        assert first.start_ui() != second.start_ui()

@@ -291,7 +291,7 @@ def test_a_row_beyond_the_size_limit_is_refused(tmp_path, name, start):
 
 
 def test_what_would_show_the_policy_its_answers_is_noted(tmp_path):
-    files, template = {"a.jsonl": JSONL, "b.jsonl": JSONL}, r"{prompt} \boxed{answer}"
+    files, template = {"a.jsonl": JSONL, "b.jsonl": JSONL}, r"{prompt} \boxed{Answer}"
     read = Read(
         tmp_path, files, train=["a.jsonl", "*.jsonl"], eval="b.jsonl", prompt_template=template
     )

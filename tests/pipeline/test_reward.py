@@ -247,7 +247,7 @@ def test_what_a_trl_function_logs_is_kept_and_averaged(tmp_path, model):
     rows = [{"prompt": "a", "Ground Truth": "x" * length} for length in (1, 2, 3, 10)]
     job = write_job(tmp_path, model, rows, code)
     finished = train(job, "train.steps=1", "rewards.0.micro_batch_size=5")
-    assert finished.metric("reward/share_of_a/pass_1_mean") == [pytest.approx(4)]
+    assert finished.metric("reward/share_of_a/pass_at_1_mean") == [pytest.approx(4)]
     for row in finished.rollouts():
         assert json.loads(row["details_share_of_a"])["gold"] == rows[row["row"]]["Ground Truth"]
 
