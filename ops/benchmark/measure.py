@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-SAMPLE_SECONDS = 0.5
+SAMPLE_SECONDS = 0.2
 OWN_SETTINGS = ("ROLLQ_STORE", "ROLLQ_REDIS_URL", "MLFLOW_TRACKING_URI")
 
 
@@ -27,13 +27,15 @@ class Measured:
 def measure(command: Sequence[str], settings: Mapping[str, str]) -> Measured:
     environment = {name: value for name, value in os.environ.items() if name not in OWN_SETTINGS}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1", **settings}
-    started, peak = time.perf_counter(), 0
+    started, peak, highest = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 tree = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(map(_proportional_size, tree)))
+                # Only near a new peak, as it goes through every page and holds the process up.
+                if (resident := sum(member.memory_info().rss for member in tree)) > 1.01 * highest:
+                    peak, highest = max(peak, sum(map(_proportional_size, tree))), resident
             time.sleep(SAMPLE_SECONDS)
         log.seek(0)
         if process.returncode:
