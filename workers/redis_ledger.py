@@ -20,7 +20,9 @@ logger = logging.getLogger(__name__)
 # Redis serves nobody else while it copies one value.
 CHUNK_BYTES = 2**20
 UNCOMMITTED_BATCH_SECONDS = 3600
-LOCK_MILLISECONDS, LOCK_POLL_SECONDS = 250, 0.005
+LOCK_MILLISECONDS = 500
+# Waits grow, or those who wait would take the processor from the one that they wait for.
+FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.004, 0.15
 
 # Sorted sets of job ids: all, those that wait, and those that need workers to look at them.
 ALL, QUEUED, OPEN = "rollq:jobs", "rollq:queued", "rollq:open"
@@ -40,8 +42,9 @@ return 1
 # The lock is not what makes a change safe. It spares many workers from undoing each other's work.
 LOCK_AND_READ = """
 redis.call('DEL', 'rollq:nothing')
+if not redis.call('SET', KEYS[2], 1, 'NX', 'PX', ARGV[1]) then return false end
 local text, now = redis.call('GET', KEYS[1]), redis.call('TIME')
-if text and not redis.call('SET', KEYS[2], 1, 'NX', 'PX', ARGV[1]) then return false end
+if not text then redis.call('DEL', KEYS[2]) end
 return {tonumber(now[1]), tonumber(now[2]), text or ''}
 """
 
@@ -80,8 +83,10 @@ class RedisLedger:
     ) -> Result:
         key, lock = _state_key(job_id), f"rollq:lock:{job_id}"
         while True:
+            wait = FIRST_WAIT_SECONDS
             while not (found := self._call(self._lock_and_read, [key, lock], [LOCK_MILLISECONDS])):
-                time.sleep(LOCK_POLL_SECONDS)
+                time.sleep(wait)
+                wait = min(2 * wait, LONGEST_WAIT_SECONDS)
             *now, before = found
             state = _parse(job_id, before or None)
             batches = live_batches(state)
