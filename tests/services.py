@@ -44,6 +44,13 @@ def all_gone(processes):
     return all(map(is_gone, processes))
 
 
+def command_of(process):
+    """Empty for a process that has just died, as any may between being listed and being read."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

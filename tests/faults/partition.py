@@ -18,7 +18,15 @@ from rollq.workers.store import Store
 from tests.conftest import GATE
 from tests.drivers import Finished, train
 from tests.faults.network import HUB, Network
-from tests.services import mlflow_server, redis_server, running, tool, wait_until, worker
+from tests.services import (
+    command_of,
+    mlflow_server,
+    redis_server,
+    running,
+    tool,
+    wait_until,
+    worker,
+)
 from tests.tiny import REWARDS, make_model, python_reward, write_job
 
 PASSWORD, S3_SECRET = "redis-pass-9f3a", "s3-secret-7c1e"
@@ -123,7 +131,7 @@ def main(folder, network):
         if host.poll() is None
         for child in [psutil.Process(host.pid), *psutil.Process(host.pid).children()]
     ]
-    texts = [file.read_bytes() for file in written] + [str(p.cmdline()).encode() for p in family]
+    texts = [file.read_bytes() for file in written] + [str(command_of(p)).encode() for p in family]
     assert not any(secret.encode() in text for secret in (PASSWORD, S3_SECRET) for text in texts)
     client.remove(job_id)
     assert client.jobs() == []

@@ -21,7 +21,7 @@ from rollq.stack import Stack
 from rollq.workers.mlflow_setup import connect
 from rollq.workers.settings import Settings
 from tests.drivers import train
-from tests.services import ROLLQ, all_gone, fetch, rollq, running, wait_until
+from tests.services import ROLLQ, all_gone, command_of, fetch, rollq, running, wait_until
 from tests.tiny import CHAT_TEMPLATE, make_model, write_job
 
 
@@ -100,7 +100,7 @@ def test_ctrl_c_leaves_no_process_and_a_job_that_can_be_exported_and_resumed(tmp
         assert job_id.encode() in fetch(f"{link[1]}/api/2.0/mlflow/runs/get?run_id={link[2]}")
         run.wait_for(r"step +3/")
         family = run.family()
-        commands = " ".join(" ".join(process.cmdline()) for process in family)
+        commands = " ".join(" ".join(command_of(process)) for process in family)
         assert all(
             part in commands for part in ("-server", "mlflow", "worker start", "rewards.server")
         )
@@ -156,7 +156,7 @@ def test_a_dead_worker_is_replaced_and_all_die_with_a_killed_run(tmp_path, model
     with started(tmp_path, "run", write_job(tmp_path, model), "train.steps=100000") as run:
         job_id = run.wait_for(r"job (\S+)\n")[1]
         run.wait_for("charts: ")
-        next(process for process in run.family() if "reward" in process.cmdline()).kill()
+        next(process for process in run.family() if "reward" in command_of(process)).kill()
         run.wait_for(rf"step +{Client().status(job_id).step + 20}/")
         family = run.family()
         run.process.kill()
