@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from rollq.pipeline.collector import collect_less_often, imports_are_done
+from rollq.pipeline.allocators import imports_are_done, tune_allocators
 from rollq.workers.mlflow_setup import set_environment
 from tests.services import redis_server
 from tests.tiny import REWARDS, make_model, python_reward, write_job
@@ -27,7 +27,7 @@ os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEME
 # Else each of the many child processes would compile rollq again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 set_environment()
-collect_less_often()
+tune_allocators()
 # A shell's background job ignores Ctrl-C, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from celery import signals as celery_signals
 from celery.worker import state as celery_state
 
-from rollq.pipeline.collector import imports_are_done
+from rollq.pipeline.allocators import imports_are_done
 from rollq.pipeline.engines.choice import default_engine
 from rollq.pipeline.engines.vllm_setup import has_vllm
 from rollq.pipeline.ranks.nodes import Nodes
@@ -48,8 +48,7 @@ class Worker:
         self, settings: Settings, stages: Sequence[Stage], threads: int | None, nodes: Nodes
     ) -> None:
         redis_url, host = settings.require_redis_url(), socket.gethostname()
-        self._leaving = False
-        self._ledger = RedisLedger(redis_url, keep_waiting=lambda: not self._leaving)
+        self._ledger = RedisLedger(redis_url, keep_waiting=lambda: not self._runner.is_leaving)
         self._store = Store(settings.store_url)
         self._advert = advert = Advert(
             worker=f"{host}-{secrets.token_hex(4)}",
@@ -111,7 +110,7 @@ class Worker:
         try:
             consumer.start()
         finally:
-            self._leaving, self._chores.takes_jobs = True, False
+            self._runner.is_leaving, self._chores.takes_jobs = True, False
             with contextlib.suppress(Outage, UnknownJob, Interrupted):
                 for chore in chores:
                     chore.stop(wait_seconds=2)
@@ -137,7 +136,7 @@ class Worker:
         ]
 
     def _run_unit(self, job_id: str, unit: Unit) -> None:
-        if self._leaving:
+        if self._runner.is_leaving:
             return
         runner = self._runner
         with runner.busy:
@@ -147,7 +146,7 @@ class Worker:
                 runner.run(job_id, unit)
             except Interrupted:
                 logger.info("%s %s was stopped.", job_id, unit.key)
-                if not self._leaving:
+                if not self._runner.is_leaving:
                     # Its engine or reward process may still be at the work.
                     with runner.busy:
                         runner.jobs.free(lambda other: other == job_id)
@@ -163,7 +162,11 @@ class Worker:
         advert.unit = f"{claim.job_id} {claim.unit.key}" if claim else None
         self._ledger.advertise(advert)
         idle = self._chores.idle_seconds
-        if idle_seconds is not None and idle > idle_seconds and not (claim or self._leaving):
+        if (
+            idle_seconds is not None
+            and idle > idle_seconds
+            and not (claim or self._runner.is_leaving)
+        ):
             logger.info("No job for %.0f s, so this worker exits.", idle)
             self._leave()
 
@@ -173,7 +176,7 @@ class Worker:
             signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if self._leaving and number == signal.SIGINT:
+        if self._runner.is_leaving and number == signal.SIGINT:
             os._exit(130)
         self._leave()
         # An update is finished, since half of one cannot be checkpointed.
@@ -183,7 +186,7 @@ class Worker:
                 raise Interrupted
 
     def _leave(self) -> None:
-        self._leaving, self._runner.is_leaving, self._chores.takes_jobs = True, True, False
+        self._runner.is_leaving, self._chores.takes_jobs = True, False
         celery_state.should_stop = 0
 
     def _hand_back_job(self) -> None:

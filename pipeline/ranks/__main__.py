@@ -1,8 +1,8 @@
 import sys
 
-from rollq.pipeline.collector import collect_less_often
+from rollq.pipeline.allocators import tune_allocators
 
-collect_less_often()
+tune_allocators()
 
 from rollq.pipeline.ranks.rank import main  # noqa: E402
 

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from rollq.cli import jobs, machine, results, workers
-from rollq.pipeline.collector import collect_less_often
+from rollq.pipeline.allocators import tune_allocators
 from rollq.schemas.errors import InputError, RollqError
 from rollq.terminal import say
 
@@ -22,7 +22,7 @@ app.add_typer(workers.app, name="worker", rich_help_panel="Workers")
 
 
 def main() -> None:
-    collect_less_often()
+    tune_allocators()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A prompt may not fit the locale.
     try:

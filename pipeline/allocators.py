@@ -1,0 +1,29 @@
+"""Sets how a process of our own collects garbage and gets memory for host tensors."""
+
+import atexit
+import ctypes
+import gc
+import os
+from pathlib import Path
+
+M_MMAP_THRESHOLD = -3
+MAPPED_FROM_BYTES = 2**18
+
+
+def tune_allocators() -> None:
+    """Before the process imports torch. What the user's environment sets is left alone."""
+    # Off the million objects that the imports leave, which takes a third off start and exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+    # glibc would keep freed tensors of up to 32 MB, in holes that the next ones seldom fit.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        mallopt(M_MMAP_THRESHOLD, MAPPED_FROM_BYTES)
+    # A tensor that is mapped afresh costs a fault a page, so torch should ask for huge ones.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def imports_are_done() -> None:
+    """A full collection, as before loading a version, then takes milliseconds."""
+    gc.freeze()
