@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rollq.pipeline.models import attention, fast
 from rollq.pipeline.models.architectures import FAST_MODEL_TYPES
+from rollq.pipeline.models.cpu_linear import FewRowsLinear
 from rollq.pipeline.models.fast import FastPolicy
 from rollq.pipeline.models.loading import load_policy
 from rollq.pipeline.models.plain import PlainPolicy
@@ -157,3 +158,15 @@ def test_a_gpu_gives_the_same_logprobs_and_gradients(tmp_path, model_type):
     expected.mean().backward()
     gradients = [[p.grad.cpu() for p in m.parameters()] for m in (policy.model, own)]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_linear_layer_for_few_rows_gives_torchs_own_for_any_number_of_rows(bias):
+    torch.manual_seed(0)
+    layer = FewRowsLinear(5, 7, bias)
+    for count in range(1, 70):
+        rows, weights = torch.randn(1, count, 5, requires_grad=True), torch.randn(1, count, 7)
+        outputs = layer(rows), torch.nn.Linear.forward(layer, rows)
+        torch.testing.assert_close(*outputs)
+        inputs = [rows, *layer.parameters()]
+        torch.testing.assert_close(*(torch.autograd.grad(o, inputs, weights) for o in outputs))
