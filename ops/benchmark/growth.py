@@ -23,7 +23,8 @@ TOKEN_FLOP, ATTENTION_FLOP = 2 * 134_515_008, 4 * 30 * 576
 
 def main(folder: Path, repeats: int) -> None:
     stages = Stages(workloads.short(folder), f"train.micro_batch_tokens={BUDGET}")
-    _costs(stages, GROUP, 2)  # So that the model and the optimiser's state are there.
+    for _ in range(2):  # So that both stages' models and the optimiser's state are there.
+        _costs(stages, GROUP, 2)
     runs = [{name: _costs(stages, *size) for name, size in SIZES.items()} for _ in range(repeats)]
     for name in list(SIZES)[1:]:
         show(f"{name}: arithmetic / base", [_flop(*SIZES[name]) / _flop(*SIZES["base"])])

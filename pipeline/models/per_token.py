@@ -8,19 +8,24 @@ from torch import Tensor
 from rollq.pipeline.memory import Budget, in_micro_batches
 from rollq.pipeline.models.policy import Policy, Tokens
 
+# Gives a tensor whose first dimension is the rollouts' response tokens.
+Compute = Callable[[Sequence[Tokens]], Tensor]
+
+
+def per_token(
+    compute: Compute, rollouts: Sequence[Tokens], policy: Policy, budget: Budget
+) -> list[Tensor]:
+    def in_parts(ordered: Sequence[Tokens]) -> Tensor:
+        return torch.cat(in_micro_batches(compute, ordered, budget, policy.added_tokens))
+
+    return by_rollout(in_parts, rollouts)
+
 
 @torch.no_grad()
-def per_token(
-    compute: Callable[[Sequence[Tokens]], Tensor],
-    rollouts: Sequence[Tokens],
-    policy: Policy,
-    budget: Budget,
-) -> list[Tensor]:
-    """Each rollout's share of what `compute` gives, whose first dimension is response tokens."""
-    # Sorted, so that rollouts with a common prefix land in one micro-batch.
+def by_rollout(compute: Compute, rollouts: Sequence[Tokens]) -> list[Tensor]:
+    """Each one's share. `compute` gets them sorted, so that common prefixes lie side by side."""
     order = sorted(range(len(rollouts)), key=lambda index: rollouts[index].inputs)
     ordered = [rollouts[index] for index in order]
-    parts = in_micro_batches(compute, ordered, budget, policy.added_tokens)
-    rows = torch.cat(parts).cpu().split([len(rollout.response) for rollout in ordered])
+    rows = compute(ordered).cpu().split([len(rollout.response) for rollout in ordered])
     placed = dict(zip(order, rows, strict=True))
     return [placed[index] for index in range(len(rollouts))]

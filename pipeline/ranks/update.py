@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollq.pipeline.algorithms.samples import Sample
 from rollq.pipeline.memory import Cost, Item, is_out_of_memory
+from rollq.pipeline.models.per_token import Compute, by_rollout
 from rollq.pipeline.models.policy import Tokens
 from rollq.pipeline.progress import note_progress
 from rollq.pipeline.ranks.collectives import from_all
@@ -27,21 +28,17 @@ class TooManyTokens(Exception):
 
 
 class ShardedUpdate(UpdateStage):
-    @torch.no_grad()
-    def _per_token(
-        self, compute: Callable[[Sequence[Tokens]], Tensor], samples: Sequence[Sample]
-    ) -> list[Tensor]:
-        ordered = sorted(enumerate(sample.tokens for sample in samples), key=lambda p: p[1].inputs)
-        parts = self._shared_out(
-            lambda some: compute(some).tolist(),
-            lambda: compute(FILLER),
-            [tokens for _, tokens in ordered],
-            self._policy.added_tokens,
-        )
-        values = torch.tensor(list(itertools.chain(*parts)))
-        rows = values.split([len(tokens.response) for _, tokens in ordered])
-        placed = {index: row for (index, _), row in zip(ordered, rows, strict=True)}
-        return [placed[index] for index in range(len(samples))]
+    def _per_token(self, compute: Compute, samples: Sequence[Sample]) -> list[Tensor]:
+        def on_all_ranks(ordered: Sequence[Tokens]) -> Tensor:
+            parts = self._shared_out(
+                lambda some: compute(some).tolist(),
+                lambda: compute(FILLER),
+                ordered,
+                self._policy.added_tokens,
+            )
+            return torch.tensor(list(itertools.chain(*parts)))
+
+        return by_rollout(on_all_ranks, [sample.tokens for sample in samples])
 
     def _accumulate(
         self, examples: Sequence[list[Sample]], denominator: float, rebase: bool

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
@@ -19,8 +19,8 @@ from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample, by_group, samples_of
 from rollq.pipeline.memory import Budget, in_micro_batches
 from rollq.pipeline.models.layers import checkpoint_activations
-from rollq.pipeline.models.per_token import per_token
-from rollq.pipeline.models.policy import Policy, Tokens
+from rollq.pipeline.models.per_token import Compute, per_token
+from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.models.value_head import ValueHead
 from rollq.pipeline.optimiser import Optimiser, schedule_factor
 from rollq.pipeline.report import Report
@@ -148,9 +148,7 @@ class UpdateStage:
             return _Update(skipped="not_finite")
         return _Update(minibatch, parts, norm)
 
-    def _per_token(
-        self, compute: Callable[[Sequence[Tokens]], Tensor], samples: Sequence[Sample]
-    ) -> list[Tensor]:
+    def _per_token(self, compute: Compute, samples: Sequence[Sample]) -> list[Tensor]:
         return per_token(compute, [sample.tokens for sample in samples], self._policy, self._budget)
 
     def _accumulate(
