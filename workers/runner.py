@@ -211,10 +211,10 @@ class Runner:
 
 
 def _resolve(files: JobStore, state: JobState, default_engine: EngineName) -> Runtime:
-    from rollq.pipeline.models.loading import default_dtype
+    from rollq.pipeline.models.loading import resolve_dtype
 
     job = files.read_job(state)
     return Runtime(
-        dtype=default_dtype() if job.model.dtype == "auto" else job.model.dtype,
+        dtype=resolve_dtype(job.model.dtype),
         engine=default_engine if job.generate.engine == "auto" else job.generate.engine,
     )

@@ -66,7 +66,7 @@ class Trainer(job_work.LocalTrainer):
 
 if __name__ == "__main__":
     # Without torch, of which 32 copies would take minutes to start.
-    loading = types.SimpleNamespace(use_threads=lambda count: None, default_dtype=None)
+    loading = types.SimpleNamespace(use_threads=lambda count: None, resolve_dtype=str)
     sys.modules["rollq.pipeline.models.loading"] = loading
     worker.default_engine = lambda: "transformers"
     job_work.HeldStages, job_work.LocalTrainer = Stages, Trainer

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from rollq.pipeline.data.columns import Row
-from rollq.pipeline.data.text_file import lines_of, too_large
+from rollq.pipeline.data.text_file import lines_of
 from rollq.schemas.errors import InputError
-from rollq.schemas.limits import MAX_NESTING, MAX_ROW_BYTES
+from rollq.schemas.limits import MAX_ROW_BYTES, too_deep, too_large
 
 FORM = (
     'The file must be JSON Lines, with one object such as {"prompt": "What is 1 + 1?"} a line, or '
@@ -37,10 +37,6 @@ def json_rows(text: IO[str], name: str) -> Iterator[tuple[str, Row]]:
     if first_line.startswith("{") and first_line.endswith("}"):
         return _lines(text, name)
     return _Stream(text, name).rows()
-
-
-def too_deep(place: str) -> InputError:
-    return InputError(f"{place}: the row is nested over {MAX_NESTING} levels deep. Flatten it.")
 
 
 def _lines(text: IO[str], name: str) -> Iterator[tuple[str, Row]]:

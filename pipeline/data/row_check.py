@@ -13,11 +13,9 @@ from typing import Any
 from rollq.pipeline.data import columns
 from rollq.pipeline.data.columns import NoColumn, Row, Usual, matches, text_of, value_at
 from rollq.pipeline.data.conversation import check_prompt
-from rollq.pipeline.data.json_rows import too_deep
-from rollq.pipeline.data.text_file import too_large
 from rollq.schemas.errors import InputError, suggest
 from rollq.schemas.job import Job
-from rollq.schemas.limits import MAX_NESTING, MAX_ROW_BYTES
+from rollq.schemas.limits import MAX_NESTING, MAX_ROW_BYTES, too_deep, too_large
 from rollq.schemas.template import fields_of
 
 PROMPT_KEY = "data.prompt_column"

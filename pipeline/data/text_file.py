@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from rollq.schemas.errors import InputError
-from rollq.schemas.limits import MAX_ROW_BYTES
+from rollq.schemas.limits import MAX_ROW_BYTES, too_large
 
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -59,10 +58,3 @@ def lines_of(text: IO[str], name: str) -> Iterator[str]:
             raise too_large(f"{name}, line {number}")
         # Files that were joined may have a byte-order mark on any line.
         yield line.removeprefix("\ufeff")
-
-
-def too_large(place: str) -> InputError:
-    return InputError(
-        f"{place}: the row is over {MAX_ROW_BYTES >> 20} MiB. Check the file's form and quotes, "
-        "or keep what is large in a file that the reward reads."
-    )

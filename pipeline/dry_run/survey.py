@@ -14,7 +14,7 @@ from rollq.pipeline.dry_run.prompts import Prompts, survey_prompts
 from rollq.pipeline.dry_run.trials import RewardTrials, try_reward
 from rollq.pipeline.gather import gather_inputs
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.models.loading import default_dtype
+from rollq.pipeline.models.loading import resolve_dtype
 from rollq.pipeline.rewards.process import check_keys
 from rollq.schemas.job import Job, Stage
 
@@ -43,7 +43,7 @@ def survey(job: Job, call_rewards: bool = True) -> Survey:
             its_tokenizer = Tokenizer(job.for_evaluation(), inputs.model_folder)
             held_out = survey_prompts(inputs.eval_file, job.data, its_tokenizer)
         rewards = [try_reward(inputs, i, tokenizer, call_rewards) for i in range(len(job.rewards))]
-        dtype = default_dtype() if job.model.dtype == "auto" else job.model.dtype
+        dtype = resolve_dtype(job.model.dtype)
         longest = min(train.tokens["max"], train.limit or train.tokens["max"])
         weights, memory = estimate_memory(inputs, dtype, longest)
         warnings = [

@@ -1,6 +1,6 @@
 """Loads policies onto the device."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -34,7 +34,9 @@ def use_threads(count: int | None) -> None:
         torch.set_num_threads(count)
 
 
-def default_dtype() -> Dtype:
+def resolve_dtype(setting: Dtype | Literal["auto"]) -> Dtype:
+    if setting != "auto":
+        return setting
     native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if native else "float32"
 

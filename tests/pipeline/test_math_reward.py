@@ -36,6 +36,7 @@ PROSE = "That took 3 steps and 17 apples, as anybody can check. " * 8
         ("#### 2 x", "2", 0),
         ("#### 3 or 4", "3", 0),
         ("#### 3 or 4", "4", 0),
+        ("#### 2 million", "2", 0),
         ("#### 2 oranges", "2", 1),
         ("The answer is Evelyn. She is fastest.", "Evelyn", 1),
         ("So the answer is $\\frac{3}{4}$.", "\\dfrac34", 1),
