@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 
 M_MMAP_THRESHOLD = -3
-MAPPED_FROM_BYTES = 2**18
+# A huge page. A smaller tensor that is mapped afresh would cost a fault for each 4 KiB.
+MAPPED_FROM_BYTES = 2**21
 
 
 def tune_allocators() -> None:
@@ -19,7 +20,7 @@ def tune_allocators() -> None:
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         mallopt(M_MMAP_THRESHOLD, MAPPED_FROM_BYTES)
-    # A tensor that is mapped afresh costs a fault a page, so torch should ask for huge ones.
+    # Torch asks for huge pages only if it is told to.
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
