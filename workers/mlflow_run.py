@@ -26,7 +26,8 @@ from rollq.workers.usage import ByWorker
 
 STATUS = {"running": "RUNNING", "succeeded": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
 MAX_VALUE_LENGTH = 5000
-# MLflow shows a file as a table only if a tag of at most 8,000 characters lists it.
+MAX_TAG_LENGTH = 8000
+# MLflow shows a file as a table only if it is listed in one tag.
 LATEST_TABLES = EARLIER_TABLES = 60
 LATEST_EVALUATION = "samples/eval.json"
 
@@ -151,7 +152,7 @@ class MlflowRun:
 
         self._client.log_batch(
             self.run_id,
-            tags=[RunTag(key, text[:MAX_VALUE_LENGTH]) for key, text in tags.items()],
+            tags=[RunTag(key, text[:MAX_TAG_LENGTH]) for key, text in tags.items()],
             synchronous=True,
         )
 

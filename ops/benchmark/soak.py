@@ -56,8 +56,11 @@ def look_at_charts(pool: Pool, state: JobState) -> None:
         wait_until(lambda: fetch(link))
         with open_page(link) as page:
             marks = [time.perf_counter()]
-            page.get_by_text("Model metrics (3)").scroll_into_view_if_needed()
-            card = page.get_by_test_id("experiment-view-compare-runs-card").last
+            sections = page.get_by_test_id("experiment-view-compare-runs-section-header")
+            sections.filter(has_text="Model metrics").scroll_into_view_if_needed()
+            card = page.get_by_test_id("experiment-view-compare-runs-card").filter(
+                has=page.get_by_role("heading", name="response_length")
+            )
             card.get_by_role("slider").wait_for()
             marks.append(time.perf_counter())
             card.get_by_role("spinbutton").fill(str(state.step))

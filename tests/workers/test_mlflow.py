@@ -189,6 +189,18 @@ def test_a_deleted_experiment_does_not_stop_the_next_run(tmp_path, model):
     assert Logged(job).run.info.status == "FINISHED"
 
 
+def test_mlflow_holds_the_whole_list_of_a_long_runs_tables(tmp_path, model):
+    job = write_job(tmp_path, model)
+    logged = Logged(job, "train.steps=1")
+    (record,) = logged.finished.records
+    run = MlflowRun(logged.settings, logged.finished.state, load_job(job))
+    rollouts = logged.finished.files.read_rollouts(record)
+    run.log_step(record.model_copy(update={"step": 1000}), rollouts)
+
+    tag = logged.client.get_run(logged.run_id).data.tags["mlflow.loggedArtifacts"]
+    assert json.loads(tag)[-1] == {"path": "samples/step-001000.json", "type": "table"}
+
+
 @pytest.mark.parametrize("step", [1, 61, 120, 179, 1000, 999_999])
 def test_the_list_of_tables_always_fits_its_tag(step):
     listed = listed_steps(step)
