@@ -1,4 +1,4 @@
-"""Headless Chromium, kept to this machine."""
+"""Headless Chromium, kept to this machine, and where MLflow's page has its charts."""
 
 import contextlib
 import shutil
@@ -22,3 +22,12 @@ def open_page(url, width=1500, height=1000):
         page.goto(url)
         yield page
         browser.close()
+
+
+def chart_sections(page):
+    return page.get_by_test_id("experiment-view-compare-runs-section-header")
+
+
+def chart_card(page, title):
+    cards = page.get_by_test_id("experiment-view-compare-runs-card")
+    return cards.filter(has=page.get_by_role("heading", name=title))

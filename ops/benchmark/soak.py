@@ -17,7 +17,7 @@ from rollq.workers.mlflow_setup import run_link, set_environment
 from rollq.workers.settings import Settings
 from rollq.workers.state import JobState
 from rollq.workers.store import Store
-from tests.browser import open_page
+from tests.browser import chart_card, chart_sections, open_page
 from tests.pool import Pool
 from tests.services import ROLLQ, fetch, running, wait_until
 from tests.tiny import make_model, write_job
@@ -56,11 +56,9 @@ def look_at_charts(pool: Pool, state: JobState) -> None:
         wait_until(lambda: fetch(link))
         with open_page(link) as page:
             marks = [time.perf_counter()]
-            sections = page.get_by_test_id("experiment-view-compare-runs-section-header")
+            sections = chart_sections(page)
             sections.filter(has_text="Model metrics").scroll_into_view_if_needed()
-            card = page.get_by_test_id("experiment-view-compare-runs-card").filter(
-                has=page.get_by_role("heading", name="response_length")
-            )
+            card = chart_card(page, "response_length")
             card.get_by_role("slider").wait_for()
             marks.append(time.perf_counter())
             card.get_by_role("spinbutton").fill(str(state.step))

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rollq.schemas.job import STAGES
-from tests.browser import open_page
+from tests.browser import chart_card, chart_sections, open_page
 from tests.front_door.test_run import started
 from tests.services import wait_until
 
@@ -21,16 +21,14 @@ def test_the_link_has_a_section_for_each_stage_a_histogram_and_the_samples(tmp_p
         link = run.wait_for(r"charts: (\S+)")[1]
         run.wait_for("step 2/4")
         with open_page(link) as page:
-            sections = page.get_by_test_id("experiment-view-compare-runs-section-header")
+            sections = chart_sections(page)
             # The page fetches what is logged later only every half minute.
             wait_until(lambda: _has_histograms(page, sections), 300)
             titles = {text.partition("\n")[0] for text in sections.all_inner_texts()}
             assert titles > set(STAGES)
 
             sections.last.scroll_into_view_if_needed()
-            card = page.get_by_test_id("experiment-view-compare-runs-card").filter(
-                has=page.get_by_role("heading", name="response_length")
-            )
+            card = chart_card(page, "response_length")
             card.get_by_role("slider").press("ArrowRight")
             expect(card.locator("img").first).to_have_js_property("naturalWidth", 400)
 
