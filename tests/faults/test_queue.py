@@ -62,7 +62,7 @@ def test_a_higher_priority_takes_over_by_checkpoint_and_the_rest_go_by_age(
         write_job(tmp_path / "quick", model, train={"steps": 1}),
     )
     later, last = pool.client.submit(quick), pool.client.submit(quick, priority=-1)
-    wait_until(lambda: "holds another job" in pool.client.status(later).waiting)
+    wait_until(lambda: "holds another job" in (pool.client.status(later).waiting or ""))
     urgent = pool.client.submit(quick, priority=5)
     shutil.rmtree(quick.parent)
     pool.reach(urgent, 1)
@@ -116,7 +116,9 @@ def test_cancelling_stops_a_unit_and_its_reward_process(pool, gated_job):
     wait_until(lambda: any(worker.unit for worker in pool.client.workers()))
     pool.client.cancel(job_id)
     wait_until(lambda: not any(w.unit or w.loaded_jobs for w in pool.client.workers()), seconds=30)
-    assert not any(psutil.Process(worker.pid).children() for worker in pool.client.workers())
+    # A worker stops listing a job just before it closes it.
+    workers = [psutil.Process(pid) for pid in pool.processes]
+    wait_until(lambda: not any(worker.children() for worker in workers), seconds=30)
     with pytest.raises(InputError, match="cannot be paused"):
         pool.client.pause(job_id)
 
