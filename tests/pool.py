@@ -70,6 +70,9 @@ class Pool(contextlib.ExitStack):
 
         wait_until(is_there)
 
+    def wait_for_reason(self, job_id, reason):
+        wait_until(lambda: reason in (self.client.status(job_id).waiting or ""))
+
     def finish(self, job_id, seconds=120):
         wait_until(lambda: (s := self.ledger.read(job_id)).has_ended and s.is_at_rest, seconds)
         files = JobStore(Store(self.environment["ROLLQ_STORE"]), job_id)

@@ -40,7 +40,7 @@ def test_a_job_outlasts_a_killed_rank_and_a_killed_node_and_ends_on_one_rank(tmp
         assert all_gone([first])
         follower.kill()
         wait_until(lambda: all_gone([second]))
-        wait_until(lambda: "node 1 does not answer" in (pool.client.status(job_id).waiting or ""))
+        pool.wait_for_reason(job_id, "node 1 does not answer")
         pool.start("update", *shared, "--node", 1)
         pool.reach(job_id, 3)
         assert pool.finish(job_id).state.state == "succeeded"

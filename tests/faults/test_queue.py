@@ -62,7 +62,7 @@ def test_a_higher_priority_takes_over_by_checkpoint_and_the_rest_go_by_age(
         write_job(tmp_path / "quick", model, train={"steps": 1}),
     )
     later, last = pool.client.submit(quick), pool.client.submit(quick, priority=-1)
-    wait_until(lambda: "holds another job" in (pool.client.status(later).waiting or ""))
+    pool.wait_for_reason(later, "holds another job")
     urgent = pool.client.submit(quick, priority=5)
     shutil.rmtree(quick.parent)
     pool.reach(urgent, 1)

@@ -146,6 +146,6 @@ def test_status_names_a_stage_that_no_worker_serves(pool, tmp_path, model):
     pool.workers["reward"].terminate()
     assert pool.workers["reward"].wait(60) == 0
     job_id = pool.client.submit(write_job(tmp_path, model), ["train.steps=1"])
-    wait_until(lambda: "no worker serves reward:" in (pool.client.status(job_id).waiting or ""))
+    pool.wait_for_reason(job_id, "no worker serves reward:")
     pool.start("reward")
     assert pool.finish(job_id).state.state == "succeeded"
