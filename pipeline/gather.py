@@ -7,10 +7,10 @@ from pathlib import Path
 from rollq.pipeline.check_model import check_model
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.data.ingest import ingest
-from rollq.pipeline.data.row_check import Needs
 from rollq.pipeline.engines.choice import possible_engine
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.files import copy_adapter, copy_model
+from rollq.pipeline.rewards.interface import Needs
 from rollq.pipeline.rewards.process import RewardProcess
 from rollq.pipeline.user_code import copy_code
 from rollq.schemas.algorithms import OwnConfig

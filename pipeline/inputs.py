@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rollq.pipeline.models.files import ADAPTER_CONFIG
 from rollq.schemas.job import Job
 from rollq.schemas.lora import DEFAULT_RANK
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Findings(BaseModel):

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rollq.pipeline.report import Report
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
+from rollq.schemas.report import Report
 from rollq.schemas.rewards import as_metric_name
 from rollq.schemas.rollouts import details_column, score_column
 

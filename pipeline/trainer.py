@@ -5,10 +5,10 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from rollq.pipeline.report import Report
 from rollq.pipeline.stages.held import HeldStages
 from rollq.pipeline.versions import Save
 from rollq.schemas.errors import RollqError
+from rollq.schemas.report import Report
 
 
 class StartOver(Exception):

@@ -3,7 +3,7 @@
 import textwrap
 from typing import TYPE_CHECKING
 
-from rollq.terminal import results, say
+from rollq.console import results, say
 
 if TYPE_CHECKING:
     from rollq.pipeline.dry_run.prompts import Prompts

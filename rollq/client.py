@@ -19,7 +19,7 @@ from rollq.resuming import resumed_from_store, steps_to_resume
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job, with_overrides
 from rollq.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
-from rollq.terminal import summarise, summarise_evaluation
+from rollq.summaries import summarise, summarise_evaluation
 from rollq.workers import control
 from rollq.workers.archive import archive, reconcile
 from rollq.workers.branch import Branch

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
+from rollq.pipeline.packages import package_versions
 from rollq.schemas.errors import RollqError, describe
 from rollq.schemas.job import STAGES
 from rollq.stack import find_redis_server
-from rollq.workers.adverts import Advert, package_versions
+from rollq.workers.adverts import Advert
 from rollq.workers.mlflow_setup import connect, local_folder
 from rollq.workers.redis_ledger import RedisLedger
 from rollq.workers.settings import Settings

@@ -8,18 +8,19 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
+from rollq.console import say
 from rollq.examples import job_file
 from rollq.export import check_target, export_job
 from rollq.lookup import Lookup
 from rollq.pipeline.engines.choice import check_vllm
 from rollq.pipeline.rewards.process import check_keys
 from rollq.placement import place_for_job
+from rollq.progress import ProgressDisplay
 from rollq.resuming import resumed_from_store, steps_to_resume
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job_file import load_job
 from rollq.stack import Stack, find_redis_server
 from rollq.status import JobStatus, status_of, this_process
-from rollq.terminal import ProgressDisplay, say
 from rollq.workers import control
 from rollq.workers.archive import archive
 from rollq.workers.background import Repeating

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from rollq.console import say
 from rollq.pipeline.processes import PYTHON, kill_tree, spawn
 from rollq.placement import Place
 from rollq.schemas.errors import InputError, RollqError
-from rollq.terminal import say
 from rollq.workers.settings import Settings
 
 UI_PORT = 5000

@@ -4,9 +4,9 @@ import contextlib
 import time
 
 from rollq.client import Client
+from rollq.console import results, say
 from rollq.schemas.errors import InputError
 from rollq.stack import Stack
-from rollq.terminal import results, say
 from rollq.workers.mlflow_setup import run_link
 from rollq.workers.settings import Settings
 

@@ -6,10 +6,10 @@ import time
 
 from filelock import FileLock, Timeout
 
+from rollq.console import say
 from rollq.placement import place_workers
 from rollq.schemas.errors import InputError, RollqError
 from rollq.stack import Stack, find_redis_server
-from rollq.terminal import say
 from rollq.workers.archive import reconcile
 from rollq.workers.gpus import visible_gpus
 from rollq.workers.job_store import JobStore

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from rollq.pipeline.gather import gather_inputs
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.report import Report
 from rollq.pipeline.stages.held import HeldStages
 from rollq.pipeline.stages.reward import RewardStage
 from rollq.pipeline.versions import START
 from rollq.schemas.job_file import load_job
+from rollq.schemas.report import Report
 from rollq.workers.inline import run_inline
 from rollq.workers.job_store import JobStore
 from rollq.workers.ledger import MemoryLedger

@@ -1,15 +1,10 @@
 """What a worker says about itself, once a second."""
 
-import functools
-from importlib import metadata
-
 from pydantic import BaseModel
 
 from rollq.schemas.job import Stage
 from rollq.schemas.section import EngineName
 from rollq.workers.state import JobState
-
-PACKAGES = ("rollq", "torch", "transformers", "peft")
 
 
 class Advert(BaseModel):
@@ -37,9 +32,3 @@ class Advert(BaseModel):
 
     def serves(self, state: JobState, stage: Stage) -> bool:
         return stage in self.stages and (self.has_vllm or stage not in state.vllm_stages)
-
-
-@functools.cache
-def package_versions() -> dict[str, str]:
-    # Without the build, such as +cpu.
-    return {name: metadata.version(name).partition("+")[0] for name in PACKAGES}

@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from rollq.pipeline.evaluation import evaluation_metrics
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.report import Report
 from rollq.pipeline.stages.held import HeldStages
 from rollq.pipeline.stages.reward import check_failures
 from rollq.pipeline.statistics import rollout_metrics
 from rollq.pipeline.trainer import LocalTrainer, StartOver, Trainer
 from rollq.schemas.metrics import check_metrics
+from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch
 from rollq.workers.faults import Corrupt
 from rollq.workers.job_store import JobStore

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollq.pipeline.progress import note_progress
-from rollq.pipeline.report import Report, measured
+from rollq.pipeline.report import measured
 from rollq.schemas.errors import RewardFailing, RollqError, describe
 from rollq.schemas.job import Stage
+from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch, from_ipc, to_ipc
 from rollq.schemas.section import EngineName
 from rollq.workers import control, transitions

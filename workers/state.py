@@ -4,12 +4,12 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, TypeAdapter, field_serializer
 
-from rollq.pipeline.report import Report
 from rollq.pipeline.symptoms import History
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.recovery import CheckpointConfig, UnitConfig
+from rollq.schemas.report import Report
 from rollq.schemas.section import Dtype, EngineName
 from rollq.schemas.watching import StopRule, Symptom
 from rollq.workers.faults import Corrupt

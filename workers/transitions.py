@@ -6,9 +6,9 @@ to repeat.
 
 from collections.abc import Callable, Sequence
 
-from rollq.pipeline.report import Report
 from rollq.pipeline.symptoms import watch
 from rollq.schemas.job import Stage
+from rollq.schemas.report import Report
 from rollq.workers.control import (
     end,
     holds_optimiser,

@@ -16,11 +16,12 @@ from celery.worker import state as celery_state
 from rollq.pipeline.allocators import imports_are_done
 from rollq.pipeline.engines.choice import default_engine
 from rollq.pipeline.engines.vllm_setup import has_vllm
+from rollq.pipeline.packages import package_versions
 from rollq.pipeline.ranks.nodes import Nodes
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import LOADING_STAGES
 from rollq.workers import control
-from rollq.workers.adverts import Advert, package_versions
+from rollq.workers.adverts import Advert
 from rollq.workers.archive import archive
 from rollq.workers.background import Repeating
 from rollq.workers.celery_app import create_app, queue_name

@@ -8,9 +8,10 @@ import numpy as np
 from rollq.pipeline.data.columns import plain_name
 from rollq.pipeline.data.conversation import prompt_of
 from rollq.pipeline.data.dataset import copy_rows, write_dataset
-from rollq.pipeline.data.row_check import Needs, RowCheck
+from rollq.pipeline.data.row_check import RowCheck
 from rollq.pipeline.data.sources import Rows, files_of, read_rows
 from rollq.pipeline.inputs import Findings, Inputs
+from rollq.pipeline.rewards.interface import Needs
 from rollq.pipeline.seeds import permutation
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job

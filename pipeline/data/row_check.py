@@ -7,12 +7,12 @@ import math
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from rollq.pipeline.data import columns
 from rollq.pipeline.data.columns import NoColumn, Row, Usual, matches, text_of, value_at
 from rollq.pipeline.data.conversation import check_prompt
+from rollq.pipeline.rewards.interface import Needs
 from rollq.schemas.errors import InputError, suggest
 from rollq.schemas.job import Job
 from rollq.schemas.limits import MAX_NESTING, MAX_ROW_BYTES, too_deep, too_large
@@ -21,16 +21,6 @@ from rollq.schemas.template import fields_of
 PROMPT_KEY = "data.prompt_column"
 # Kept to suggest one, or to try the chat template on.
 MAX_EXAMPLES = 100
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a reward reads of the rows that it scores."""
-
-    gold: bool = False
-    in_every_row: Sequence[str] = ()
-    # A row that lacks one of these gives None.
-    in_some_row: Sequence[str] = ()
 
 
 class RowCheck:

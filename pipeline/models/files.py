@@ -4,11 +4,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from rollq.pipeline.inputs import ADAPTER_CONFIG
 from rollq.schemas.errors import InputError
 
 # Configuration, tokenizer and chat templates.
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*chat_templates/*.jinja")
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors")
 
 

@@ -11,8 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.models.files import ADAPTER_CONFIG
+from rollq.pipeline.inputs import ADAPTER_CONFIG, Inputs
 from rollq.pipeline.models.loading import DTYPES, load_model
 from rollq.pipeline.models.saving import Weights, save_weights
 from rollq.pipeline.models.sharding import whole

@@ -22,10 +22,10 @@ from rollq.pipeline.ranks.nodes import (
     Assignment,
     Nodes,
 )
-from rollq.pipeline.report import Report
 from rollq.pipeline.trainer import NodeAway, StartOver
 from rollq.pipeline.versions import Save
 from rollq.schemas.errors import RollqError
+from rollq.schemas.report import Report
 from rollq.schemas.rollouts import from_ipc, to_ipc
 
 POLL_SECONDS = 0.01

@@ -9,9 +9,8 @@ from typing import Any
 
 from rollq.pipeline.data.columns import plain_name, value_at, value_or_none
 from rollq.pipeline.data.conversation import prompt_of
-from rollq.pipeline.data.row_check import Needs
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.rewards.interface import LoadedReward, Outcome, Rollout
+from rollq.pipeline.rewards.interface import LoadedReward, Needs, Outcome, Rollout
 from rollq.pipeline.rewards.outcomes import outcomes_of
 from rollq.pipeline.user_code import load_object
 from rollq.schemas.errors import RollqError

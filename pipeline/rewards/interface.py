@@ -1,9 +1,18 @@
 """A reward as a function from rollouts to outcomes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
-from rollq.pipeline.data.row_check import Needs
+
+@dataclass(frozen=True)
+class Needs:
+    """What a reward reads of the rows that it scores."""
+
+    gold: bool = False
+    in_every_row: Sequence[str] = ()
+    # A row that lacks one of these gives None.
+    in_some_row: Sequence[str] = ()
 
 
 class Rollout(TypedDict):

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollq.pipeline.child import Child, ChildFailure
-from rollq.pipeline.data.row_check import Needs
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.progress import note_progress
-from rollq.pipeline.rewards.interface import Rollout
+from rollq.pipeline.rewards.interface import Needs, Rollout
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.redaction import passwords_in

@@ -10,10 +10,11 @@ from rollq.pipeline.data.dataset import Dataset, row_of_group
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.engines.interface import Engine, Request, Sampling
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.report import Report, loading
+from rollq.pipeline.report import loading
 from rollq.pipeline.seeds import rollout_seed
 from rollq.pipeline.versions import Version
 from rollq.schemas.job import Job
+from rollq.schemas.report import Report
 from rollq.schemas.rollouts import schema_after
 
 # Takes on one more batch of the same version, and gives its step and number, if there is one.

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.memory import Budget, release_memory
-from rollq.pipeline.report import Report
 from rollq.pipeline.stages.reward import RewardStage
 from rollq.pipeline.versions import Version
+from rollq.schemas.report import Report
 from rollq.schemas.section import EngineName
 
 # The model stages are imported when first used, so that a reward worker never loads torch.

@@ -11,8 +11,9 @@ from rollq.pipeline.memory import Budget
 from rollq.pipeline.models.cache import Models
 from rollq.pipeline.models.per_token import per_token
 from rollq.pipeline.models.policy import Policy, Tokens
-from rollq.pipeline.report import Report, loading
+from rollq.pipeline.report import loading
 from rollq.pipeline.versions import START, Version
+from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
 
 

@@ -23,11 +23,11 @@ from rollq.pipeline.models.per_token import Compute, per_token
 from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.models.value_head import ValueHead
 from rollq.pipeline.optimiser import Optimiser, schedule_factor
-from rollq.pipeline.report import Report
 from rollq.pipeline.seeds import permutation
 from rollq.pipeline.statistics import MAX_LOG_RATIO
 from rollq.schemas.algorithms import PpoConfig
 from rollq.schemas.metrics import Metrics
+from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
 
 VALUE_HEAD = "value_head"

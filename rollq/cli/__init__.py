@@ -6,9 +6,9 @@ import sys
 import typer
 
 from rollq.cli import jobs, machine, results, workers
+from rollq.console import say
 from rollq.pipeline.allocators import tune_allocators
 from rollq.schemas.errors import InputError, RollqError
-from rollq.terminal import say
 
 app = typer.Typer(
     help="A job queue for online RL training of language models. Try: rollq run example:arithmetic",

@@ -22,8 +22,10 @@ from rollq.cli.shared import (
     print_json,
     treat_termination_as_interrupt,
 )
+from rollq.console import results, say
+from rollq.progress import ProgressDisplay
 from rollq.schemas.errors import InputError
-from rollq.terminal import ProgressDisplay, results, say, show_status, show_table
+from rollq.terminal import show_status, show_table
 
 if TYPE_CHECKING:
     from rollq.client import Client

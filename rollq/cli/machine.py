@@ -16,8 +16,8 @@ from rollq.cli.shared import (
     print_json,
     treat_termination_as_interrupt,
 )
+from rollq.console import results, say
 from rollq.schemas.errors import InputError
-from rollq.terminal import results, say
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML file, or example:NAME.")]
 

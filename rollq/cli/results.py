@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from rollq.cli.shared import AsJson, Folder, JobId, print_json
+from rollq.console import say
 from rollq.schemas.errors import InputError
-from rollq.terminal import say
 
 
 def rollouts(

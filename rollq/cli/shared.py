@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rollq.cli.completion import job_ids, override_keys
+from rollq.console import say
 from rollq.schemas.errors import RollqError
-from rollq.terminal import say
 
 if TYPE_CHECKING:
     from rollq.status import JobStatus

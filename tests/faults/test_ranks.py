@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from rollq.pipeline.ranks import group, launch
 from rollq.pipeline.ranks.nodes import Nodes
 from rollq.pipeline.ranks.shares import share_out
-from rollq.pipeline.report import Report
 from rollq.pipeline.trainer import LocalTrainer, StartOver
 from rollq.schemas.errors import InputError
+from rollq.schemas.report import Report
 from tests.drivers import Stages
 from tests.tiny import make_model, write_job
 

@@ -8,11 +8,11 @@ import torch
 from rollq.pipeline.algorithms.registry import load_algorithm
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.loading import load_policy
-from rollq.pipeline.report import Report
 from rollq.pipeline.stages.update import UpdateStage
 from rollq.pipeline.statistics import rollout_metrics
 from rollq.schemas.job_file import load_job
 from rollq.schemas.metrics import check_metrics
+from rollq.schemas.report import Report
 from rollq.schemas.rollouts import schema_after
 from tests import oracle
 from tests.tiny import write_job

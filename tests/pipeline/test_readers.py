@@ -21,8 +21,8 @@ from rollq.pipeline.data.columns import value_at
 from rollq.pipeline.data.conversation import prompt_of
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.data.ingest import ingest
-from rollq.pipeline.data.row_check import Needs
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.rewards.interface import Needs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
 from rollq.schemas.limits import MAX_NESTING, MAX_ROW_BYTES

@@ -1,0 +1,12 @@
+"""The installed versions of the packages that decide a job's result."""
+
+import functools
+from importlib import metadata
+
+PACKAGES = ("rollq", "torch", "transformers", "peft")
+
+
+@functools.cache
+def package_versions() -> dict[str, str]:
+    # Without the build, such as +cpu.
+    return {name: metadata.version(name).partition("+")[0] for name in PACKAGES}
