@@ -11,8 +11,8 @@ from pydantic.fields import FieldInfo
 
 from rollq.cli import app
 from rollq.schemas import metrics
-from rollq.schemas.algorithms import PRESETS
-from rollq.schemas.section import Section
+from rollq.schemas.sections.algorithms import PRESETS
+from rollq.schemas.sections.section import Section
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -11,9 +11,9 @@ from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.processes import PYTHON, kill_tree, spawn
 from rollq.pipeline.rewards.interface import Rollout
-from rollq.schemas.algorithms import OwnConfig
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job import Job
+from rollq.schemas.sections.algorithms import OwnConfig
 
 
 def check_model(inputs: Inputs) -> None:

@@ -13,11 +13,11 @@ from rollq.pipeline.models.files import copy_adapter, copy_model
 from rollq.pipeline.rewards.interface import Needs
 from rollq.pipeline.rewards.process import RewardProcess
 from rollq.pipeline.user_code import copy_code
-from rollq.schemas.algorithms import OwnConfig
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.limits import MAX_JOB_FILE_BYTES
-from rollq.schemas.rewards import JUDGE_FIELDS, WithGold
+from rollq.schemas.sections.algorithms import OwnConfig
+from rollq.schemas.sections.rewards import JUDGE_FIELDS, WithGold
 from rollq.schemas.template import fields_of
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from rollq.schemas.job import Job
-from rollq.schemas.lora import DEFAULT_RANK
+from rollq.schemas.sections.lora import DEFAULT_RANK
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report
-from rollq.schemas.rewards import as_metric_name
 from rollq.schemas.rollouts import details_column, score_column
+from rollq.schemas.sections.rewards import as_metric_name
 
 # Log-ratios are capped before `exp`, which overflows float32 at 89.
 MAX_LOG_RATIO = 20.0

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from rollq.schemas.metrics import Metrics
-from rollq.schemas.watching import Symptom
+from rollq.schemas.sections.watching import Symptom
 
 # By metric, its first WINDOW values and its latest ones.
 History = dict[str, list[float]]

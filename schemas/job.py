@@ -5,16 +5,16 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from rollq.schemas.algorithms import AlgorithmConfig, ClippedConfig, GrpoConfig, PpoConfig
-from rollq.schemas.data import DataConfig
 from rollq.schemas.errors import suggest
-from rollq.schemas.evaluation import EvalConfig
-from rollq.schemas.lora import LoraConfig
-from rollq.schemas.mlflow import MlflowConfig
-from rollq.schemas.recovery import CheckpointConfig, UnitConfig
-from rollq.schemas.rewards import Reward, reward_names
-from rollq.schemas.section import Dtype, EngineName, Section, Text
-from rollq.schemas.watching import StopRule, Symptom
+from rollq.schemas.sections.algorithms import AlgorithmConfig, ClippedConfig, GrpoConfig, PpoConfig
+from rollq.schemas.sections.data import DataConfig
+from rollq.schemas.sections.evaluation import EvalConfig
+from rollq.schemas.sections.lora import LoraConfig
+from rollq.schemas.sections.mlflow import MlflowConfig
+from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
+from rollq.schemas.sections.rewards import Reward, reward_names
+from rollq.schemas.sections.section import Dtype, EngineName, Section, Text
+from rollq.schemas.sections.watching import StopRule, Symptom
 
 Stage = Literal["generate", "reward", "logprob", "update"]
 STAGES: tuple[Stage, ...] = get_args(Stage)

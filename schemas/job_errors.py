@@ -7,10 +7,10 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollq.schemas.data import DataConfig
 from rollq.schemas.errors import suggest
 from rollq.schemas.job import Job
-from rollq.schemas.section import Section
+from rollq.schemas.sections.data import DataConfig
+from rollq.schemas.sections.section import Section
 
 # The names that pydantic gives the forms of `data.train`.
 SOURCE_FORMS = ("str", "list", "hub")

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from rollq.schemas.algorithms import PRESETS
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import SHORT_FORMS
+from rollq.schemas.sections.algorithms import PRESETS
 
 SCHEMA_FILE = "job.schema.json"
 MODELINE = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from rollq.schemas.algorithms import OwnConfig
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.schemas.job import STAGES, Job, Stage
+from rollq.schemas.sections.algorithms import OwnConfig
 
 # None where a step does not define a value, such as the mean of no scores.
 Metrics = dict[str, float | None]

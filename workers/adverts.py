@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from rollq.schemas.job import Stage
-from rollq.schemas.section import EngineName
+from rollq.schemas.sections.section import EngineName
 from rollq.workers.state import JobState
 
 

@@ -14,7 +14,7 @@ from rollq.schemas.job import Job
 from rollq.schemas.job_file import dump_job
 from rollq.schemas.metrics import HISTOGRAMS, SAMPLE_COLUMNS
 from rollq.schemas.rollouts import score_column
-from rollq.schemas.section import Section
+from rollq.schemas.sections.section import Section
 from rollq.workers.histograms import draw_histogram
 from rollq.workers.job_store import JobStore
 from rollq.workers.mlflow_setup import connect, local_folder

@@ -17,7 +17,7 @@ from rollq.schemas.errors import RewardFailing, RollqError, describe
 from rollq.schemas.job import Stage
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch, from_ipc, to_ipc
-from rollq.schemas.section import EngineName
+from rollq.schemas.sections.section import EngineName
 from rollq.workers import control, transitions
 from rollq.workers.archive import reconcile
 from rollq.workers.claims import Claim, new_token, report_failure

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rollq.schemas.job import STAGES, Stage
-from rollq.schemas.section import EngineName
+from rollq.schemas.sections.section import EngineName
 from rollq.workers.adverts import Advert
 from rollq.workers.leases import is_free
 from rollq.workers.state import JobState

@@ -8,10 +8,10 @@ from rollq.pipeline.symptoms import History
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import Metrics
-from rollq.schemas.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.report import Report
-from rollq.schemas.section import Dtype, EngineName
-from rollq.schemas.watching import StopRule, Symptom
+from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
+from rollq.schemas.sections.section import Dtype, EngineName
+from rollq.schemas.sections.watching import StopRule, Symptom
 from rollq.workers.faults import Corrupt
 
 FORMAT = 1

@@ -9,8 +9,8 @@ from rollq.pipeline.algorithms.algorithm import Algorithm, count_tokens
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample
 from rollq.pipeline.statistics import MAX_LOG_RATIO
-from rollq.schemas.algorithms import ClippedConfig
 from rollq.schemas.job import Job
+from rollq.schemas.sections.algorithms import ClippedConfig
 
 
 class Clipped(Algorithm):

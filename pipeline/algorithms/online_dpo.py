@@ -10,9 +10,9 @@ from rollq.pipeline.algorithms.algorithm import Algorithm
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample, by_group
 from rollq.pipeline.statistics import rewards_differ
-from rollq.schemas.algorithms import OnlineDpoConfig
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
+from rollq.schemas.sections.algorithms import OnlineDpoConfig
 
 # Equal log-probs differ by this much rounding, which must not count as a preference.
 MARGIN_TOLERANCE = 1e-4

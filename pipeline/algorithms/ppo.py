@@ -12,9 +12,9 @@ from rollq.pipeline.algorithms.clipped import Clipped
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample
 from rollq.pipeline.statistics import MAX_LOG_RATIO
-from rollq.schemas.algorithms import PpoConfig
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
+from rollq.schemas.sections.algorithms import PpoConfig
 
 MAX_KL_ERROR = 0.2
 

@@ -4,7 +4,7 @@ import reprlib
 from typing import Any
 
 from rollq.pipeline.data.columns import Row, text_of, value_at
-from rollq.schemas.data import DataConfig
+from rollq.schemas.sections.data import DataConfig
 from rollq.schemas.template import fill
 
 Message = dict[str, Any]

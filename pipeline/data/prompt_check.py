@@ -10,8 +10,8 @@ from rollq.pipeline.data.conversation import prompt_of
 from rollq.pipeline.data.dataset import Dataset, copy_rows
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.inputs import Inputs
-from rollq.schemas.data import DataConfig
 from rollq.schemas.errors import InputError
+from rollq.schemas.sections.data import DataConfig
 
 PROMPTS_PER_CALL = 512
 # What a tokenizer may add to a text: a BOS, an EOS, a first space.

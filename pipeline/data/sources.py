@@ -15,8 +15,8 @@ from rollq.pipeline.data.columns import PROMPT, Row
 from rollq.pipeline.data.json_rows import json_rows
 from rollq.pipeline.data.table_rows import Table
 from rollq.pipeline.data.text_file import WESTERN, encoding_of, lines_of, open_bytes, open_text
-from rollq.schemas.data import DataConfig, Format, HubData, Source
 from rollq.schemas.errors import InputError, describe
+from rollq.schemas.sections.data import DataConfig, Format, HubData, Source
 from rollq.schemas.template import fields_of
 
 FORMATS: dict[str, Format] = {".csv": "csv", ".tsv": "tsv", ".txt": "text", ".parquet": "parquet"}

@@ -10,7 +10,7 @@ from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.fast import LOGITS_PER_CHUNK
 from rollq.pipeline.models.lora import add_adapter
 from rollq.schemas.job import Stage
-from rollq.schemas.section import Dtype
+from rollq.schemas.sections.section import Dtype
 
 # Copies of a chunk of float32 logits that are alive at once.
 LOGIT_COPIES = 4

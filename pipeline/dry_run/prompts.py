@@ -9,7 +9,7 @@ from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.conversation import as_text, prompt_of
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.data.tokenizer import Tokenizer
-from rollq.schemas.data import DataConfig
+from rollq.schemas.sections.data import DataConfig
 
 SAMPLED_ROWS = 5000
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}

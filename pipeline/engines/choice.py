@@ -8,7 +8,7 @@ from rollq.pipeline.engines.vllm_setup import LORA_RANKS, has_vllm
 from rollq.pipeline.inputs import Inputs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
-from rollq.schemas.section import EngineName
+from rollq.schemas.sections.section import EngineName
 
 # Of the model types that vLLM knows, the common ones for which it has no LoRA.
 WITHOUT_LORA = ("bloom", "falcon", "gpt2", "gptj")

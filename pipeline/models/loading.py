@@ -18,7 +18,7 @@ from rollq.pipeline.models.fast import FastPolicy
 from rollq.pipeline.models.plain import PlainPolicy
 from rollq.pipeline.models.policy import Policy
 from rollq.schemas.errors import RollqError
-from rollq.schemas.section import Dtype
+from rollq.schemas.sections.section import Dtype
 
 DTYPES: dict[str, torch.dtype] = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 

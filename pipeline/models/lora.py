@@ -18,7 +18,7 @@ from rollq.pipeline.models.sharding import whole
 from rollq.pipeline.seeds import derive_seed
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.schemas.job import Job
-from rollq.schemas.lora import DEFAULT_RANK
+from rollq.schemas.sections.lora import DEFAULT_RANK
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")

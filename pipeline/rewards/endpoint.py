@@ -12,7 +12,7 @@ import httpx
 
 from rollq.schemas.errors import RollqError
 from rollq.schemas.redaction import MASK
-from rollq.schemas.rewards import RemoteReward
+from rollq.schemas.sections.rewards import RemoteReward
 
 FIRST_WAIT_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30.0
 MAX_RETRY_AFTER_SECONDS = 300.0

@@ -14,7 +14,7 @@ from rollq.pipeline.rewards.interface import LoadedReward, Needs, Outcome, Rollo
 from rollq.pipeline.rewards.outcomes import outcomes_of
 from rollq.pipeline.user_code import load_object
 from rollq.schemas.errors import RollqError
-from rollq.schemas.rewards import PythonReward
+from rollq.schemas.sections.rewards import PythonReward
 
 TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state"}
 TRL_ARGUMENTS |= {"log_extra", "log_metric"}

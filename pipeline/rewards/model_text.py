@@ -14,7 +14,7 @@ from rollq.pipeline.data.conversation import (
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import Rollout
 from rollq.schemas.errors import InputError, suggest
-from rollq.schemas.rewards import ModelReward
+from rollq.schemas.sections.rewards import ModelReward
 
 # Tokenizers without a limit give a huge number.
 NO_LIMIT = 10**9

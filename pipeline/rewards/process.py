@@ -12,7 +12,7 @@ from rollq.pipeline.rewards.interface import Needs, Rollout
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.redaction import passwords_in
-from rollq.schemas.rewards import RemoteReward
+from rollq.schemas.sections.rewards import RemoteReward
 
 LOAD_TIMEOUT_SECONDS = 1800
 LOAD_ADVICE = {

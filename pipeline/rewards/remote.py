@@ -11,8 +11,8 @@ from rollq.pipeline.data.conversation import as_messages, as_text, prompt_of, wi
 from rollq.pipeline.rewards.endpoint import Endpoint, RequestFailed, Unavailable
 from rollq.pipeline.rewards.interface import LoadedReward, Outcome, Rollout
 from rollq.pipeline.rewards.rules import last_match
-from rollq.schemas.data import DataConfig
-from rollq.schemas.rewards import HttpReward, JudgeReward
+from rollq.schemas.sections.data import DataConfig
+from rollq.schemas.sections.rewards import HttpReward, JudgeReward
 from rollq.schemas.template import fields_of, fill
 
 SCORE = r"(?i)\bscore\b[\"'*\s]*[:=][\"'*\s]*(-?\d+(?:[.,]\d+)?(?: ?/ ?\d+)?)"

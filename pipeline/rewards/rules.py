@@ -3,7 +3,7 @@
 import re
 
 from rollq.pipeline.data.columns import text_of
-from rollq.schemas.rewards import ExactReward, LengthReward, RegexReward
+from rollq.schemas.sections.rewards import ExactReward, LengthReward, RegexReward
 
 
 def last_match(pattern: str, text: str) -> str | None:

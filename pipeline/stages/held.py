@@ -11,7 +11,7 @@ from rollq.pipeline.memory import Budget, release_memory
 from rollq.pipeline.stages.reward import RewardStage
 from rollq.pipeline.versions import Version
 from rollq.schemas.report import Report
-from rollq.schemas.section import EngineName
+from rollq.schemas.sections.section import EngineName
 
 # The model stages are imported when first used, so that a reward worker never loads torch.
 if TYPE_CHECKING:

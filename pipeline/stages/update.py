@@ -25,10 +25,10 @@ from rollq.pipeline.models.value_head import ValueHead
 from rollq.pipeline.optimiser import Optimiser, schedule_factor
 from rollq.pipeline.seeds import permutation
 from rollq.pipeline.statistics import MAX_LOG_RATIO
-from rollq.schemas.algorithms import PpoConfig
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
+from rollq.schemas.sections.algorithms import PpoConfig
 
 VALUE_HEAD = "value_head"
 

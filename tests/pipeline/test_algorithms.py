@@ -13,8 +13,8 @@ import torch
 from rollq.pipeline.algorithms.ppo import Ppo
 from rollq.pipeline.algorithms.samples import Sample
 from rollq.pipeline.models.policy import Tokens
-from rollq.schemas.algorithms import PRESETS
 from rollq.schemas.job_file import load_job
+from rollq.schemas.sections.algorithms import PRESETS
 from tests import oracle
 from tests.drivers import train
 from tests.pipeline import published

@@ -11,10 +11,10 @@ import pytest
 from rollq.pipeline.rewards import endpoint
 from rollq.pipeline.rewards.process import check_keys
 from rollq.pipeline.rewards.remote import load_judge, read_verdict
-from rollq.schemas.data import DataConfig
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
-from rollq.schemas.rewards import JudgeReward
+from rollq.schemas.sections.data import DataConfig
+from rollq.schemas.sections.rewards import JudgeReward
 from tests.drivers import train
 from tests.pipeline.test_reward import score
 from tests.scripted_server import completion, scripted_server

@@ -1,7 +1,7 @@
 import pytest
 
 from rollq.pipeline.rewards import rules
-from rollq.schemas.rewards import ExactReward, LengthReward, RegexReward
+from rollq.schemas.sections.rewards import ExactReward, LengthReward, RegexReward
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollq.schemas.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.report import Report
+from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.workers import control
 from rollq.workers import transitions as t
 from rollq.workers.leases import LEASE_SECONDS

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
-from rollq.schemas.section import CodeReference, Section
+from rollq.schemas.sections.section import CodeReference, Section
 
 # What each member of the GRPO family changes. A key in the job file overrides it.
 PRESETS: dict[str, dict[str, object]] = {

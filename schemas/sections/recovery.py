@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from rollq.schemas.section import Section
+from rollq.schemas.sections.section import Section
 
 
 class CheckpointConfig(Section):

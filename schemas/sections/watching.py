@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollq.schemas.section import Section
+from rollq.schemas.sections.section import Section
 
 Symptom = Literal["equal_rewards", "truncated", "entropy_collapse", "kl_growth", "sampler_gap"]
 

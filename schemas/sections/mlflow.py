@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rollq.schemas.section import Section
+from rollq.schemas.sections.section import Section
 
 # MLflow refuses a whole batch for one bad name, so names are checked before they get there.
 PlainName = Annotated[str, Field(max_length=200, pattern="^[A-Za-z0-9_][A-Za-z0-9_. -]*$")]

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from rollq.schemas.section import Section
+from rollq.schemas.sections.section import Section
 
 
 class EvalConfig(Section):

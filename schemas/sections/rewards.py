@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from rollq.schemas.section import CodeReference, Dtype, EngineName, Section, Text
+from rollq.schemas.sections.section import CodeReference, Dtype, EngineName, Section, Text
 from rollq.schemas.template import fields_of
 
 # Any other field of a judge's template is a column.

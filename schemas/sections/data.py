@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
-from rollq.schemas.section import Section, Text
+from rollq.schemas.sections.section import Section, Text
 from rollq.schemas.template import fields_of
 
 Format = Literal["json", "parquet", "csv", "tsv", "text"]
