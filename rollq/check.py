@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from rollq.console import results, say
 
 if TYPE_CHECKING:
-    from rollq.pipeline.dry_run.prompts import Prompts
-    from rollq.pipeline.dry_run.survey import Survey
-    from rollq.pipeline.dry_run.trials import RewardTrials
+    from rollq.pipeline.preflight.dry_run.prompts import Prompts
+    from rollq.pipeline.preflight.dry_run.survey import Survey
+    from rollq.pipeline.preflight.dry_run.trials import RewardTrials
 
 MAX_PROMPT_LENGTH = 4000
 

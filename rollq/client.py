@@ -14,7 +14,7 @@ from rollq.examples import job_file
 from rollq.export import export_job
 from rollq.lookup import Found, Lookup
 from rollq.pipeline.engines.choice import check_vllm
-from rollq.pipeline.parallel import in_parallel
+from rollq.pipeline.system.parallel import in_parallel
 from rollq.resuming import resumed_from_store, steps_to_resume
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job, with_overrides

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from rollq.pipeline.packages import package_versions
+from rollq.pipeline.system.packages import package_versions
 from rollq.schemas.errors import RollqError, describe
 from rollq.schemas.job import STAGES
 from rollq.stack import find_redis_server

@@ -14,6 +14,7 @@ from rollq.export import check_target, export_job
 from rollq.lookup import Lookup
 from rollq.pipeline.engines.choice import check_vllm
 from rollq.pipeline.rewards.process import check_keys
+from rollq.pipeline.system.gpus import visible_gpus
 from rollq.placement import place_for_job
 from rollq.progress import ProgressDisplay
 from rollq.resuming import resumed_from_store, steps_to_resume
@@ -24,7 +25,6 @@ from rollq.status import JobStatus, status_of, this_process
 from rollq.workers import control
 from rollq.workers.archive import archive
 from rollq.workers.background import Repeating
-from rollq.workers.gpus import visible_gpus
 from rollq.workers.inline import run_inline
 from rollq.workers.job_store import JobStore
 from rollq.workers.leases import is_free

@@ -16,7 +16,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from rollq.console import say
-from rollq.pipeline.processes import PYTHON, kill_tree, spawn
+from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
 from rollq.placement import Place
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.settings import Settings

@@ -7,11 +7,11 @@ import time
 from filelock import FileLock, Timeout
 
 from rollq.console import say
+from rollq.pipeline.system.gpus import visible_gpus
 from rollq.placement import place_workers
 from rollq.schemas.errors import InputError, RollqError
 from rollq.stack import Stack, find_redis_server
 from rollq.workers.archive import reconcile
-from rollq.workers.gpus import visible_gpus
 from rollq.workers.job_store import JobStore
 from rollq.workers.ledger import UnknownJob
 from rollq.workers.redis_ledger import ALL, RedisLedger

@@ -3,7 +3,7 @@
 import typer
 
 from rollq.cli import app
-from rollq.pipeline.ranks.nodes import Nodes
+from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.job import STAGES
 
 

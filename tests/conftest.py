@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from rollq.pipeline.allocators import imports_are_done, tune_allocators
+from rollq.pipeline.system.allocators import imports_are_done, tune_allocators
 from rollq.workers.mlflow_setup import set_environment
 from tests.services import redis_server
 from tests.tiny import REWARDS, make_model, python_reward, write_job

@@ -8,9 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 from safetensors.torch import load_file
 
-from rollq.pipeline.gather import gather_inputs
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.stages.held import HeldStages
+from rollq.pipeline.preflight.gather import gather_inputs
+from rollq.pipeline.stages.job_stages import HeldStages
 from rollq.pipeline.stages.reward import RewardStage
 from rollq.pipeline.versions import START
 from rollq.schemas.job_file import load_job

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from rollq.pipeline.processes import PYTHON, kill_tree, spawn
+from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
 from rollq.stack import find_redis_server
 
 ROLLQ = [*PYTHON, "-m", "rollq"]

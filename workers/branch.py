@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from rollq.pipeline.gather import check_and_resolve, gather_inputs
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.gather import check_and_resolve, gather_inputs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.schemas.template import fields_of

@@ -6,8 +6,8 @@ import time
 import traceback
 from dataclasses import dataclass, field
 
-from rollq.pipeline.memory import is_out_of_memory
-from rollq.pipeline.trainer import NodeAway
+from rollq.pipeline.system.memory import is_out_of_memory
+from rollq.pipeline.training.trainer import NodeAway
 from rollq.schemas.errors import RewardFailing, RollqError, describe, printable
 from rollq.schemas.redaction import redact
 from rollq.workers import control, transitions

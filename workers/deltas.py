@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollq.pipeline.parallel import in_parallel
+from rollq.pipeline.system.parallel import in_parallel
 
 SUFFIX = ".delta.parquet"
 SCHEMA = pa.schema([pa.field("position", pa.int64(), False), pa.field("word", pa.uint16(), False)])

@@ -9,8 +9,8 @@ from pathlib import Path
 from torch.distributed import DistError, PrefixStore, TCPStore
 
 from rollq.pipeline.models.loading import use_threads
-from rollq.pipeline.ranks.launch import LocalRanks, check_devices, connect, report_failure
-from rollq.pipeline.ranks.nodes import CURRENT_GROUP, HEARTBEAT, Assignment, Nodes
+from rollq.pipeline.training.ranks.launch import LocalRanks, check_devices, connect, report_failure
+from rollq.pipeline.training.ranks.nodes import CURRENT_GROUP, HEARTBEAT, Assignment, Nodes
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.background import Repeating
 from rollq.workers.job_store import JobStore

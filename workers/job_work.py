@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 
-from rollq.pipeline.evaluation import evaluation_metrics
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.stages.held import HeldStages
+from rollq.pipeline.metrics.evaluation import evaluation_metrics
+from rollq.pipeline.metrics.statistics import rollout_metrics
+from rollq.pipeline.stages.job_stages import HeldStages
 from rollq.pipeline.stages.reward import check_failures
-from rollq.pipeline.statistics import rollout_metrics
-from rollq.pipeline.trainer import LocalTrainer, StartOver, Trainer
+from rollq.pipeline.training.trainer import LocalTrainer, StartOver, Trainer
 from rollq.schemas.metrics import check_metrics
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import psutil
 
-from rollq.pipeline.memory import release_memory
+from rollq.pipeline.system.memory import release_memory
 from rollq.workers.job_store import JobStore
 from rollq.workers.job_work import JobWork, Ranks
 from rollq.workers.state import JobState, Unit

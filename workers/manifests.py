@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import xxhash
 
-from rollq.pipeline.parallel import in_parallel
+from rollq.pipeline.system.parallel import in_parallel
 from rollq.workers.state import Manifest
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from rollq.pipeline.data.columns import text_of
-from rollq.pipeline.statistics import details_of, values_of
+from rollq.pipeline.metrics.statistics import details_of, values_of
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import dump_job
 from rollq.schemas.metrics import HISTOGRAMS, SAMPLE_COLUMNS

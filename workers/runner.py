@@ -11,8 +11,8 @@ from typing import Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollq.pipeline.progress import note_progress
-from rollq.pipeline.report import measured
+from rollq.pipeline.metrics.measuring import measured
+from rollq.pipeline.system.progress import note_progress
 from rollq.schemas.errors import RewardFailing, RollqError, describe
 from rollq.schemas.job import Stage
 from rollq.schemas.report import Report

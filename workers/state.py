@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, TypeAdapter, field_serializer
 
-from rollq.pipeline.symptoms import History
+from rollq.pipeline.metrics.symptoms import History
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import Metrics

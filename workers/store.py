@@ -11,7 +11,7 @@ from pathlib import Path
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from rollq.pipeline.parallel import in_parallel
+from rollq.pipeline.system.parallel import in_parallel
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.workers.faults import STORE_FULL, NoRoom, Outage, is_disk_full
 

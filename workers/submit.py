@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rollq.pipeline.gather import gather_inputs
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.gather import gather_inputs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.schemas.redaction import redact

@@ -6,7 +6,7 @@ to repeat.
 
 from collections.abc import Callable, Sequence
 
-from rollq.pipeline.symptoms import watch
+from rollq.pipeline.metrics.symptoms import watch
 from rollq.schemas.job import Stage
 from rollq.schemas.report import Report
 from rollq.workers.control import (

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from rollq.workers.gpus import visible_gpus
+from rollq.pipeline.system.gpus import visible_gpus
 
 SAMPLE_SECONDS = 10.0
 

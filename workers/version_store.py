@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from rollq.pipeline.parallel import in_parallel
+from rollq.pipeline.system.parallel import in_parallel
 from rollq.pipeline.versions import START, Save, Version
 from rollq.workers.deltas import apply_delta, write_delta
 from rollq.workers.faults import Corrupt

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 
-from rollq.pipeline.progress import seconds_without_progress
+from rollq.pipeline.system.progress import seconds_without_progress
 from rollq.workers import control, transitions
 from rollq.workers.claims import Claim, Interrupted
 from rollq.workers.leases import RENEW_SECONDS

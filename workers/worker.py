@@ -13,11 +13,11 @@ from pathlib import Path
 from celery import signals as celery_signals
 from celery.worker import state as celery_state
 
-from rollq.pipeline.allocators import imports_are_done
 from rollq.pipeline.engines.choice import default_engine
-from rollq.pipeline.engines.vllm_setup import has_vllm
-from rollq.pipeline.packages import package_versions
-from rollq.pipeline.ranks.nodes import Nodes
+from rollq.pipeline.system.allocators import imports_are_done
+from rollq.pipeline.system.packages import package_versions
+from rollq.pipeline.system.vllm_setup import has_vllm
+from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import LOADING_STAGES
 from rollq.workers import control
@@ -207,8 +207,8 @@ class Worker:
 def _ranks_on(nodes: Nodes) -> Ranks | None:
     if nodes.size == 1:
         return None
-    from rollq.pipeline.ranks.group import RankGroup
-    from rollq.pipeline.ranks.launch import check_devices, listen
+    from rollq.pipeline.training.ranks.group import RankGroup
+    from rollq.pipeline.training.ranks.launch import check_devices, listen
 
     check_devices(nodes)
     return functools.partial(RankGroup, listen(nodes), nodes)

@@ -12,8 +12,8 @@ import torch
 
 from ops.benchmark import workloads
 from ops.benchmark.measure import measure, show
-from rollq.pipeline.models.tree import build_tree
-from rollq.pipeline.processes import PYTHON
+from rollq.pipeline.models.fast_path.tree import build_tree
+from rollq.pipeline.system.processes import PYTHON
 from rollq.schemas.job import STAGES
 from rollq.stack import find_redis_server
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from ops.benchmark import workloads
 from ops.benchmark.measure import show
-from rollq.pipeline.memory import release_memory
-from rollq.pipeline.report import measured
+from rollq.pipeline.metrics.measuring import measured
+from rollq.pipeline.system.memory import release_memory
 from rollq.schemas.job import Job
 from rollq.schemas.rollouts import schema_after
 from tests.drivers import Stages

@@ -8,7 +8,7 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from ops.benchmark.measure import measure, show
-from rollq.pipeline.processes import PYTHON
+from rollq.pipeline.system.processes import PYTHON
 from tests.drivers import train
 from tests.services import redis_server
 from tests.tiny import make_model, write_job

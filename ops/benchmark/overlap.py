@@ -8,7 +8,7 @@ from statistics import fmean
 
 from ops.benchmark import workloads
 from ops.benchmark.measure import measure, show
-from rollq.pipeline.processes import PYTHON
+from rollq.pipeline.system.processes import PYTHON
 from rollq.schemas.rollouts import from_ipc
 from rollq.workers.planner import live_batches, ready_units
 from tests.pool import Pool

@@ -9,8 +9,8 @@ import types
 import numpy as np
 import pyarrow as pa
 
-from rollq.pipeline.ranks.nodes import Nodes
-from rollq.pipeline.stages.held import HeldStages
+from rollq.pipeline.stages.job_stages import HeldStages
+from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.rollouts import schema_after
 from rollq.workers import job_work, worker
 from rollq.workers.settings import Settings

@@ -8,7 +8,7 @@ from torch import Tensor
 from rollq.pipeline.algorithms.algorithm import Algorithm, count_tokens
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample
-from rollq.pipeline.statistics import MAX_LOG_RATIO
+from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.schemas.job import Job
 from rollq.schemas.sections.algorithms import ClippedConfig
 

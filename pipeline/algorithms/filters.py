@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from rollq.pipeline.algorithms.samples import Sample, by_group
-from rollq.pipeline.statistics import rewards_differ
+from rollq.pipeline.metrics.statistics import rewards_differ
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
 

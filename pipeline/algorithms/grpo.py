@@ -9,7 +9,7 @@ from rollq.pipeline.algorithms.advantages import BY_GROUP, whiten
 from rollq.pipeline.algorithms.clipped import Clipped
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample, by_group
-from rollq.pipeline.statistics import MAX_LOG_RATIO
+from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.sections.algorithms import FamilyConfig
 

@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 from rollq.pipeline.algorithms.algorithm import Algorithm
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample, by_group
-from rollq.pipeline.statistics import rewards_differ
+from rollq.pipeline.metrics.statistics import rewards_differ
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.sections.algorithms import OnlineDpoConfig

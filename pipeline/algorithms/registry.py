@@ -5,7 +5,7 @@ from rollq.pipeline.algorithms.grpo import Grpo
 from rollq.pipeline.algorithms.online_dpo import OnlineDpo
 from rollq.pipeline.algorithms.ppo import Ppo
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.user_code import load_object
+from rollq.pipeline.system.user_code import load_object
 from rollq.schemas.errors import InputError, describe
 from rollq.schemas.sections.algorithms import GrpoConfig, OnlineDpoConfig, PpoConfig
 

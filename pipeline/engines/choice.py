@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rollq.pipeline.engines.vllm_setup import LORA_RANKS, has_vllm
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.system.vllm_setup import LORA_RANKS, has_vllm
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.schemas.sections.section import EngineName

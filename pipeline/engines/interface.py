@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from rollq.pipeline.memory import Budget
+from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.versions import Version
 
 NOT_FINITE = "the model's logits are not finite. Lower train.learning_rate."

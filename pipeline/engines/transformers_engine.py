@@ -8,9 +8,9 @@ import torch
 
 from rollq.pipeline.engines.interface import NOT_FINITE, Ahead, Request, Response, Sampling
 from rollq.pipeline.engines.sampling import draw, keep_likeliest
-from rollq.pipeline.memory import Budget, in_micro_batches
 from rollq.pipeline.models.policy import Policy, tempered_logprobs
-from rollq.pipeline.progress import note_progress
+from rollq.pipeline.system.memory import Budget, in_micro_batches
+from rollq.pipeline.system.progress import note_progress
 from rollq.pipeline.versions import Version
 from rollq.schemas.errors import RollqError
 

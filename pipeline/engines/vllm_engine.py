@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import torch
 
-from rollq.pipeline.child import Child, ChildFailure
 from rollq.pipeline.engines.interface import Ahead, Request, Response, Sampling
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.memory import Budget
-from rollq.pipeline.progress import note_progress
+from rollq.pipeline.system.child import Child, ChildFailure
+from rollq.pipeline.system.memory import Budget
+from rollq.pipeline.system.progress import note_progress
 from rollq.pipeline.versions import Version
 from rollq.schemas.errors import RollqError
 

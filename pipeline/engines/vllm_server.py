@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollq.pipeline.child import serve
 from rollq.pipeline.engines.interface import NOT_FINITE
-from rollq.pipeline.engines.vllm_setup import LORA_RANKS, start_vllm
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.system.child import serve
+from rollq.pipeline.system.vllm_setup import LORA_RANKS, start_vllm
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
 

@@ -5,10 +5,10 @@ import functools
 import torch
 
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.memory import release_memory
 from rollq.pipeline.models.loading import DTYPES, load_policy
 from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.models.saving import weights_of, write_weights
+from rollq.pipeline.system.memory import release_memory
 from rollq.pipeline.versions import START, Save, Version
 
 

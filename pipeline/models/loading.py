@@ -11,10 +11,10 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from rollq.pipeline.models.architectures import why_not_fast
-from rollq.pipeline.models.attention import FAST_ATTENTION
-from rollq.pipeline.models.cpu_linear import speed_up_linear_layers
-from rollq.pipeline.models.fast import FastPolicy
+from rollq.pipeline.models.fast_path.architectures import why_not_fast
+from rollq.pipeline.models.fast_path.attention import FAST_ATTENTION
+from rollq.pipeline.models.fast_path.cpu_linear import speed_up_linear_layers
+from rollq.pipeline.models.fast_path.policy import FastPolicy
 from rollq.pipeline.models.plain import PlainPolicy
 from rollq.pipeline.models.policy import Policy
 from rollq.schemas.errors import RollqError

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from rollq.pipeline.memory import Budget, in_micro_batches
 from rollq.pipeline.models.policy import Policy, Tokens
+from rollq.pipeline.system.memory import Budget, in_micro_batches
 
 # Gives a tensor whose first dimension is the rollouts' response tokens.
 Compute = Callable[[Sequence[Tokens]], Tensor]

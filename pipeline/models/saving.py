@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from rollq.pipeline.models.sharding import whole
-from rollq.pipeline.parallel import in_parallel
+from rollq.pipeline.system.parallel import in_parallel
 
 SHARD_BYTES = 2**30
 INDEX_FILE = "model.safetensors.index.json"

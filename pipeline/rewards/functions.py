@@ -12,7 +12,7 @@ from rollq.pipeline.data.conversation import prompt_of
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import LoadedReward, Needs, Outcome, Rollout
 from rollq.pipeline.rewards.outcomes import outcomes_of
-from rollq.pipeline.user_code import load_object
+from rollq.pipeline.system.user_code import load_object
 from rollq.schemas.errors import RollqError
 from rollq.schemas.sections.rewards import PythonReward
 

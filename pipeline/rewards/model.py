@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForSequenceClassification
 
-from rollq.pipeline.engines.vllm_setup import start_vllm
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.loading import (
     DTYPES,
@@ -18,6 +17,7 @@ from rollq.pipeline.models.loading import (
 )
 from rollq.pipeline.rewards.interface import LoadedReward, Rollout
 from rollq.pipeline.rewards.model_text import NO_LIMIT, Encoding, ModelText
+from rollq.pipeline.system.vllm_setup import start_vllm
 
 # To logits of [rows, labels].
 Classifier = Callable[[Sequence[Encoding]], Tensor]

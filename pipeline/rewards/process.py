@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rollq.pipeline.child import Child, ChildFailure
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.progress import note_progress
 from rollq.pipeline.rewards.interface import Needs, Rollout
+from rollq.pipeline.system.child import Child, ChildFailure
+from rollq.pipeline.system.progress import note_progress
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.redaction import passwords_in

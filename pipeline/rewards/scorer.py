@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Sequence
 
-from rollq.pipeline.child import ChildFailure, ChildTimeout
 from rollq.pipeline.data.columns import matches
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.memory import Budget, in_micro_batches
 from rollq.pipeline.rewards.interface import Outcome, Rollout
 from rollq.pipeline.rewards.process import RewardProcess
+from rollq.pipeline.system.child import ChildFailure, ChildTimeout
+from rollq.pipeline.system.memory import Budget, in_micro_batches
 from rollq.schemas.errors import RewardFailing, RollqError
 
 # After this many in a row a reward has hung, and is not given a whole time-out for every rollout.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rollq.pipeline.child import serve
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import LoadedReward, Outcome, Rollout
 from rollq.pipeline.rewards.outcomes import outcomes_of
 from rollq.pipeline.rewards.registry import load_reward
+from rollq.pipeline.system.child import serve
 from rollq.schemas.job import Job
 
 

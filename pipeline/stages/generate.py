@@ -10,7 +10,7 @@ from rollq.pipeline.data.dataset import Dataset, row_of_group
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.engines.interface import Engine, Request, Sampling
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.report import loading
+from rollq.pipeline.metrics.measuring import loading
 from rollq.pipeline.seeds import rollout_seed
 from rollq.pipeline.versions import Version
 from rollq.schemas.job import Job

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.memory import Budget
+from rollq.pipeline.metrics.measuring import loading
 from rollq.pipeline.models.cache import Models
 from rollq.pipeline.models.per_token import per_token
 from rollq.pipeline.models.policy import Policy, Tokens
-from rollq.pipeline.report import loading
+from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.versions import START, Version
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns

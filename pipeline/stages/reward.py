@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.metrics.statistics import rewards_by_group, rewards_differ
 from rollq.pipeline.rewards.interface import Outcome, Rollout
 from rollq.pipeline.rewards.scorer import Scorer
-from rollq.pipeline.statistics import rewards_by_group, rewards_differ
 from rollq.schemas.errors import RewardFailing
 from rollq.schemas.job import Job
 from rollq.schemas.report import Report, RewardFailures

@@ -17,14 +17,14 @@ from rollq.pipeline.algorithms.algorithm import Algorithm
 from rollq.pipeline.algorithms.filters import apply_filters
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample, by_group, samples_of
-from rollq.pipeline.memory import Budget, in_micro_batches
+from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.pipeline.models.layers import checkpoint_activations
+from rollq.pipeline.models.optimiser import Optimiser, schedule_factor
 from rollq.pipeline.models.per_token import Compute, per_token
 from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.models.value_head import ValueHead
-from rollq.pipeline.optimiser import Optimiser, schedule_factor
 from rollq.pipeline.seeds import permutation
-from rollq.pipeline.statistics import MAX_LOG_RATIO
+from rollq.pipeline.system.memory import Budget, in_micro_batches
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns

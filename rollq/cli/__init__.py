@@ -7,7 +7,7 @@ import typer
 
 from rollq.cli import jobs, machine, results, workers
 from rollq.console import say
-from rollq.pipeline.allocators import tune_allocators
+from rollq.pipeline.system.allocators import tune_allocators
 from rollq.schemas.errors import InputError, RollqError
 
 app = typer.Typer(

@@ -53,7 +53,7 @@ def check(
 
     loaded = load_job(job_file(job), overrides or ())
     # Only now, as torch takes seconds and a misspelt key should not.
-    from rollq.pipeline.dry_run.survey import survey
+    from rollq.pipeline.preflight.dry_run.survey import survey
 
     found = survey(loaded, call_rewards=not no_trials)
     (print_json if as_json else show_survey)(found)

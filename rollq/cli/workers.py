@@ -45,7 +45,7 @@ def start(
     ] = None,
 ) -> None:
     """Run one worker in the foreground. SIGTERM or Ctrl-C makes it hand its work back."""
-    from rollq.pipeline.ranks.nodes import Nodes
+    from rollq.pipeline.training.ranks.nodes import Nodes
     from rollq.schemas.job import STAGES
     from rollq.workers.settings import Settings
     from rollq.workers.worker import Worker

@@ -20,7 +20,7 @@ SIZES = ["train={steps: 6, adam_epsilon: 1.0e-3, prompts_per_step: 3, learning_r
 
 def ranks_of(process):
     children = psutil.Process(process.pid).children()
-    return [child for child in children if "rollq.pipeline.ranks" in command_of(child)]
+    return [child for child in children if "rollq.pipeline.training.ranks" in command_of(child)]
 
 
 def test_a_job_outlasts_a_killed_rank_and_a_killed_node_and_ends_on_one_rank(tmp_path, gated_job):

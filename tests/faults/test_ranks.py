@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from rollq.pipeline.ranks import group, launch
-from rollq.pipeline.ranks.nodes import Nodes
-from rollq.pipeline.ranks.shares import share_out
-from rollq.pipeline.trainer import LocalTrainer, StartOver
+from rollq.pipeline.training.ranks import group, launch
+from rollq.pipeline.training.ranks.nodes import Nodes
+from rollq.pipeline.training.ranks.shares import share_out
+from rollq.pipeline.training.trainer import LocalTrainer, StartOver
 from rollq.schemas.errors import InputError
 from rollq.schemas.report import Report
 from tests.drivers import Stages

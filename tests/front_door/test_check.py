@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from rollq.cli import app
-from rollq.pipeline.dry_run.advice import on_settings
-from rollq.pipeline.dry_run.survey import survey
+from rollq.pipeline.preflight.dry_run.advice import on_settings
+from rollq.pipeline.preflight.dry_run.survey import survey
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
 from tests import oracle

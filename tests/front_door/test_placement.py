@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollq.bottleneck import advice, limiting_stage
+from rollq.pipeline.system.gpus import Gpu, visible_gpus
 from rollq.placement import place_workers
 from rollq.schemas.job import STAGES
-from rollq.workers.gpus import Gpu, visible_gpus
 from rollq.workers.state import JobState
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rollq.pipeline.engines.interface import Request, Sampling
-from rollq.pipeline.stages.held import HeldStages
+from rollq.pipeline.stages.job_stages import HeldStages
 from rollq.pipeline.versions import START, Version
 from tests import oracle
 from tests.drivers import gather

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollq import Client, InputError
-from rollq.pipeline.evaluation import evaluation_metrics, pass_at
+from rollq.pipeline.metrics.evaluation import evaluation_metrics, pass_at
 from rollq.schemas.job_file import load_job
 from tests import oracle
 from tests.drivers import train

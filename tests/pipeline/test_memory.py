@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from rollq.pipeline.memory import is_out_of_memory
-from rollq.pipeline.models.fast import FastPolicy
+from rollq.pipeline.models.fast_path.policy import FastPolicy
+from rollq.pipeline.system.memory import is_out_of_memory
 from tests.drivers import train
 from tests.tiny import write_job
 

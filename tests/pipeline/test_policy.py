@@ -7,15 +7,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollq.pipeline.models import attention, fast
-from rollq.pipeline.models.architectures import FAST_MODEL_TYPES
-from rollq.pipeline.models.cpu_linear import FewRowsLinear
-from rollq.pipeline.models.fast import FastPolicy
+from rollq.pipeline.models.fast_path import attention
+from rollq.pipeline.models.fast_path import policy as fast
+from rollq.pipeline.models.fast_path.architectures import FAST_MODEL_TYPES
+from rollq.pipeline.models.fast_path.cpu_linear import FewRowsLinear
+from rollq.pipeline.models.fast_path.policy import FastPolicy
+from rollq.pipeline.models.fast_path.tree import build_tree
 from rollq.pipeline.models.loading import load_policy
 from rollq.pipeline.models.plain import PlainPolicy
 from rollq.pipeline.models.policy import Tokens, tempered_logprobs
 from rollq.pipeline.models.saving import save_weights
-from rollq.pipeline.models.tree import build_tree
 from rollq.schemas.errors import RollqError
 from tests import oracle
 from tests.tiny import EOS, VOCABULARY, make_model

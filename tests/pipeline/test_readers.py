@@ -16,12 +16,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollq.pipeline.data import json_rows
 from rollq.pipeline.data.columns import value_at
 from rollq.pipeline.data.conversation import prompt_of
 from rollq.pipeline.data.dataset import Dataset
-from rollq.pipeline.data.ingest import ingest
+from rollq.pipeline.data.readers import json_rows
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.ingest import ingest
 from rollq.pipeline.rewards.interface import Needs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job

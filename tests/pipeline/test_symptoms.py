@@ -1,6 +1,6 @@
 import pytest
 
-from rollq.pipeline.symptoms import watch
+from rollq.pipeline.metrics.symptoms import watch
 
 HEALTHY = {"reward/zero_std_fraction": 0.5, "reward/std": 0.3, "logprob/entropy": 1.0}
 HEALTHY |= {

@@ -2,8 +2,8 @@
 
 import torch
 
-from rollq.pipeline.child import serve
 from rollq.pipeline.engines.vllm_server import Server
+from rollq.pipeline.system.child import serve
 
 
 class Cramped(Server):

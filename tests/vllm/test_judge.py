@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rollq.pipeline.engines.vllm_setup import ENVIRONMENT
+from rollq.pipeline.system.vllm_setup import ENVIRONMENT
 from tests.drivers import train
 from tests.services import fetch, free_port, running, wait_until
 from tests.tiny import CHAT_TEMPLATE, FOR_VLLM, make_model, write_job

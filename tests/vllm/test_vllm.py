@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollq.pipeline.child import Child
+from rollq.pipeline.system.child import Child
 from tests.drivers import train
 from tests.pipeline.test_engines import Rig
 from tests.services import rollq

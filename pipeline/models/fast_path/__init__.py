@@ -1,0 +1,1 @@
+"""Runs a model over a prefix tree of rollouts, with no padding."""

@@ -1,0 +1,1 @@
+"""Checks a job and copies its inputs, before it starts."""

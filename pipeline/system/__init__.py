@@ -1,0 +1,1 @@
+"""Deals with the machine: child processes, memory, GPUs and users' code."""

@@ -1,0 +1,101 @@
+"""Cuts work into micro-batches, and halves them when memory runs out."""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rollq.pipeline.system.progress import note_progress
+from rollq.schemas.errors import RollqError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+# What an item adds after the previous one of its micro-batch.
+Cost = Callable[[Item | None, Item], int]
+
+# Torch raises a bare RuntimeError for the CPU's allocator and for cuBLAS's.
+OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+@dataclass
+class Budget:
+    """The size of one stage's micro-batches. It outlives a unit, so a halving is remembered."""
+
+    size: int
+    advice: str = "Lower generate.max_new_tokens or data.max_prompt_tokens, or use a larger device."
+    splits: int = 0
+
+    def halve(self, failed_size: int) -> None:
+        self.size = max(1, failed_size // 2)
+        self.splits += 1
+
+    def refusal(self) -> RollqError:
+        return RollqError(f"a single rollout does not fit in memory. {self.advice}")
+
+    def take_splits(self) -> int:
+        """The halvings since this was last asked."""
+        splits, self.splits = self.splits, 0
+        return splits
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(
+        message in str(error) for message in OUT_OF_MEMORY_MESSAGES
+    )
+
+
+def in_micro_batches(
+    work: Callable[[Sequence[Item]], Result],
+    items: Sequence[Item],
+    budget: Budget,
+    cost: Cost[Item] = lambda previous, item: 1,
+    start_over: Callable[[], None] | None = None,
+) -> list[Result]:
+    """Calls `work` on consecutive runs of the items that fit the budget.
+
+    Work that a failure leaves half done, such as a backward pass, gives `start_over` to undo it.
+    """
+    results: list[Result] = []
+    start = 0
+    while start < len(items):
+        end, size = next_micro_batch(items, start, budget.size, cost)
+        try:
+            results.append(work(items[start:end]))
+            start = end
+            note_progress()
+            continue
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if end - start == 1:
+                raise budget.refusal() from error
+        # Only out here has the traceback let go of the failed attempt's tensors.
+        budget.halve(size)
+        if start_over:
+            start_over()
+            results, start = [], 0
+        release_memory()
+    return results
+
+
+def next_micro_batch(
+    items: Sequence[Item], start: int, limit: int, cost: Cost[Item]
+) -> tuple[int, int]:
+    """The end and the size of the longest run from `start` that fits, or else of one item."""
+    end, size = start + 1, cost(None, items[start])
+    while end < len(items) and size + (more := cost(items[end - 1], items[end])) <= limit:
+        end, size = end + 1, size + more
+    return end, size
+
+
+def release_memory() -> None:
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    # glibc keeps freed memory for the process unless it is asked.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,1 @@
+"""Holds a job's optimiser, in this process or on ranks, and checkpoints it."""

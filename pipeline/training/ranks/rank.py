@@ -1,0 +1,155 @@
+"""The main program of a rank. Only the first reads and writes the worker's files."""
+
+import datetime
+import itertools
+import json
+import os
+import signal
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from rollq.pipeline.algorithms.registry import load_algorithm
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.metrics.measuring import measured
+from rollq.pipeline.models.loading import DTYPES, find_device, load_policy
+from rollq.pipeline.models.policy import Policy
+from rollq.pipeline.models.saving import weights_of, write_weights
+from rollq.pipeline.system.memory import is_out_of_memory, release_memory
+from rollq.pipeline.system.progress import note_progress, seconds_without_progress
+from rollq.pipeline.training import checkpoint
+from rollq.pipeline.training.ranks.collectives import (
+    from_all,
+    from_first,
+    from_rank,
+    tensors_from_first,
+)
+from rollq.pipeline.training.ranks.launch import connect, report_failure
+from rollq.pipeline.training.ranks.nodes import CURRENT_GROUP, IDLE_SECONDS, Assignment
+from rollq.pipeline.training.ranks.sharded_policy import ShardedPolicy
+from rollq.pipeline.training.ranks.update import ShardedUpdate, TooManyTokens
+from rollq.schemas.errors import RollqError, describe
+from rollq.schemas.rollouts import from_ipc, to_ipc
+
+FOR_EVER = datetime.timedelta(days=3650)
+
+
+class Rank:
+    def __init__(self, group: Assignment, inputs: Inputs) -> None:
+        self._job, self._is_first = inputs.job, dist.get_rank() == 0
+        self._peft: Any = None
+        mesh = init_device_mesh(find_device().type, (dist.get_world_size(),))
+        # In turns, so that a node's memory only ever holds one whole model.
+        for turn in range(group.ranks):
+            if turn == dist.get_rank() % group.ranks:
+                self._policy = ShardedPolicy(self._load(inputs), mesh)
+                release_memory()
+            dist.barrier()
+            note_progress()
+        self._stage = ShardedUpdate(load_algorithm(inputs), self._policy)
+
+    def update(self, file: str, steps: int) -> dict[str, Any]:
+        rollouts = from_ipc(from_rank(0, Path(file).read_bytes() if self._is_first else b""))
+        with measured() as report:
+            rollouts = self._stage(rollouts, report, steps)
+        if self._is_first:
+            Path(file).write_bytes(to_ipc(rollouts))
+        report.peak_memory_mb = max(from_all([report.peak_memory_mb]))
+        return report.model_dump()
+
+    def save_version(self, folder: str) -> None:
+        model, dtype = self._policy.model, self._policy.dtype
+        if self._peft:
+            from rollq.pipeline.models.lora import adapter_weights, save_adapter
+
+            weights = adapter_weights(self._peft)
+            if self._is_first:
+                save_adapter(self._peft, weights, self._job, Path(folder))
+        else:
+            weights = weights_of(model, dtype, keep=self._is_first)
+            if self._is_first:
+                write_weights(model, weights, dtype, Path(folder))
+
+    def save_checkpoint(self, folder: str) -> None:
+        checkpoint.save_checkpoint(self._stage, Path(folder) if self._is_first else None)
+
+    def load_checkpoint(self, folder: str) -> None:
+        first, path = self._is_first, Path(folder)
+        state = from_first(checkpoint.read_algorithm_state(path) if first else None)
+        tensors = tensors_from_first(checkpoint.read_tensors(path) if first else ())
+        checkpoint.restore(self._stage, state, tensors)
+
+    def _load(self, inputs: Inputs) -> Policy:
+        model, host = inputs.job.model, torch.device("cpu")
+        policy = load_policy(
+            inputs.model_source, DTYPES[model.dtype], model.revision, not inputs.job.lora, host
+        )
+        if inputs.job.lora:
+            from rollq.pipeline.models.lora import add_adapter
+
+            self._peft = add_adapter(policy.model, inputs)
+        return policy
+
+
+def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -> None:
+    def new_connection() -> dist.Store:
+        """One for each user, as a wait on it holds up the others."""
+        return dist.PrefixStore(group_id, connect(host, int(port)))
+
+    # A scheduler may send it to every process, and the worker needs its ranks for a checkpoint.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    store, rank = new_connection(), int(number)
+    try:
+        group = Assignment.model_validate_json(connect(host, int(port)).get(CURRENT_GROUP))
+        _join(group, rank, new_connection())
+        if rank == 0:
+            threading.Thread(target=_tell_progress, args=[new_connection()], daemon=True).start()
+        _serve(Rank(group, Inputs(group.job, Path(inputs_folder))), store)
+    except TooManyTokens as error:
+        report_failure(store, "memory", "", error.tokens)
+    except RollqError as error:
+        report_failure(store, "misuse", str(error))
+    except Exception as error:
+        traceback.print_exc()
+        kind = "memory" if is_out_of_memory(error) else "raised"
+        report_failure(store, kind, f"rank {rank}: {describe(error)[:1000]}")
+    finally:
+        os._exit(1)  # An orderly exit would wait for the other ranks.
+
+
+def _join(group: Assignment, rank: int, store: dist.Store) -> None:
+    device = None
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", rank % group.ranks))
+    # The worker's own deadline decides when they have hung.
+    store.set_timeout(FOR_EVER)
+    dist.init_process_group(
+        "nccl" if device else "gloo",
+        store=store,
+        rank=rank,
+        world_size=group.ranks * group.nodes,
+        timeout=datetime.timedelta(days=7),
+        device_id=device,
+    )
+
+
+def _serve(rank: Rank, store: dist.Store) -> None:
+    for call in itertools.count(1):
+        store.wait([f"command/{call}"], FOR_EVER)
+        method, arguments = json.loads(store.get(f"command/{call}"))
+        result = getattr(rank, method)(**arguments)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            store.set(f"result/{call}", json.dumps(result))
+
+
+def _tell_progress(store: dist.Store) -> None:
+    while True:
+        store.set(IDLE_SECONDS, str(seconds_without_progress()))
+        time.sleep(1)

@@ -1,0 +1,76 @@
+"""A policy whose weights are spread over the ranks. Each call is one for all ranks to make."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from rollq.pipeline.models.layers import layers_of
+from rollq.pipeline.models.plain import PlainPolicy
+from rollq.pipeline.models.policy import Decoder, Head, Policy, Tokens, TokenScores
+from rollq.pipeline.training.ranks.collectives import from_all
+
+# What a rank runs when it has no rollout left, as the others need its part of every layer.
+FILLER = [Tokens([0], [0])]
+
+
+class _Root(nn.Module):
+    """The fast path calls a model's parts, so FSDP's hooks go on this and not on the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()
+
+
+class ShardedPolicy(Policy):
+    def __init__(self, policy: Policy, mesh: DeviceMesh) -> None:
+        """Moves the weights to the mesh's devices, a layer at a time."""
+        self._root: Any = _Root(policy.model)
+        # In bfloat16 a layer is gathered as such. Autocast would keep a cast of every layer.
+        precision = MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False)
+        for module in (*layers_of(policy.model), self._root):
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+            assert isinstance(module, FSDPModule)
+            # Each loss is already divided by the denominator of the whole minibatch.
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+        super().__init__(policy.model, policy.dtype, policy.notice)
+        self._policy, policy.device = policy, self.device
+
+    def score(
+        self,
+        rollouts: Sequence[Tokens],
+        temperature: float,
+        entropy: bool = False,
+        head: Head | None = None,
+    ) -> TokenScores:
+        scores = self._run(self._policy.score, self._padded(rollouts), temperature, entropy, head)
+        tokens = sum(len(rollout.response) for rollout in rollouts)
+        return TokenScores._make(None if column is None else column[:tokens] for column in scores)
+
+    def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
+        values: Tensor = self._run(self._policy.values, self._padded(rollouts), head)
+        return values[: sum(len(rollout.response) for rollout in rollouts)]
+
+    def decoder(self, prompts: Sequence[list[int]], rollouts: int, new_tokens: int) -> Decoder:
+        raise TypeError("ranks only train")
+
+    def added_tokens(self, previous: Tokens | None, rollout: Tokens) -> int:
+        return self._policy.added_tokens(previous, rollout)
+
+    def _padded(self, rollouts: Sequence[Tokens]) -> Sequence[Tokens]:
+        """The plain path runs the model once for each, and every rank must do so equally often."""
+        most = max(from_all([len(rollouts)])) if isinstance(self._policy, PlainPolicy) else 0
+        return [*rollouts, *FILLER * (most - len(rollouts))]
+
+    def _run(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        result = self._root(lambda: method(*arguments))
+        if not torch.is_grad_enabled():
+            self._root.reshard()  # Else it waits for a backward pass to do so.
+        return result
