@@ -16,10 +16,10 @@ import typer
 from kombu.exceptions import OperationalError
 
 from rollq.schemas.job import STAGES
-from rollq.workers.celery_app import create_app, queue_for, task_name
-from rollq.workers.leases import LEASE_SECONDS
-from rollq.workers.mlflow_setup import set_environment
-from rollq.workers.planner import units_of
+from rollq.workers.daemon.celery_app import create_app, queue_for, task_name
+from rollq.workers.plan.leases import LEASE_SECONDS
+from rollq.workers.plan.planner import units_of
+from rollq.workers.tracking.mlflow_setup import set_environment
 from tests.drivers import train
 from tests.pool import Pool
 from tests.services import wait_until

@@ -2,7 +2,7 @@
 
 from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import Metrics
-from rollq.workers.state import JobState
+from rollq.workers.plan.state import JobState
 
 
 def limiting_stage(metrics: Metrics) -> Stage | None:

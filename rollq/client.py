@@ -11,7 +11,6 @@ from typing import Literal
 import pyarrow as pa
 
 from rollq.examples import job_file
-from rollq.export import export_job
 from rollq.lookup import Found, Lookup
 from rollq.pipeline.engines.choice import check_vllm
 from rollq.pipeline.system.parallel import in_parallel
@@ -20,13 +19,14 @@ from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job, with_overrides
 from rollq.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
 from rollq.summaries import summarise, summarise_evaluation
-from rollq.workers import control
-from rollq.workers.archive import archive, reconcile
-from rollq.workers.branch import Branch
 from rollq.workers.faults import Corrupt, Outage
-from rollq.workers.redis_ledger import ALL
+from rollq.workers.ledger.redis_ledger import ALL
+from rollq.workers.lifecycle.archive import archive, reconcile
+from rollq.workers.lifecycle.branch import Branch
+from rollq.workers.lifecycle.export import export_job
+from rollq.workers.lifecycle.submit import store_job
+from rollq.workers.plan import control
 from rollq.workers.settings import Settings
-from rollq.workers.submit import store_job
 
 logger = logging.getLogger(__name__)
 

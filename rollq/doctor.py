@@ -11,11 +11,11 @@ from rollq.pipeline.system.packages import package_versions
 from rollq.schemas.errors import RollqError, describe
 from rollq.schemas.job import STAGES
 from rollq.stack import find_redis_server
-from rollq.workers.adverts import Advert
-from rollq.workers.mlflow_setup import connect, local_folder
-from rollq.workers.redis_ledger import RedisLedger
+from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.plan.adverts import Advert
 from rollq.workers.settings import Settings
-from rollq.workers.store import Store
+from rollq.workers.store.store import Store
+from rollq.workers.tracking.mlflow_setup import connect, local_folder
 
 LOW_DISK_BYTES = 5 * 10**9
 

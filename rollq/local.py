@@ -10,7 +10,6 @@ from pathlib import Path
 
 from rollq.console import say
 from rollq.examples import job_file
-from rollq.export import check_target, export_job
 from rollq.lookup import Lookup
 from rollq.pipeline.engines.choice import check_vllm
 from rollq.pipeline.rewards.process import check_keys
@@ -22,21 +21,22 @@ from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job_file import load_job
 from rollq.stack import Stack, find_redis_server
 from rollq.status import JobStatus, status_of, this_process
-from rollq.workers import control
-from rollq.workers.archive import archive
 from rollq.workers.background import Repeating
-from rollq.workers.inline import run_inline
-from rollq.workers.job_store import JobStore
-from rollq.workers.leases import is_free
-from rollq.workers.ledger import Ledger, MemoryLedger
-from rollq.workers.mlflow_setup import run_link
-from rollq.workers.outbox import Outbox
-from rollq.workers.redis_ledger import RedisLedger
+from rollq.workers.execution.inline import run_inline
+from rollq.workers.ledger.ledger import Ledger, MemoryLedger
+from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.lifecycle.archive import archive
+from rollq.workers.lifecycle.export import check_target, export_job
+from rollq.workers.lifecycle.submit import store_job
+from rollq.workers.plan import control
+from rollq.workers.plan.leases import is_free
+from rollq.workers.plan.state import Ending, JobState
 from rollq.workers.settings import Settings
-from rollq.workers.state import Ending, JobState
-from rollq.workers.store import Store
-from rollq.workers.submit import store_job
-from rollq.workers.usage import Usage
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
+from rollq.workers.tracking.mlflow_setup import run_link
+from rollq.workers.tracking.outbox import Outbox
+from rollq.workers.tracking.usage import Usage
 
 # How long the workers get to log the last steps, before this process takes that over.
 LOGGING_GRACE_SECONDS = 10

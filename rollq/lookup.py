@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.status import JobStatus, is_gone, is_here, status_of
-from rollq.workers.archive import is_ahead
 from rollq.workers.faults import Corrupt, Outage
-from rollq.workers.job_store import JobStore
-from rollq.workers.ledger import UnknownJob
-from rollq.workers.redis_ledger import RedisLedger
+from rollq.workers.ledger.ledger import UnknownJob
+from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.lifecycle.archive import is_ahead
+from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
-from rollq.workers.state import JobState
-from rollq.workers.store import Store
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
 
 
 @dataclass(frozen=True)

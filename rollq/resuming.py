@@ -5,9 +5,9 @@ import time
 from rollq.lookup import Found
 from rollq.schemas.errors import InputError
 from rollq.status import is_here
-from rollq.workers import control
-from rollq.workers.archive import restored
-from rollq.workers.state import JobState, Owner
+from rollq.workers.lifecycle.archive import restored
+from rollq.workers.plan import control
+from rollq.workers.plan.state import JobState, Owner
 
 
 def steps_to_resume(found: Found, steps: int | None, force: bool) -> int:

@@ -123,7 +123,9 @@ class Stack(contextlib.ExitStack):
     def start_ui(self, port: int | None = None) -> str:
         """Returns its address at once. `ui_is_up` says when it answers."""
         self._ui_port = _free_port(port, may_take_usual=not port and self._reserve_usual_port())
-        self._start("mlflow", [*PYTHON, "-m", "rollq.workers.mlflow_server", str(self._ui_port)])
+        self._start(
+            "mlflow", [*PYTHON, "-m", "rollq.workers.tracking.mlflow_server", str(self._ui_port)]
+        )
         return f"http://127.0.0.1:{self._ui_port}"
 
     def ui_is_up(self) -> bool:

@@ -9,9 +9,9 @@ import psutil
 from rollq.bottleneck import advice, limiting_stage
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import Metrics
-from rollq.workers.adverts import Advert
-from rollq.workers.scheduling import unserved
-from rollq.workers.state import JobState, Owner, State
+from rollq.workers.plan.adverts import Advert
+from rollq.workers.plan.scheduling import unserved
+from rollq.workers.plan.state import JobState, Owner, State
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from rollq.client import Client
 from rollq.console import results, say
 from rollq.schemas.errors import InputError
 from rollq.stack import Stack
-from rollq.workers.mlflow_setup import run_link
 from rollq.workers.settings import Settings
+from rollq.workers.tracking.mlflow_setup import run_link
 
 
 def serve_ui(job_id: str | None, port: int | None) -> None:

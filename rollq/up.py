@@ -11,12 +11,12 @@ from rollq.pipeline.system.gpus import visible_gpus
 from rollq.placement import place_workers
 from rollq.schemas.errors import InputError, RollqError
 from rollq.stack import Stack, find_redis_server
-from rollq.workers.archive import reconcile
-from rollq.workers.job_store import JobStore
-from rollq.workers.ledger import UnknownJob
-from rollq.workers.redis_ledger import ALL, RedisLedger
+from rollq.workers.ledger.ledger import UnknownJob
+from rollq.workers.ledger.redis_ledger import ALL, RedisLedger
+from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.settings import LOCAL_REDIS_URL_FILE, Settings
-from rollq.workers.store import Store
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
 
 # Deaths that are further apart than this are not those of a process that cannot start.
 HEALTHY_SECONDS = 120

@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from rollq.pipeline.system.allocators import imports_are_done, tune_allocators
-from rollq.workers.mlflow_setup import set_environment
+from rollq.workers.tracking.mlflow_setup import set_environment
 from tests.services import redis_server
 from tests.tiny import REWARDS, make_model, python_reward, write_job
 

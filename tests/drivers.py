@@ -15,13 +15,13 @@ from rollq.pipeline.stages.reward import RewardStage
 from rollq.pipeline.versions import START
 from rollq.schemas.job_file import load_job
 from rollq.schemas.report import Report
-from rollq.workers.inline import run_inline
-from rollq.workers.job_store import JobStore
-from rollq.workers.ledger import MemoryLedger
-from rollq.workers.state import JobState
-from rollq.workers.store import Store
-from rollq.workers.submit import store_job
-from rollq.workers.version_store import VersionStore
+from rollq.workers.execution.inline import run_inline
+from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.lifecycle.submit import store_job
+from rollq.workers.plan.state import JobState
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
+from rollq.workers.store.version_store import VersionStore
 
 
 def gather(job_file, *overrides):

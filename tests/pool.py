@@ -7,9 +7,9 @@ from pathlib import Path
 from mlflow import MlflowClient
 
 from rollq import Client
-from rollq.workers.job_store import JobStore
-from rollq.workers.redis_ledger import RedisLedger
-from rollq.workers.store import Store
+from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
 from tests.drivers import Finished
 from tests.services import free_port, mlflow_server, running_redis, wait_until, worker
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ops.benchmark import against_trl, deltas, growth, large_data, many_workers, overlap
-from rollq.workers.mlflow_setup import set_environment
+from rollq.workers.tracking.mlflow_setup import set_environment
 
 
 def main(

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from ops.benchmark import workloads
 from ops.benchmark.measure import show
-from rollq.workers.inline import run_inline
-from rollq.workers.job_store import JobStore
-from rollq.workers.version_store import VersionStore
+from rollq.workers.execution.inline import run_inline
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.version_store import VersionStore
 from tests.drivers import submit_inline
 
 # Few tokens, as a CPU without bfloat16 instructions is slow at it.

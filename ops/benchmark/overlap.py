@@ -10,7 +10,7 @@ from ops.benchmark import workloads
 from ops.benchmark.measure import measure, show
 from rollq.pipeline.system.processes import PYTHON
 from rollq.schemas.rollouts import from_ipc
-from rollq.workers.planner import live_batches, ready_units
+from rollq.workers.plan.planner import live_batches, ready_units
 from tests.pool import Pool
 from tests.services import wait_until
 

@@ -12,7 +12,8 @@ import pyarrow as pa
 from rollq.pipeline.stages.job_stages import HeldStages
 from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.rollouts import schema_after
-from rollq.workers import job_work, worker
+from rollq.workers.daemon import worker
+from rollq.workers.execution import job_work
 from rollq.workers.settings import Settings
 
 SECONDS = {"generate": 10.0, "reward": 1.0, "logprob": 2.0, "update": 12.5}

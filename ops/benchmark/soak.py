@@ -12,11 +12,11 @@ import typer
 
 from rollq.schemas.job import STAGES
 from rollq.stack import Stack
-from rollq.workers.job_store import JobStore
-from rollq.workers.mlflow_setup import run_link, set_environment
+from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
-from rollq.workers.state import JobState
-from rollq.workers.store import Store
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
+from rollq.workers.tracking.mlflow_setup import run_link, set_environment
 from tests.browser import chart_card, chart_sections, open_page
 from tests.pool import Pool
 from tests.services import ROLLQ, fetch, running, wait_until

@@ -5,7 +5,7 @@ import contextlib
 
 def job_ids(incomplete: str) -> list[str]:
     from rollq.workers.settings import Settings
-    from rollq.workers.store import Store
+    from rollq.workers.store.store import Store
 
     # An error here would land in the middle of the line being typed.
     with contextlib.suppress(Exception):

@@ -123,7 +123,7 @@ def resume(
 ) -> None:
     """Go on with a job where it stopped: in the queue if there is one, else here."""
     from rollq import local
-    from rollq.export import check_target
+    from rollq.workers.lifecycle.export import check_target
     from rollq.workers.settings import Settings
 
     if length:

@@ -47,8 +47,8 @@ def start(
     """Run one worker in the foreground. SIGTERM or Ctrl-C makes it hand its work back."""
     from rollq.pipeline.training.ranks.nodes import Nodes
     from rollq.schemas.job import STAGES
+    from rollq.workers.daemon.worker import Worker
     from rollq.workers.settings import Settings
-    from rollq.workers.worker import Worker
 
     wanted = [stage.strip() for stage in stages.split(",")]
     for name in wanted:
@@ -63,7 +63,7 @@ def start(
     logging.getLogger("rollq").setLevel(logging.INFO)
     settings, until = Settings.from_environment(), idle_seconds if exit_when_idle else None
     if node:
-        from rollq.workers.follower import Follower
+        from rollq.workers.daemon.follower import Follower
 
         raise typer.Exit(Follower(settings, layout, threads).serve(until, health_file))
     worker = Worker(settings, [stage for stage in STAGES if stage in wanted], threads, layout)

@@ -16,8 +16,8 @@ import psycopg2
 import torch
 
 from rollq import Client
-from rollq.workers.job_store import JobStore
-from rollq.workers.store import Store
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
 from tests.deploy.files import PASSWORDS, compose, output
 from tests.drivers import Finished, train
 from tests.services import rollq, running, tool, wait_until

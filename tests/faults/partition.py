@@ -12,9 +12,9 @@ import torch
 from mlflow import MlflowClient
 
 from rollq import Client
-from rollq.workers.job_store import JobStore
-from rollq.workers.redis_ledger import RedisLedger
-from rollq.workers.store import Store
+from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
 from tests.conftest import GATE
 from tests.drivers import Finished, train
 from tests.faults.network import HUB, Network

@@ -10,9 +10,9 @@ import pytest
 import redis
 
 from rollq import InputError
-from rollq.workers.archive import archive
-from rollq.workers.job_store import JobStore
-from rollq.workers.store import Store
+from rollq.workers.lifecycle.archive import archive
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
 from tests.drivers import train
 from tests.pool import Pool
 from tests.services import all_gone, rollq, wait_until

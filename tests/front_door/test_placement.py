@@ -8,7 +8,7 @@ from rollq.bottleneck import advice, limiting_stage
 from rollq.pipeline.system.gpus import Gpu, visible_gpus
 from rollq.placement import place_workers
 from rollq.schemas.job import STAGES
-from rollq.workers.state import JobState
+from rollq.workers.plan.state import JobState
 
 
 @pytest.mark.parametrize(

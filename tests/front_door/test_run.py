@@ -18,8 +18,8 @@ from rollq import Client, InputError, local
 from rollq.schemas.job_file import load_job
 from rollq.schemas.metrics import catalogue
 from rollq.stack import Stack
-from rollq.workers.mlflow_setup import connect
 from rollq.workers.settings import Settings
+from rollq.workers.tracking.mlflow_setup import connect
 from tests.drivers import train
 from tests.services import ROLLQ, all_gone, command_of, fetch, rollq, running, wait_until
 from tests.tiny import CHAT_TEMPLATE, make_model, write_job

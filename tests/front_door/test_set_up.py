@@ -9,9 +9,9 @@ from kombu.exceptions import OperationalError
 from rollq import InputError
 from rollq.doctor import examine
 from rollq.schemas.redaction import redact
-from rollq.workers.adverts import Advert
-from rollq.workers.celery_app import create_app
-from rollq.workers.redis_ledger import RedisLedger
+from rollq.workers.daemon.celery_app import create_app
+from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.plan.adverts import Advert
 from rollq.workers.settings import Settings
 from tests.drivers import train
 from tests.services import free_port, redis_server

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from rollq.schemas.errors import InputError, RewardFailing, RollqError
-from rollq.workers import control
+from rollq.workers.plan import control
 from tests.drivers import Stages, drive, gather, submit_inline, train
 from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
 

@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from rollq.schemas.job import STAGES
-from rollq.workers.celery_app import create_app, queue_name, task_name
+from rollq.workers.daemon.celery_app import create_app, queue_name, task_name
 from tests.conftest import GATE
 from tests.drivers import train
 from tests.pool import Pool

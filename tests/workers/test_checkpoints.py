@@ -12,15 +12,15 @@ from safetensors.torch import load_file
 import rollq
 from rollq.pipeline.stages.update import UpdateStage
 from rollq.schemas.job_file import load_job, with_overrides
-from rollq.workers import control
-from rollq.workers.branch import Branch
-from rollq.workers.inline import run_inline
-from rollq.workers.job_store import JobStore
-from rollq.workers.ledger import MemoryLedger
-from rollq.workers.runner import Runner
-from rollq.workers.state import Unit
-from rollq.workers.store import Store
-from rollq.workers.submit import store_job
+from rollq.workers.execution.inline import run_inline
+from rollq.workers.execution.runner import Runner
+from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.lifecycle.branch import Branch
+from rollq.workers.lifecycle.submit import store_job
+from rollq.workers.plan import control
+from rollq.workers.plan.state import Unit
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
 from tests.drivers import Finished, drive, submit_inline, train
 from tests.tiny import write_job
 

@@ -9,12 +9,12 @@ from rollq.pipeline.models import full_weights
 from rollq.pipeline.stages.logprob import LogprobStage
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job
-from rollq.workers.job_store import JobStore
-from rollq.workers.ledger import MemoryLedger
-from rollq.workers.runner import Runner
-from rollq.workers.state import Unit
-from rollq.workers.store import Store
-from rollq.workers.submit import store_job
+from rollq.workers.execution.runner import Runner
+from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.lifecycle.submit import store_job
+from rollq.workers.plan.state import Unit
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
 from tests.drivers import submit_inline, train
 from tests.tiny import write_job
 

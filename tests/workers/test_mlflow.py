@@ -10,14 +10,14 @@ from PIL import Image
 import rollq
 from rollq.schemas.job_file import load_job
 from rollq.schemas.metrics import catalogue
-from rollq.workers.histograms import bin_edges, draw_histogram
-from rollq.workers.job_store import JobStore
-from rollq.workers.mlflow_run import MlflowRun, listed_steps
-from rollq.workers.mlflow_setup import connect
-from rollq.workers.run_name import run_name
+from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
-from rollq.workers.state import JobState
-from rollq.workers.store import Store
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
+from rollq.workers.tracking.histograms import bin_edges, draw_histogram
+from rollq.workers.tracking.mlflow_run import MlflowRun, listed_steps
+from rollq.workers.tracking.mlflow_setup import connect
+from rollq.workers.tracking.run_name import run_name
 from tests.drivers import Finished
 from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
 

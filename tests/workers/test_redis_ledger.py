@@ -5,10 +5,10 @@ import pytest
 import redis
 
 from rollq.schemas.errors import InputError, RollqError
-from rollq.workers import transitions
-from rollq.workers.celery_app import broker_url
-from rollq.workers.redis_ledger import CHUNK_BYTES, RedisLedger
-from rollq.workers.state import Unit
+from rollq.workers.daemon.celery_app import broker_url
+from rollq.workers.ledger.redis_ledger import CHUNK_BYTES, RedisLedger
+from rollq.workers.plan import transitions
+from rollq.workers.plan.state import Unit
 from tests.workers.test_transitions import commit, started
 
 

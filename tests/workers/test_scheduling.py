@@ -1,6 +1,6 @@
-from rollq.workers.adverts import Advert
-from rollq.workers.scheduling import default_engine_of, must_yield, startable
-from rollq.workers.state import JobState, Lease
+from rollq.workers.plan.adverts import Advert
+from rollq.workers.plan.scheduling import default_engine_of, must_yield, startable
+from rollq.workers.plan.state import JobState, Lease
 
 STAGES = ["generate", "reward", "logprob", "update"]
 

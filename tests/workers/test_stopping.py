@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollq.workers import control
+from rollq.workers.plan import control
 from tests.drivers import drive, submit_inline, train
 from tests.tiny import write_job
 

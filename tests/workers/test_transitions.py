@@ -9,11 +9,17 @@ from hypothesis import strategies as st
 
 from rollq.schemas.report import Report
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
-from rollq.workers import control
-from rollq.workers import transitions as t
-from rollq.workers.leases import LEASE_SECONDS
-from rollq.workers.planner import inputs_of, live_batches, ready_units, sampling_version, version_of
-from rollq.workers.state import JobState, Manifest, Record, Runtime, StepRecord, Unit
+from rollq.workers.plan import control
+from rollq.workers.plan import transitions as t
+from rollq.workers.plan.leases import LEASE_SECONDS
+from rollq.workers.plan.planner import (
+    inputs_of,
+    live_batches,
+    ready_units,
+    sampling_version,
+    version_of,
+)
+from rollq.workers.plan.state import JobState, Manifest, Record, Runtime, StepRecord, Unit
 
 RUNTIME = Runtime(dtype="float32", engine="transformers")
 GENERATE, UPDATE = Unit("generate", 1), Unit("update", 1)

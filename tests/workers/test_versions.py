@@ -14,14 +14,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import rollq
-from rollq.export import export_job
 from rollq.pipeline.models import saving
 from rollq.schemas.errors import RollqError
-from rollq.workers import control, deltas
-from rollq.workers.inline import run_inline
-from rollq.workers.job_store import JobStore
-from rollq.workers.node_cache import NodeCache
-from rollq.workers.version_store import VersionStore
+from rollq.workers.execution.inline import run_inline
+from rollq.workers.lifecycle.export import export_job
+from rollq.workers.plan import control
+from rollq.workers.store import deltas
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.node_cache import NodeCache
+from rollq.workers.store.version_store import VersionStore
 from tests import oracle
 from tests.drivers import Finished, drive, submit_inline, train
 from tests.tiny import write_job
@@ -144,7 +145,7 @@ def test_a_version_that_was_never_published_is_made_again_by_replay(job, monkeyp
 
 def test_the_cache_is_filled_once_keeps_what_is_in_use_and_clears_up_after_the_dead(tmp_path):
     (tmp_path / "users-own").mkdir()
-    program = "import os, sys, pathlib, rollq.workers.node_cache as c\n"
+    program = "import os, sys, pathlib, rollq.workers.store.node_cache as c\n"
     program += "held = c.NodeCache(pathlib.Path(sys.argv[1]), 'dead'); os._exit(0)"
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
     assert list(tmp_path.glob("*/dead"))

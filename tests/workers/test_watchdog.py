@@ -9,9 +9,9 @@ PROGRAM = """
 import sys, time
 from types import SimpleNamespace
 from rollq.workers import watchdog
-from rollq.workers.ledger import MemoryLedger
-from rollq.workers.claims import Claim
-from rollq.workers.state import JobState, Lease, Unit, UnitState
+from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.execution.claims import Claim
+from rollq.workers.plan.state import JobState, Lease, Unit, UnitState
 
 unit, ledger = Unit("generate", 1), MemoryLedger()
 state = JobState(id="j", name="j", steps=1, batches_per_step=1, staleness=0, state=sys.argv[1])

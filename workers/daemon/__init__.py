@@ -1,0 +1,1 @@
+"""The worker process: its Celery consumer and its background threads."""

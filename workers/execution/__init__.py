@@ -1,0 +1,1 @@
+"""Claims a unit, runs its stage and commits the result."""

@@ -1,0 +1,34 @@
+"""The inline driver: the same planner and stages as on Celery workers, in this process."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from rollq.pipeline.engines.choice import default_engine
+from rollq.workers.execution.runner import Runner
+from rollq.workers.faults import NoRoom, Outage
+from rollq.workers.ledger.ledger import Ledger
+from rollq.workers.lifecycle.archive import archive
+from rollq.workers.plan.planner import ready_units
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
+
+
+def run_inline(ledger: Ledger, store: Store, job_id: str) -> Iterator[None]:
+    """Runs the job to its end, pausing after each unit so that the caller can show progress."""
+    runner = Runner(ledger, store, worker="inline")
+    try:
+        while (state := ledger.read(job_id)).is_active or state.holder:
+            if state.outage:
+                time.sleep(1)
+            if not state.holder:
+                runner.take(job_id, default_engine())
+                continue
+            runner.run(job_id, unit := ready_units(state)[0])
+            if unit.stage == "update":
+                # On a full disk the next unit pauses the job, with the cause.
+                with contextlib.suppress(NoRoom, Outage, OSError):
+                    archive(ledger, JobStore(store, job_id), job_id)
+            yield
+    finally:
+        runner.jobs.free(lambda job_id: True)

@@ -1,0 +1,1 @@
+"""Keeps each job's state and batches, in Redis or in memory."""

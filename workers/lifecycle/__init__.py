@@ -1,0 +1,1 @@
+"""Submits, branches, archives and exports a job."""

@@ -1,0 +1,103 @@
+"""Starts a job from another's checkpoint. It gets its own copy, so the other may be removed."""
+
+import shutil
+from pathlib import Path
+
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.gather import check_and_resolve, gather_inputs
+from rollq.schemas.errors import InputError
+from rollq.schemas.job import Job
+from rollq.schemas.template import fields_of
+from rollq.workers.faults import Corrupt
+from rollq.workers.plan.planner import sampling_version
+from rollq.workers.plan.state import JobState
+from rollq.workers.store.job_store import JobStore
+
+# The keys of a reward or algorithm that decide what is copied for it, or checked against the data.
+SOURCE_KEYS = {"type", "function", "include", "model", "revision", "answer_column"}
+SOURCE_KEYS |= {"when", "template", "convention"}
+DATA_KEYS = {"train", "eval", "eval_split", "format", "encoding", "prompt_column"}
+
+
+class Branch:
+    def __init__(self, files: JobStore, parent: JobState, step: int, new_files: bool) -> None:
+        """With `new_files` the data and code are read afresh, and else they are the parent's."""
+        if step not in parent.checkpoints:
+            kept = ", ".join(map(str, sorted(parent.checkpoints))) or "none yet"
+            raise InputError(
+                f"--from: {parent.id} has no checkpoint at step {step}. It has: {kept}. Pausing "
+                "a job makes one, and checkpoint.keep_every keeps more."
+            )
+        self._files, self._parent, self._step, self._new_files = files, parent, step, new_files
+        self.parent_job = files.read_job(parent)
+
+    def gather(self, job: Job, folder: Path) -> Job:
+        parent = self.parent_job
+        self._check(job)
+        # The prompts go on where the parent's stopped, even if a step now takes more of them.
+        gap = self._step * (parent.train.prompts_per_step - job.train.prompts_per_step)
+        job = job.replace(
+            model=parent.model.model_dump(), data={"offset": parent.data.offset + gap}
+        )
+        with self._files.inputs(self._parent) as inherited:
+            if self._new_files:
+                return gather_inputs(job, folder, policy_from=inherited)
+            shutil.copytree(
+                inherited.folder, folder, copy_function=shutil.copyfile, dirs_exist_ok=True
+            )
+        return check_and_resolve(Inputs(job, folder))
+
+    def start(self, state: JobState, files: JobStore) -> None:
+        step = self._step
+        state.parent = f"{self._parent.id}@{step}"
+        state.step = state.first_step = state.archived_step = state.tracking.step = step
+        # Permanent, as the steps before it are not there to be replayed.
+        checkpoint = self._parent.checkpoints[step].model_copy(update={"permanent": True})
+        state.checkpoints = {step: checkpoint}
+        try:
+            self._copy(state, files)
+        except Corrupt as error:
+            if self._parent.is_active and not self._parent.checkpoints[step].permanent:
+                raise InputError(
+                    f"--from: {self._parent.id} has moved on from that checkpoint. Pause it first."
+                ) from error
+            raise
+
+    def _copy(self, state: JobState, files: JobStore) -> None:
+        step = self._step
+        files.copy_folder(self._files, state.checkpoints[step].manifest)
+        oldest = max(1, sampling_version(self._parent, step + 1))
+        folders = self._files.read_record(self._parent, oldest).version_folders
+        for number in range(oldest + 1 - len(folders), step + 1):
+            state.records[number] = record = self._files.read_record(self._parent, number)
+            files.copy_folder(self._files, record.stored_version)
+            files.write_record(record)
+
+    def _check(self, job: Job) -> None:
+        parent = self.parent_job
+        same_model = job.model.path == parent.model.path and job.lora == parent.lora
+        same_model &= job.model.revision in (None, parent.model.revision)
+        if not same_model or job.model.dtype not in ("auto", parent.model.dtype):
+            raise InputError(
+                f"model, lora: a branch goes on training the model of {self._parent.id}, which "
+                f"is {parent.model.path}. Leave both as they are in that job."
+            )
+        if job.train.steps <= self._step:
+            raise InputError(
+                f"train.steps: a branch counts on from step {self._step}, so set it higher."
+            )
+        if job.train.staleness > parent.train.staleness:
+            raise InputError(
+                f"train.staleness: older versions were not kept. Set it to at most "
+                f"{parent.train.staleness}."
+            )
+        if not self._new_files and _sources(job) != _sources(parent):
+            raise InputError(
+                "--from: these overrides name other data, code or rewards. Give a job file too."
+            )
+
+
+def _sources(job: Job) -> list[object]:
+    own = [job.algorithm] if ":" in job.algorithm.type else []
+    code = [section.model_dump(include=SOURCE_KEYS) for section in (*job.rewards, *own)]
+    return [job.data.model_dump(include=DATA_KEYS), fields_of(job.data.prompt_template), *code]

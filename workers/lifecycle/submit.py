@@ -1,0 +1,84 @@
+"""Checks a job and puts it in the store, ready for a ledger."""
+
+import re
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.gather import gather_inputs
+from rollq.schemas.errors import InputError
+from rollq.schemas.job import Job
+from rollq.schemas.redaction import redact
+from rollq.workers.lifecycle.branch import Branch
+from rollq.workers.plan.control import note
+from rollq.workers.plan.state import JobState, Owner
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
+
+MAX_PRIORITY = 100
+MAX_OVERRIDE_LENGTH = 200
+
+
+def store_job(
+    job: Job,
+    store: Store,
+    owner: Owner | None = None,
+    priority: int = 0,
+    branch: Branch | None = None,
+    enqueue: Callable[[JobState], None] = lambda state: None,
+    overrides: Sequence[str] = (),
+) -> JobState:
+    """Leaves nothing in the store unless `enqueue` too succeeds."""
+    if abs(priority) > MAX_PRIORITY:
+        raise InputError(f"priority: choose from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
+    slug = "-".join(re.findall(r"[a-z0-9]+", job.name.lower()))[:40] or "job"
+    job_id = f"{slug}-{secrets.token_hex(4)}"
+    files = JobStore(store, job_id)
+    notes: dict[str, str] = {}
+
+    def gather(folder: Path) -> Job:
+        resolved = branch.gather(job, folder) if branch else gather_inputs(job, folder)
+        notes.update(Inputs(resolved, folder).read_findings().notes)
+        return resolved
+
+    try:
+        with files.creating():
+            state = _first_state(files.write_job(gather), job_id)
+            state.owner, state.priority, state.warnings = owner, priority, notes
+            state.overrides = [redact(override)[:MAX_OVERRIDE_LENGTH] for override in overrides]
+            if branch:
+                branch.start(state, files)
+            origin = f", as a branch of {state.parent}" if branch else ""
+            note(state, state.submitted_at, f"Submitted{origin}.")
+            files.write_state(state)
+            enqueue(state)
+    except OSError as error:
+        raise InputError(
+            f"cannot copy the job into the store: {error}. Check the permissions and the free "
+            "space, or set ROLLQ_STORE to another place."
+        ) from None
+    return state
+
+
+def _first_state(job: Job, job_id: str) -> JobState:
+    return JobState(
+        id=job_id,
+        name=job.name,
+        submitted_at=time.time(),
+        steps=job.train.steps,
+        batches_per_step=job.batches_per_step,
+        staleness=job.train.staleness,
+        prompts_per_step=job.train.prompts_per_step,
+        sampling_rounds=job.algorithm.sampling_rounds,
+        eval_every=job.eval.every if job.eval else 0,
+        eval_batches=job.for_evaluation().batches_per_step if job.eval else 0,
+        vllm_stages=list(job.vllm_stages),
+        checkpoint=job.checkpoint,
+        unit=job.unit,
+        stop=job.stop,
+        streaks=dict.fromkeys(range(len(job.stop)), 0),
+        mute=job.mute,
+        in_groups=job.generate.rollouts_per_prompt > 1 and not job.has_token_advantages,
+    )

@@ -1,0 +1,39 @@
+"""What each stage of a step cost, merged over its units."""
+
+from rollq.schemas.job import STAGES, Stage
+from rollq.schemas.metrics import LOADING_STAGES, Metrics
+from rollq.workers.plan.planner import units_of
+from rollq.workers.plan.state import JobState
+
+
+def cost_metrics(state: JobState, step: int, tokens: int, now: float) -> Metrics:
+    metrics: Metrics = {"step/seconds": now - state.progressed_at}
+    for stage in STAGES:
+        entries = [state.units[unit.key] for unit in units_of(state, step) if unit.stage == stage]
+        reports = [entry.report for entry in entries if entry.report]
+        seconds = sum(report.seconds for report in reports)
+        metrics |= {
+            f"{stage}/workers": _workers_on(state, stage),
+            f"{stage}/seconds": seconds,
+            f"{stage}/wait_seconds": max(entry.wait_seconds for entry in entries),
+            f"{stage}/tokens_per_second": tokens / seconds if seconds else None,
+            f"{stage}/peak_memory_mb": max(report.peak_memory_mb for report in reports),
+            f"{stage}/retries": sum(entry.retries for entry in entries),
+            f"{stage}/oom_splits": sum(report.oom_splits for report in reports),
+        }
+        if stage in LOADING_STAGES:
+            metrics[f"{stage}/load_seconds"] = sum(report.load_seconds for report in reports)
+            metrics[f"{stage}/load_bytes"] = sum(report.load_bytes for report in reports)
+    return metrics
+
+
+def evaluation_costs(state: JobState, step: int) -> Metrics:
+    reports = [state.units[unit.key].report for unit in units_of(state, step, "eval")]
+    return {"eval/seconds": sum(report.seconds for report in reports if report)}
+
+
+def _workers_on(state: JobState, stage: Stage) -> int:
+    """On any step, since with staleness one worker may have this step and another the next."""
+    leases = [entry.lease for key, entry in state.units.items() if key.endswith(stage)]
+    workers = {span.worker for span in state.spans if span.unit.stage == stage}
+    return 1 if stage == "update" else max(1, len(workers | {at.worker for at in leases if at}))

@@ -1,0 +1,1 @@
+"""Keeps each job's files: inputs, rollouts, versions and checkpoints."""

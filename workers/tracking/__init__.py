@@ -1,0 +1,1 @@
+"""Copies what a job has committed to MLflow."""
