@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rollq.client import Client
-    from rollq.local import resume, run
+    from rollq.api.client import Client
+    from rollq.api.status import JobStatus, LogLine, WorkerStatus
+    from rollq.local.one_job import resume, run
     from rollq.pipeline.algorithms.algorithm import Algorithm
     from rollq.pipeline.algorithms.grpo import Grpo
     from rollq.pipeline.algorithms.micro_batch import MicroBatch
     from rollq.pipeline.algorithms.samples import Sample
     from rollq.schemas.errors import InputError, RollqError
-    from rollq.status import JobStatus, LogLine, WorkerStatus
 
 __all__ = [
     "Algorithm",
@@ -31,17 +31,17 @@ __all__ = [
 # Imported on first use, so that `rollq --help` and every child process start quickly.
 _MODULES = {
     "Algorithm": "pipeline.algorithms.algorithm",
-    "Client": "client",
+    "Client": "api.client",
     "Grpo": "pipeline.algorithms.grpo",
     "InputError": "schemas.errors",
-    "JobStatus": "status",
-    "LogLine": "status",
+    "JobStatus": "api.status",
+    "LogLine": "api.status",
     "MicroBatch": "pipeline.algorithms.micro_batch",
     "RollqError": "schemas.errors",
     "Sample": "pipeline.algorithms.samples",
-    "WorkerStatus": "status",
-    "resume": "local",
-    "run": "local",
+    "WorkerStatus": "api.status",
+    "resume": "local.one_job",
+    "run": "local.one_job",
 }
 
 

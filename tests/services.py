@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from rollq.local.stack import find_redis_server
 from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
-from rollq.stack import find_redis_server
 
 ROLLQ = [*PYTHON, "-m", "rollq"]
 

@@ -12,10 +12,10 @@ import torch
 
 from ops.benchmark import workloads
 from ops.benchmark.measure import measure, show
+from rollq.local.stack import find_redis_server
 from rollq.pipeline.models.fast_path.tree import build_tree
 from rollq.pipeline.system.processes import PYTHON
 from rollq.schemas.job import STAGES
-from rollq.stack import find_redis_server
 
 # Of SmolLM2-135M, whose embedding is its output head too.
 WEIGHTS = 134_515_008

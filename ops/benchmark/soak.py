@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import typer
 
+from rollq.local.stack import Stack
 from rollq.schemas.job import STAGES
-from rollq.stack import Stack
 from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from rollq.cli import jobs, machine, results, workers
-from rollq.console import say
+from rollq.local.console import say
 from rollq.pipeline.system.allocators import tune_allocators
 from rollq.schemas.errors import InputError, RollqError
 

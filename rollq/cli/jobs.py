@@ -22,14 +22,14 @@ from rollq.cli.shared import (
     print_json,
     treat_termination_as_interrupt,
 )
-from rollq.console import results, say
-from rollq.progress import ProgressDisplay
+from rollq.cli.terminal import show_status, show_table
+from rollq.local.console import results, say
+from rollq.local.progress import ProgressDisplay
 from rollq.schemas.errors import InputError
-from rollq.terminal import show_status, show_table
 
 if TYPE_CHECKING:
-    from rollq.client import Client
-    from rollq.status import JobStatus
+    from rollq.api.client import Client
+    from rollq.api.status import JobStatus
 
 
 def submit(
@@ -122,7 +122,7 @@ def resume(
     ] = False,
 ) -> None:
     """Go on with a job where it stopped: in the queue if there is one, else here."""
-    from rollq import local
+    from rollq.local import one_job
     from rollq.workers.lifecycle.export import check_target
     from rollq.workers.settings import Settings
 
@@ -137,7 +137,7 @@ def resume(
     if inline or not Settings.from_environment().redis_url:
         treat_termination_as_interrupt()
         options = {"inline": inline, "ui": not no_ui, "force": force}
-        finish_run(local.resume(job_id, steps, out=out, threads=threads, **options), out)
+        finish_run(one_job.resume(job_id, steps, out=out, threads=threads, **options), out)
         return
     if out:
         check_target(out)
@@ -164,7 +164,7 @@ COMMANDS = (submit, jobs, status, logs, pause, resume, cancel, rm)
 
 
 def _client() -> "Client":
-    from rollq.client import Client
+    from rollq.api.client import Client
 
     return Client()
 

@@ -16,7 +16,7 @@ from rollq.cli.shared import (
     print_json,
     treat_termination_as_interrupt,
 )
-from rollq.console import results, say
+from rollq.local.console import results, say
 from rollq.schemas.errors import InputError
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML file, or example:NAME.")]
@@ -31,10 +31,12 @@ def run(
     threads: Threads = None,
 ) -> None:
     """Train one job, with a private Redis, Celery workers and the MLflow UI."""
-    from rollq import local
+    from rollq.local import one_job
 
     treat_termination_as_interrupt()
-    status = local.run(job, overrides or (), out=out, inline=inline, ui=not no_ui, threads=threads)
+    status = one_job.run(
+        job, overrides or (), out=out, inline=inline, ui=not no_ui, threads=threads
+    )
     finish_run(status, out)
 
 
@@ -47,7 +49,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Show a job's prompts, trial scores, memory and doubtful settings, without training."""
-    from rollq.check import show_survey
+    from rollq.cli.check import show_survey
     from rollq.examples import job_file
     from rollq.schemas.job_file import load_job
 
@@ -71,7 +73,7 @@ def up(
     ] = 1,
 ) -> None:
     """Keep the same processes running as a queue for `rollq submit`, until Ctrl-C."""
-    from rollq.up import serve_queue
+    from rollq.local.up import serve_queue
 
     treat_termination_as_interrupt()
     serve_queue(not no_ui, threads, gpus_per_sampler)
@@ -99,7 +101,7 @@ def ui(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 5000.")] = None,
 ) -> None:
     """Serve the MLflow UI for the jobs of this machine, until Ctrl-C."""
-    from rollq.ui import serve_ui
+    from rollq.local.ui import serve_ui
 
     treat_termination_as_interrupt()
     serve_ui(job_id, port)
@@ -107,7 +109,7 @@ def ui(
 
 def doctor() -> None:
     """Test Redis, the store, MLflow and the workers, and say what to change."""
-    from rollq.doctor import examine
+    from rollq.cli.doctor import examine
     from rollq.workers.settings import Settings
 
     colours, levels = {"ok": "", "warning": "yellow", "problem": "red"}, set()

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rollq.cli.shared import AsJson, Folder, JobId, print_json
-from rollq.console import say
+from rollq.local.console import say
 from rollq.schemas.errors import InputError
 
 
@@ -19,8 +19,8 @@ def rollouts(
     as_json: AsJson = False,
 ) -> None:
     """Show a step's prompts, each with its responses and their scores."""
-    from rollq.client import Client
-    from rollq.reading import groups_of, show_group
+    from rollq.api.client import Client
+    from rollq.cli.reading import groups_of, show_group
 
     if best and worst:
         raise InputError("--best and --worst are two orders. Choose one.")
@@ -49,7 +49,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a job's model, rollouts, metrics and job file to a folder."""
-    from rollq.client import Client
+    from rollq.api.client import Client
 
     if best and step is not None:
         raise InputError("--best and --step each name a step. Choose one.")

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rollq.cli.completion import job_ids, override_keys
-from rollq.console import say
+from rollq.local.console import say
 from rollq.schemas.errors import RollqError
 
 if TYPE_CHECKING:
-    from rollq.status import JobStatus
+    from rollq.api.status import JobStatus
 
 Overrides = Annotated[
     list[str] | None,

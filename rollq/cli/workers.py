@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from rollq.cli.shared import AsJson, Threads, print_json
+from rollq.cli.terminal import show_table
 from rollq.schemas.errors import InputError, suggest
 from rollq.schemas.redaction import redact
-from rollq.terminal import show_table
 
 app = typer.Typer(help="Start and list worker daemons.", no_args_is_help=True)
 
@@ -73,7 +73,7 @@ def start(
 @app.command("list")
 def list_workers(as_json: AsJson = False) -> None:
     """List the workers that are alive, and what each is doing."""
-    from rollq.client import Client
+    from rollq.api.client import Client
 
     workers = Client().workers()
     if as_json:

@@ -16,7 +16,7 @@ import redis
 from mlflow import environment_variables
 from ruamel.yaml import YAML
 
-from rollq.doctor import examine
+from rollq.cli.doctor import examine
 from rollq.workers.settings import Settings
 from tests.commands import parse
 from tests.deploy.files import DEPLOY, PASSWORDS, ROOT, SECRETS, compose, output

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollq.bottleneck import advice, limiting_stage
+from rollq.api.bottleneck import advice, limiting_stage
+from rollq.local.placement import place_workers
 from rollq.pipeline.system.gpus import Gpu, visible_gpus
-from rollq.placement import place_workers
 from rollq.schemas.job import STAGES
 from rollq.workers.plan.state import JobState
 

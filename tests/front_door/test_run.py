@@ -14,10 +14,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollq import Client, InputError, local
+from rollq import Client, InputError
+from rollq.local import one_job
+from rollq.local.stack import Stack
 from rollq.schemas.job_file import load_job
 from rollq.schemas.metrics import catalogue
-from rollq.stack import Stack
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.mlflow_setup import connect
 from tests.drivers import train
@@ -83,7 +84,7 @@ def test_run_trains_on_workers_and_exports_what_inline_gives(tmp_path):
     assert set(lines[0]) == set(catalogue(load_job(job)))
 
     with pytest.raises(InputError, match="already exists"):
-        local.run(job, out=out)
+        one_job.run(job, out=out)
     with started(tmp_path, "ui", job_id) as ui:
         base, run_id = ui.wait_for(r"(http\S+)/#/experiments/\d+/runs/(\w+)/model-metrics").groups()
         assert b"response" in fetch(
@@ -117,7 +118,7 @@ def test_ctrl_c_leaves_no_process_and_a_job_that_can_be_exported_and_resumed(tmp
     with started(tmp_path, "resume", job_id, "--no-ui") as run:
         run.wait_for(rf"step +{before.step + 1}/")
         with pytest.raises(InputError, match="belongs to process"):
-            local.resume(job_id)
+            one_job.resume(job_id)
         paused = Client().pause(job_id)
         assert run.process.wait(120) == 1
     assert (paused.state, paused.checkpoints) == ("paused", [paused.step])
@@ -144,7 +145,7 @@ def test_up_serves_a_queue_that_is_there_again_at_the_next_start(tmp_path, model
     stopped = Client().status(job_id)
     assert (stopped.state, stopped.checkpoints) == ("queued", [stopped.step])
     with pytest.raises(InputError, match="--force"):
-        local.resume(job_id)
+        one_job.resume(job_id)
     with started(tmp_path, "up", "--no-ui") as up:
         up.wait_for("The queue is up")
         wait_until(lambda: Client().status(job_id).step > stopped.step)
@@ -193,7 +194,7 @@ def test_a_job_that_stops_exits_1_and_its_error_is_shown_as_text(tmp_path, model
 
 def test_without_a_redis_server_it_says_so_and_runs_inline(tmp_path, model, monkeypatch, capsys):
     monkeypatch.setattr("shutil.which", lambda *unused, **also_unused: None)
-    assert local.run(write_job(tmp_path, model), ["train.steps=1"], ui=False).state == "succeeded"
+    assert one_job.run(write_job(tmp_path, model), ["train.steps=1"], ui=False).state == "succeeded"
     assert "so the job runs inline" in capsys.readouterr().err
 
 

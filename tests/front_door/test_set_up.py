@@ -7,7 +7,7 @@ import pytest
 from kombu.exceptions import OperationalError
 
 from rollq import InputError
-from rollq.doctor import examine
+from rollq.cli.doctor import examine
 from rollq.schemas.redaction import redact
 from rollq.workers.daemon.celery_app import create_app
 from rollq.workers.ledger.redis_ledger import RedisLedger

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from rollq.bottleneck import advice, limiting_stage
+from rollq.api.bottleneck import advice, limiting_stage
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import Metrics
 from rollq.workers.plan.adverts import Advert

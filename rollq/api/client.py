@@ -10,15 +10,15 @@ from typing import Literal
 
 import pyarrow as pa
 
+from rollq.api.lookup import Found, Lookup
+from rollq.api.resuming import resumed_from_store, steps_to_resume
+from rollq.api.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
+from rollq.api.summaries import summarise, summarise_evaluation
 from rollq.examples import job_file
-from rollq.lookup import Found, Lookup
 from rollq.pipeline.engines.choice import check_vllm
 from rollq.pipeline.system.parallel import in_parallel
-from rollq.resuming import resumed_from_store, steps_to_resume
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job, with_overrides
-from rollq.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
-from rollq.summaries import summarise, summarise_evaluation
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.redis_ledger import ALL
 from rollq.workers.lifecycle.archive import archive, reconcile

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from rollq.console import results, say
+from rollq.api.summaries import number
+from rollq.local.console import results, say
 from rollq.schemas.rollouts import details_column, score_column
-from rollq.summaries import number
 
 Row = dict[str, Any]
 Order = Literal["best", "worst"] | None

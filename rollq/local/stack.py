@@ -15,9 +15,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from rollq.console import say
+from rollq.local.console import say
+from rollq.local.placement import Place
 from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
-from rollq.placement import Place
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.settings import Settings
 

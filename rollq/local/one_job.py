@@ -8,19 +8,19 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
-from rollq.console import say
+from rollq.api.lookup import Lookup
+from rollq.api.resuming import resumed_from_store, steps_to_resume
+from rollq.api.status import JobStatus, status_of, this_process
 from rollq.examples import job_file
-from rollq.lookup import Lookup
+from rollq.local.console import say
+from rollq.local.placement import place_for_job
+from rollq.local.progress import ProgressDisplay
+from rollq.local.stack import Stack, find_redis_server
 from rollq.pipeline.engines.choice import check_vllm
 from rollq.pipeline.rewards.process import check_keys
 from rollq.pipeline.system.gpus import visible_gpus
-from rollq.placement import place_for_job
-from rollq.progress import ProgressDisplay
-from rollq.resuming import resumed_from_store, steps_to_resume
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job_file import load_job
-from rollq.stack import Stack, find_redis_server
-from rollq.status import JobStatus, status_of, this_process
 from rollq.workers.background import Repeating
 from rollq.workers.execution.inline import run_inline
 from rollq.workers.ledger.ledger import Ledger, MemoryLedger

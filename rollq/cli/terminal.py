@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rollq.console import results, say
+from rollq.api.summaries import summarise, summarise_evaluation
+from rollq.local.console import results, say
 from rollq.schemas.errors import printable
 from rollq.schemas.redaction import redact
-from rollq.summaries import summarise, summarise_evaluation
 
 if TYPE_CHECKING:
-    from rollq.status import JobStatus
+    from rollq.api.status import JobStatus
 
 CELL_WIDTH = 80
 

@@ -3,10 +3,10 @@
 import contextlib
 import time
 
-from rollq.client import Client
-from rollq.console import results, say
+from rollq.api.client import Client
+from rollq.local.console import results, say
+from rollq.local.stack import Stack
 from rollq.schemas.errors import InputError
-from rollq.stack import Stack
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.mlflow_setup import run_link
 

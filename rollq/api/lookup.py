@@ -5,8 +5,8 @@ import functools
 import re
 from dataclasses import dataclass
 
+from rollq.api.status import JobStatus, is_gone, is_here, status_of
 from rollq.schemas.errors import InputError, RollqError, suggest
-from rollq.status import JobStatus, is_gone, is_here, status_of
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import RedisLedger

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Self
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from rollq.console import messages, say
-from rollq.summaries import summarise, summarise_evaluation
+from rollq.api.summaries import summarise, summarise_evaluation
+from rollq.local.console import messages, say
 
 if TYPE_CHECKING:
+    from rollq.api.status import JobStatus
     from rollq.schemas.metrics import Metrics
-    from rollq.status import JobStatus
 
 STEPS_IN_ESTIMATE = 10
 

@@ -2,9 +2,9 @@
 
 import time
 
-from rollq.lookup import Found
+from rollq.api.lookup import Found
+from rollq.api.status import is_here
 from rollq.schemas.errors import InputError
-from rollq.status import is_here
 from rollq.workers.lifecycle.archive import restored
 from rollq.workers.plan import control
 from rollq.workers.plan.state import JobState, Owner

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
+from rollq.local.stack import find_redis_server
 from rollq.pipeline.system.packages import package_versions
 from rollq.schemas.errors import RollqError, describe
 from rollq.schemas.job import STAGES
-from rollq.stack import find_redis_server
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.settings import Settings

@@ -6,11 +6,11 @@ import time
 
 from filelock import FileLock, Timeout
 
-from rollq.console import say
+from rollq.local.console import say
+from rollq.local.placement import place_workers
+from rollq.local.stack import Stack, find_redis_server
 from rollq.pipeline.system.gpus import visible_gpus
-from rollq.placement import place_workers
 from rollq.schemas.errors import InputError, RollqError
-from rollq.stack import Stack, find_redis_server
 from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import ALL, RedisLedger
 from rollq.workers.lifecycle.archive import reconcile

@@ -3,7 +3,7 @@
 import textwrap
 from typing import TYPE_CHECKING
 
-from rollq.console import results, say
+from rollq.local.console import results, say
 
 if TYPE_CHECKING:
     from rollq.pipeline.preflight.dry_run.prompts import Prompts

@@ -1,0 +1,1 @@
+"""The Python client of a queue, and what it returns."""
