@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from rollq.schemas.job import STAGES
 from tests.browser import chart_card, chart_sections, open_page
-from tests.front_door.test_run import started
+from tests.front_door.local.test_run import started
 from tests.services import wait_until
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>c</b>"

@@ -8,7 +8,7 @@ import torch
 
 from rollq.pipeline.system.child import Child
 from tests.drivers import train
-from tests.pipeline.test_engines import Rig
+from tests.pipeline.engines.test_engines import Rig
 from tests.services import rollq
 from tests.tiny import FOR_VLLM, make_model, write_job
 

@@ -33,7 +33,7 @@ def test_each_job_gets_its_own_code_and_helpers(tmp_path, model):
 
 
 def test_the_manuals_algorithm_learns_and_logs_its_own_metric(tmp_path, model):
-    page = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/algorithms.md").read_text()
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     finished = train(job_with(tmp_path, model, code, name="BestOfGroup"), "train.steps=15")
     assert finished.metric("reward/mean")[-1] > 0.45

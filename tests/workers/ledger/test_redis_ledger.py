@@ -9,7 +9,7 @@ from rollq.workers.daemon.celery_app import broker_url
 from rollq.workers.ledger.redis_ledger import CHUNK_BYTES, RedisLedger
 from rollq.workers.plan import transitions
 from rollq.workers.plan.state import Unit
-from tests.workers.test_transitions import commit, started
+from tests.workers.plan.test_transitions import commit, started
 
 
 def test_of_many_racing_claims_one_wins_each_unit(redis_url):

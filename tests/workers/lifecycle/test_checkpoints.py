@@ -245,7 +245,7 @@ def test_a_branch_that_cannot_work_is_refused(job, tmp_path, step, override, mes
     assert len(list(tmp_path.glob("store/jobs/*"))) == 1
 
 
-@pytest.mark.parametrize("fixture", sorted((Path(__file__).parent / "stored").glob("format-*")))
+@pytest.mark.parametrize("fixture", sorted((Path(__file__).parents[1] / "stored").glob("format-*")))
 def test_a_job_stored_by_an_earlier_release_resumes(fixture, tmp_path, monkeypatch):
     shutil.copytree(fixture, tmp_path / "store")
     monkeypatch.setenv("ROLLQ_STORE", str(tmp_path / "store"))

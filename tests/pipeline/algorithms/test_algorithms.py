@@ -17,7 +17,7 @@ from rollq.schemas.job_file import load_job
 from rollq.schemas.sections.algorithms import PRESETS
 from tests import oracle
 from tests.drivers import train
-from tests.pipeline import published
+from tests.pipeline.algorithms import published
 from tests.pipeline.bench import Bench
 from tests.tiny import make_model, write_job
 

@@ -26,7 +26,7 @@ from rollq.workers.store.version_store import VersionStore
 from tests import oracle
 from tests.drivers import Finished, drive, submit_inline, train
 from tests.tiny import write_job
-from tests.workers.test_checkpoints import branch, resumed, stopped_after
+from tests.workers.lifecycle.test_checkpoints import branch, resumed, stopped_after
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_the_cache_is_filled_once_keeps_what_is_in_use_and_clears_up_after_the_d
 
 
 def test_deltas_that_an_earlier_release_stored_are_rebuilt(tmp_path):
-    fixture = Path(__file__).parent / "stored/deltas-1"
+    fixture = Path(__file__).parents[1] / "stored/deltas-1"
     client = rollq.Client(store=str(shutil.copytree(fixture, tmp_path / "store")))
     assert len(list(fixture.glob("jobs/*/versions/*/*.parquet"))) == 2
     assert client.export(client.jobs()[0].id, tmp_path / "out") == 3

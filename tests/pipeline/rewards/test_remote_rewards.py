@@ -16,7 +16,7 @@ from rollq.schemas.job_file import load_job
 from rollq.schemas.sections.data import DataConfig
 from rollq.schemas.sections.rewards import JudgeReward
 from tests.drivers import train
-from tests.pipeline.test_reward import score
+from tests.pipeline.rewards.test_reward import score
 from tests.scripted_server import completion, scripted_server
 from tests.services import free_port
 from tests.tiny import write_job
