@@ -1,4 +1,4 @@
-"""The main program of the local MLflow UI: `python -m rollq.workers.tracking.mlflow_server PORT`."""
+"""The main program of the local MLflow UI. Its one argument is the port."""
 
 import os
 import sys
