@@ -50,7 +50,7 @@ compare-losses: .venv-trl/installed
 
 # Records what .venv holds. Torch picks its own CUDA packages, which differ by platform.
 pins:
-	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)' | sed 's/+.*//' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable | sed -E '/^nvidia-ml-py/b; /^(nvidia|cuda|triton)/d' | sed 's/+.*//' > constraints.txt
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rollq needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -178,7 +178,7 @@ def check(pool: Pool, job_id: str, file: Path) -> None:
     if (disturbed.checksum, disturbed.rollouts()) != (calm.checksum, calm.rollouts()):
         sys.exit(f"{job_id} differs from an undisturbed run.")
     expected: dict[str, list[tuple[int, float]]] = {}
-    for record in [*disturbed.records, *disturbed.files.read_evaluations(state)]:
+    for record in [*disturbed.records, *disturbed.job_store.read_evaluations(state)]:
         for name, value in record.metrics.items():
             expected.setdefault(name, []).extend([] if value is None else [(record.step, value)])
     mlflow = pool.mlflow

@@ -138,7 +138,7 @@ HISTOGRAMS = {
 }
 
 # Followed by each reward's score.
-SAMPLE_COLUMNS = ("step", "group", "prompt", "response", "reward", "finish_reason")
+ROLLOUT_TABLE_COLUMNS = ("step", "group", "prompt", "response", "reward", "finish_reason")
 
 
 def catalogue(job: Job) -> dict[str, str]:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.gather import gather_inputs
-from rollq.pipeline.stages.job_stages import HeldStages
+from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.stages.reward import RewardStage
 from rollq.pipeline.versions import START
 from rollq.schemas.job_file import load_job
@@ -36,44 +36,44 @@ class Stages:
 
     def __init__(self, job_file, *overrides):
         self.inputs = gather(job_file, *overrides)
-        self.held, self.job, self.report = HeldStages(self.inputs), self.inputs.job, Report()
+        self.job_stages, self.job, self.report = JobStages(self.inputs), self.inputs.job, Report()
 
     @property
     def models(self):
-        return self.held.models
+        return self.job_stages.models
 
     def generate(self, step=1):
-        return self.held.generate(step, 0, START, self.report)
+        return self.job_stages.generate(step, 0, START, self.report)
 
     def reward(self, batch):
         with contextlib.closing(RewardStage(self.inputs)) as stage:
             return stage(batch, self.report)
 
     def logprob(self, batch):
-        return self.held.logprob(batch, START, self.report)
+        return self.job_stages.logprob(batch, START, self.report)
 
 
 @dataclass
 class Finished:
     state: JobState
-    files: JobStore
+    job_store: JobStore
 
     @property
     def records(self):
         steps = range(self.state.first_step + 1, self.state.step + 1)
-        return [self.files.read_record(self.state, step) for step in steps]
+        return [self.job_store.read_record(self.state, step) for step in steps]
 
     def metric(self, name):
         return [record.metrics[name] for record in self.records]
 
     def rollouts(self, step=None):
         records = [record for record in self.records if step in (None, record.step)]
-        return pa.concat_tables(map(self.files.read_rollouts, records)).to_pylist()
+        return pa.concat_tables(map(self.job_store.read_rollouts, records)).to_pylist()
 
     def weights(self, step=None):
         with (
             tempfile.TemporaryDirectory() as cache,
-            VersionStore(self.files, Path(cache)) as versions,
+            VersionStore(self.job_store, Path(cache)) as versions,
             versions.open(self.state, step or self.state.step) as folder,
         ):
             return load_file(next(folder.glob("*.safetensors")))

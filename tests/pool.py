@@ -75,8 +75,8 @@ class Pool(contextlib.ExitStack):
 
     def finish(self, job_id, seconds=120):
         wait_until(lambda: (s := self.ledger.read(job_id)).has_ended and s.is_at_rest, seconds)
-        files = JobStore(Store(self.environment["ROLLQ_STORE"]), job_id)
-        return Finished(self.ledger.read(job_id), files)
+        job_store = JobStore(Store(self.environment["ROLLQ_STORE"]), job_id)
+        return Finished(self.ledger.read(job_id), job_store)
 
     def logged_steps(self, finished, metric="update/loss"):
         points = self.mlflow.get_metric_history(finished.state.tracking.run_id, metric)

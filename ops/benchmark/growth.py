@@ -39,7 +39,7 @@ def main(folder: Path, repeats: int) -> None:
 def _costs(stages: Stages, rollouts: int, length: int) -> list[float]:
     """Working memory is the peak less what was held before."""
     batch, costs = _made_up(stages.job, rollouts, length), []
-    for run in (stages.logprob, lambda batch: stages.held.training()(batch, stages.report)):
+    for run in (stages.logprob, lambda batch: stages.job_stages.training()(batch, stages.report)):
         release_memory()
         held = psutil.Process().memory_info().rss / 2**20
         with measured() as report:

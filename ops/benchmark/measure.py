@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-SAMPLE_SECONDS = 0.2
+READING_SECONDS = 0.2
 OWN_SETTINGS = ("ROLLQ_STORE", "ROLLQ_REDIS_URL", "MLFLOW_TRACKING_URI")
 
 
@@ -36,7 +36,7 @@ def measure(command: Sequence[str], settings: Mapping[str, str]) -> Measured:
                 # Only near a new peak, as it goes through every page and holds the process up.
                 if (resident := sum(member.memory_info().rss for member in tree)) > 1.01 * highest:
                     peak, highest = max(peak, sum(map(_proportional_size, tree))), resident
-            time.sleep(SAMPLE_SECONDS)
+            time.sleep(READING_SECONDS)
         log.seek(0)
         if process.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")

@@ -9,7 +9,7 @@ import types
 import numpy as np
 import pyarrow as pa
 
-from rollq.pipeline.stages.job_stages import HeldStages
+from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.rollouts import schema_after
 from rollq.workers.daemon import worker
@@ -38,7 +38,7 @@ def made_up(schema: pa.Schema) -> pa.Table:
     return pa.table([column(field.type) for field in schema], schema=schema)
 
 
-class Stages(HeldStages):
+class Stages(JobStages):
     def generate(self, *unused: object) -> pa.Table:
         return self._stage("generate")
 
@@ -70,6 +70,6 @@ if __name__ == "__main__":
     loading = types.SimpleNamespace(use_threads=lambda count: None, resolve_dtype=str)
     sys.modules["rollq.pipeline.models.loading"] = loading
     worker.default_engine = lambda: "transformers"
-    job_work.HeldStages, job_work.LocalTrainer = Stages, Trainer
+    job_work.JobStages, job_work.LocalTrainer = Stages, Trainer
     job_work.check_metrics = lambda metrics, job: None
     worker.Worker(Settings.from_environment(), sys.argv[1].split(","), None, Nodes()).serve()

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Turn = EngineName | None
 
 
-class HeldStages(contextlib.ExitStack):
+class JobStages(contextlib.ExitStack):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self.inputs = inputs

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from rollq.pipeline.stages.job_stages import HeldStages
+from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.versions import Save
 from rollq.schemas.errors import RollqError
 from rollq.schemas.report import Report
@@ -46,7 +46,7 @@ class LocalTrainer:
 
     is_alive = True
 
-    def __init__(self, stages: HeldStages) -> None:
+    def __init__(self, stages: JobStages) -> None:
         self._stages = stages
 
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:

@@ -83,14 +83,14 @@ class Client:
     def logs(self, job_id: str, steps: int = 100) -> list[LogLine]:
         """What has happened to the job on any worker, with a line for each of its latest steps."""
         found = self._lookup.find(job_id, needs_redis=False)
-        state, files = found.state, found.files
+        state, job_store = found.state, found.job_store
         lines = [LogLine(event.time, event.text) for event in state.events]
         before = max(state.first_step, state.step - steps)
-        for record in (files.read_record(state, n) for n in range(before + 1, state.step + 1)):
+        for record in (job_store.read_record(state, n) for n in range(before + 1, state.step + 1)):
             lines.append(
                 LogLine(record.ended_at, f"step {record.step}  {summarise(record.metrics)}")
             )
-        for result in files.read_evaluations(state, after=before - 1):
+        for result in job_store.read_evaluations(state, after=before - 1):
             text = summarise_evaluation({"step": result.step, **result.metrics})
             lines.append(LogLine(result.ended_at, f"eval {text}"))
         return sorted(lines, key=lambda line: line.time)
@@ -125,14 +125,14 @@ class Client:
         found, ledger = self._lookup.find(job_id), self._lookup.ledger
         steps = steps_to_resume(found, steps, force)
         if found.ledger:
-            reconcile(ledger, found.files, job_id)
+            reconcile(ledger, found.job_store, job_id)
             ledger.change(job_id, control.resume, steps)
         else:
             state = resumed_from_store(found, steps, owner=None)
             ledger.delete(job_id)
             ledger.create(state)
-            found.files.write_state(state)
-        return self._archived(Found(found.state, found.files, ledger))
+            found.job_store.write_state(state)
+        return self._archived(Found(found.state, found.job_store, ledger))
 
     def cancel(self, job_id: str) -> JobStatus:
         """Stops it at once. It can still be resumed or exported."""
@@ -141,7 +141,7 @@ class Client:
             found.ledger.change(job_id, control.end, "cancelled")
         elif found.state.owner or found.is_lost:
             control.end(found.state, time.time(), "cancelled")
-            found.files.write_state(found.state)
+            found.job_store.write_state(found.state)
         else:
             self._lookup.settings.require_redis_url()
         return self._archived(found)
@@ -149,12 +149,12 @@ class Client:
     def remove(self, job_id: str) -> None:
         """Deletes the job from the ledger and the store, but not its run from MLflow."""
         lookup = self._lookup
-        files = lookup.files(job_id)
+        job_store = lookup.job_store(job_id)
         if (status := self._status_if_whole(job_id)) and (status.is_active or status.worker):
             raise InputError(f"{job_id} is {status.state}. Run `rollq cancel {job_id}` first.")
         if lookup.settings.redis_url:
             lookup.ledger.delete(job_id)
-        files.delete()
+        job_store.delete()
         shutil.rmtree(lookup.settings.home / "logs" / job_id, ignore_errors=True)
 
     def export(
@@ -172,7 +172,7 @@ class Client:
         found, tries = self._lookup.find(job_id, needs_redis=False), 1
         while True:
             try:
-                return export_job(found.files, found.state, Path(folder), adapter_only, step)
+                return export_job(found.job_store, found.state, Path(folder), adapter_only, step)
             except (Corrupt, FileNotFoundError, shutil.Error):
                 # A running job may have moved on, and deleted that version.
                 before, found = found.state.kept_steps, self._lookup.find(job_id, needs_redis=False)
@@ -184,8 +184,8 @@ class Client:
     ) -> pa.Table:
         """Those of a finished step or of its evaluation, by default the latest."""
         found = self._lookup.find(job_id, needs_redis=False)
-        state, files = found.state, found.files
-        evaluations = {e.step: e for e in files.read_evaluations(state)} if evaluation else {}
+        state, job_store = found.state, found.job_store
+        evaluations = {e.step: e for e in job_store.read_evaluations(state)} if evaluation else {}
         steps = list(evaluations) if evaluation else range(state.first_step + 1, state.step + 1)
         what = "evaluation" if evaluation else "finished step"
         if not steps:
@@ -193,14 +193,14 @@ class Client:
         if (step := steps[-1] if step is None else step) not in steps:
             known = ", ".join(map(str, steps)) if evaluation else f"{steps[0]} to {steps[-1]}"
             raise InputError(f"{job_id} has no {what} {step}. It has: {known}.")
-        return files.read_rollouts(evaluations.get(step) or files.read_record(state, step))
+        return job_store.read_rollouts(evaluations.get(step) or job_store.read_record(state, step))
 
     def _branch(self, origin: str, new_files: bool) -> Branch:
         job_id, _, step = origin.rpartition("@")
         if not job_id or not step.isdecimal():
             raise InputError(f"--from: write ID@STEP, such as job-1a2b3c4d@50, not '{origin}'.")
         found = self._lookup.find(job_id)
-        return Branch(found.files, found.state, int(step), new_files)
+        return Branch(found.job_store, found.state, int(step), new_files)
 
     def _active(self, job_id: str, outcome: str) -> Found:
         found = self._lookup.find(job_id)
@@ -214,7 +214,7 @@ class Client:
         """Tells the store too, as there may be no worker to do that."""
         if found.ledger:
             with contextlib.suppress(RollqError, OSError):
-                archive(found.ledger, found.files, found.state.id)
+                archive(found.ledger, found.job_store, found.state.id)
         return self.status(found.state.id)
 
     def _status_if_whole(self, job_id: str) -> JobStatus | None:

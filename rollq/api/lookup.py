@@ -10,7 +10,7 @@ from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import RedisLedger
-from rollq.workers.lifecycle.archive import is_ahead
+from rollq.workers.plan.restoring import is_ahead
 from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
@@ -20,7 +20,7 @@ from rollq.workers.store.store import Store
 @dataclass(frozen=True)
 class Found:
     state: JobState
-    files: JobStore
+    job_store: JobStore
     # None if the state is the store's.
     ledger: RedisLedger | None = None
     is_lost: bool = False
@@ -49,40 +49,42 @@ class Lookup:
     def ledger(self) -> RedisLedger:
         return RedisLedger(self.settings.require_redis_url())
 
-    def files(self, job_id: str) -> JobStore:
-        files = JobStore(self.store, job_id)
-        if not (re.fullmatch(r"[\w-]+", job_id) and (files.exists() or self._in_ledger(job_id))):
+    def job_store(self, job_id: str) -> JobStore:
+        job_store = JobStore(self.store, job_id)
+        if not (
+            re.fullmatch(r"[\w-]+", job_id) and (job_store.exists() or self._in_ledger(job_id))
+        ):
             known = self.store.names_in("jobs")
             fix = suggest(job_id, known) if known else "Check ROLLQ_HOME and ROLLQ_STORE."
             raise InputError(f"there is no job '{job_id}' in the store. {fix}")
-        return files
+        return job_store
 
     def find(self, job_id: str, needs_redis: bool = True) -> Found:
         """Without `needs_redis`, the store's copy will do if Redis does not answer."""
-        files = self.files(job_id)
+        job_store = self.job_store(job_id)
         try:
-            stored = Found(saved := files.read_state(), files)
+            stored = Found(saved := job_store.read_state(), job_store)
         except (Corrupt, Outage):
             if state := self._in_ledger(job_id):
-                return Found(state, files, self.ledger)
+                return Found(state, job_store, self.ledger)
             raise
         if owner := saved.owner:
             if stored.is_in_a_run and owner.redis_url and is_here(owner):
                 with contextlib.suppress(RollqError, UnknownJob):
                     private = RedisLedger(owner.redis_url)
-                    return Found(private.read(job_id), files, private)
+                    return Found(private.read(job_id), job_store, private)
             return stored
         if not self.settings.redis_url:
             return stored
         try:
             state = self.ledger.read(job_id)
         except UnknownJob:
-            return Found(saved, files, is_lost=True)
+            return Found(saved, job_store, is_lost=True)
         except RollqError:
             if needs_redis:
                 raise
             return stored
-        return Found(saved if is_ahead(saved, state) else state, files, self.ledger)
+        return Found(saved if is_ahead(saved, state) else state, job_store, self.ledger)
 
     def _in_ledger(self, job_id: str) -> JobState | None:
         with contextlib.suppress(UnknownJob):

@@ -5,8 +5,8 @@ import time
 from rollq.api.lookup import Found
 from rollq.api.status import is_here
 from rollq.schemas.errors import InputError
-from rollq.workers.lifecycle.archive import restored
 from rollq.workers.plan import control
+from rollq.workers.plan.restoring import restored
 from rollq.workers.plan.state import JobState, Owner
 
 
@@ -24,7 +24,7 @@ def steps_to_resume(found: Found, steps: int | None, force: bool) -> int:
         raise InputError(
             f"{state.id} has finished its {state.steps} steps. To train on, give more with --steps."
         )
-    found.files.read_job(state)  # Refuses one that is corrupt or too new.
+    found.job_store.read_job(state)  # Refuses one that is corrupt or too new.
     return steps or state.steps
 
 

@@ -80,11 +80,11 @@ def resume(
             f"{job_id} is in a queue that may be running it. Set ROLLQ_REDIS_URL or start "
             "`rollq up`; if that queue is gone, resume it here with --force."
         )
-    check_vllm(job := found.files.read_job(found.state))
+    check_vllm(job := found.job_store.read_job(found.state))
     check_keys(job)
 
     def take_over() -> JobState:
-        found.files.write_state(state := resumed_from_store(found, length, this_process()))
+        found.job_store.write_state(state := resumed_from_store(found, length, this_process()))
         if found.ledger:
             found.ledger.delete(job_id)
         return state
@@ -122,7 +122,7 @@ class _LocalRun:
         self, settings: Settings, store: Store, state: JobState, stack: Stack, ui_url: str | None
     ) -> None:
         self._settings, self._store, self._state = settings, store, state
-        self._files = JobStore(store, state.id)
+        self._job_store = JobStore(store, state.id)
         self._stack, self._ui_url = stack, ui_url
         self._display = ProgressDisplay()
         self._display.step = state.step
@@ -159,8 +159,8 @@ class _LocalRun:
         self._state.owner = this_process().model_copy(update={"redis_url": redis_url})
         ledger.create(self._state)
         self._ledger = ledger
-        self._files.write_state(self._state)
-        gpus, job = [gpu.name for gpu in visible_gpus()], self._files.read_job(self._state)
+        self._job_store.write_state(self._state)
+        gpus, job = [gpu.name for gpu in visible_gpus()], self._job_store.read_job(self._state)
         self._stack.start_workers(redis_url, place_for_job(gpus, job), threads, self._state.id)
         step, deadline = 0, float("inf")
         while (self._state.is_active or not self._state.is_at_rest) and time.monotonic() < deadline:
@@ -204,7 +204,9 @@ class _LocalRun:
             link = run_link(base_url, state.tracking.experiment_id, state.tracking.run_id)
             self._display.say_once(f"charts: {link}")
         for step in range(self._display.step + 1, state.step):
-            self._display.show_step(step, state.steps, self._files.read_record(state, step).metrics)
+            self._display.show_step(
+                step, state.steps, self._job_store.read_record(state, step).metrics
+            )
         self._display.show(status_of(state))
 
     def _charts_url(self) -> str | None:
@@ -231,7 +233,7 @@ class _LocalRun:
             self._ledger.create(self._state)
             # With no room even for this, a resume starts from the store's last step.
             with contextlib.suppress(OSError, RollqError):
-                archive(self._ledger, self._files, self._state.id)
+                archive(self._ledger, self._job_store, self._state.id)
         with contextlib.suppress(OSError, RollqError):
             outbox = Outbox(self._ledger, self._store, self._settings, "run")
             outbox.drain(self._state.id, alone=True)

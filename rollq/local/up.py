@@ -67,9 +67,9 @@ def _catch_up(url: str, store: Store) -> None:
     ledger = RedisLedger(url, keep_waiting=lambda: True)
     for state in ledger.jobs(ALL):
         with contextlib.suppress(RollqError, UnknownJob):
-            files = JobStore(store, state.id)
-            if files.exists():
-                reconcile(ledger, files, state.id)
+            job_store = JobStore(store, state.id)
+            if job_store.exists():
+                reconcile(ledger, job_store, state.id)
             elif not state.is_active:
                 ledger.delete(state.id)
 

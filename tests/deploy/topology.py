@@ -103,9 +103,9 @@ def main(folder, pool):
     client = Client()
     job_id = client.submit(job, overrides)
     assert client.wait(job_id, timeout=300).state == "succeeded"
-    files = JobStore(Store(os.environ["ROLLQ_STORE"]), job_id)
-    wait_until(lambda: (state := files.read_state()).has_ended and state.is_logged, 300)
-    finished = Finished(files.read_state(), files)
+    job_store = JobStore(Store(os.environ["ROLLQ_STORE"]), job_id)
+    wait_until(lambda: (state := job_store.read_state()).has_ended and state.is_logged, 300)
+    finished = Finished(job_store.read_state(), job_store)
     assert finished.checksum == train(job, *overrides).checksum
     assert [bool(record.delta) for record in finished.records] == [False, True, True, False]
 

@@ -102,8 +102,8 @@ def main(folder, network):
     gate.unlink()
     assert client.wait(job_id, timeout=120).state == "succeeded"
     assert any(f"{holder.id} stopped answering" in line.text for line in client.logs(job_id))
-    files = JobStore(Store(SETTINGS["ROLLQ_STORE"]), job_id)
-    assert Finished(ledger.read(job_id), files).checksum == expected
+    job_store = JobStore(Store(SETTINGS["ROLLQ_STORE"]), job_id)
+    assert Finished(ledger.read(job_id), job_store).checksum == expected
 
     # Once it is back it is the only updater, and must not go on from the weights that it had.
     network.connect(cut_off, True)
@@ -111,7 +111,7 @@ def main(folder, network):
     wait_until(lambda: [w.id for w in client.workers() if "update" in w.stages] == [holder.id])
     client.resume(job_id, steps=7)
     wait_until(lambda: (state := ledger.read(job_id)).has_ended and state.is_at_rest)
-    finished = Finished(ledger.read(job_id), files)
+    finished = Finished(ledger.read(job_id), job_store)
     assert finished.state.step == 7, finished.state.error
     assert finished.metric("update/first_ratio_gap")[-1] < 1e-4
     points = MlflowClient().get_metric_history(finished.state.tracking.run_id, "update/loss")

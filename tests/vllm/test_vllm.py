@@ -44,7 +44,7 @@ def test_two_ranks_load_new_weights(tmp_path):
     if torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs, or none")
     rig = Rig(tmp_path, "vllm", tensor_parallel_size=2)
-    with rig.held:
+    with rig.job_stages:
         rig.assert_logprobs(rig.own)
         version, own = rig.new_version(1)
         rig.assert_logprobs(own, version)
@@ -53,11 +53,11 @@ def test_two_ranks_load_new_weights(tmp_path):
 def test_an_engine_that_ran_out_of_memory_starts_again_smaller(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     rig = Rig(tmp_path, "vllm", micro_batch_size=4)
-    with rig.held:
-        rig.held.engine.server = "tests.vllm.cramped_server"
+    with rig.job_stages:
+        rig.job_stages.engine.server = "tests.vllm.cramped_server"
         version, own = rig.new_version(1)
         rig.assert_logprobs(own, version)
-        assert (rig.held.engine.budget.size, rig.held.engine.budget.splits) == (2, 1)
+        assert (rig.job_stages.engine.budget.size, rig.held.engine.budget.splits) == (2, 1)
 
 
 @pytest.mark.gpu

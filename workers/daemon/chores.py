@@ -21,7 +21,7 @@ from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.tracking.outbox import Outbox
-from rollq.workers.tracking.usage import SAMPLE_SECONDS, Usage
+from rollq.workers.tracking.usage import READING_SECONDS, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Chores:
     def log(self) -> None:
         jobs, now = self._open_jobs, time.monotonic()
         if any(not job.is_logged for job in jobs) or (jobs and now >= self._usage_due):
-            self._usage_due = now + SAMPLE_SECONDS
+            self._usage_due = now + READING_SECONDS
             workers = self._ledger.live_workers()
             _for_each(jobs, lambda job: self._log(job, workers))
 

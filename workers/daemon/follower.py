@@ -9,7 +9,7 @@ from pathlib import Path
 from torch.distributed import DistError, PrefixStore, TCPStore
 
 from rollq.pipeline.models.loading import use_threads
-from rollq.pipeline.training.ranks.launch import LocalRanks, check_devices, connect, report_failure
+from rollq.pipeline.training.ranks.launch import LocalRanks, check_devices, connect, record_failure
 from rollq.pipeline.training.ranks.nodes import CURRENT_GROUP, HEARTBEAT, Assignment, Nodes
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.background import Repeating
@@ -71,20 +71,20 @@ class Follower:
         group, nodes = Assignment.model_validate_json(assigned), self._nodes
         if (group.ranks, group.nodes) != (nodes.ranks, nodes.count):
             raise InputError(f"node 0 has --ranks {group.ranks} --nodes {group.nodes}. Use those.")
-        store, files = PrefixStore(group.id, rendezvous), JobStore(self._store, group.job_id)
+        store, job_store = PrefixStore(group.id, rendezvous), JobStore(self._store, group.job_id)
         with contextlib.ExitStack() as held:
             ranks = None
             try:
                 if store.add(f"joined/{nodes.index}", 1) > 1:
                     raise RollqError("it was started again, or another has the same --node.")
-                inputs = held.enter_context(files.inputs(files.read_state()))
+                inputs = held.enter_context(job_store.inputs(job_store.read_state()))
                 ranks = LocalRanks(rendezvous, group, nodes.index, inputs.folder)
                 held.callback(ranks.close)
             except (RollqError, OSError) as error:
-                report_failure(store, "away", f"node {nodes.index}: {error}")
+                record_failure(store, "away", f"node {nodes.index}: {error}")
             while _current_group(rendezvous) == assigned:
                 if ranks:
-                    ranks.report_deaths()
+                    ranks.record_deaths()
                 time.sleep(POLL_SECONDS)
 
 

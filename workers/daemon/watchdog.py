@@ -64,10 +64,10 @@ class Watchdog:
         return claim.is_computing or claim is self._runner.publishing
 
     def _renew(self, claim: Claim) -> bool:
-        job_id, unit, token = claim.job_id, claim.unit, claim.token
+        job_id, unit, fence = claim.job_id, claim.unit, claim.fence
         try:
             if time.monotonic() - claim.renewed_at >= RENEW_SECONDS:
-                if not self._ledger.change(job_id, transitions.renew, unit, token):
+                if not self._ledger.change(job_id, transitions.renew, unit, fence):
                     return False
                 claim.renewed_at = time.monotonic()
             if not self._is_at_work(claim) or seconds_without_progress() < claim.timeout_seconds:
@@ -76,7 +76,7 @@ class Watchdog:
                 f"it made no progress for {claim.timeout_seconds:g} s. If it needs that long, "
                 "raise unit.timeout_seconds."
             )
-            self._ledger.change(job_id, transitions.give_up, unit, token, cause, True)
+            self._ledger.change(job_id, transitions.give_up, unit, fence, cause, True)
         except UnknownJob:
             pass
         return False

@@ -25,7 +25,7 @@ class Interrupted(BaseException):
     """Raised into a unit from a signal handler. No `except Exception` on the way may catch it."""
 
 
-def new_token() -> str:
+def new_fence() -> str:
     return secrets.token_hex(8)
 
 
@@ -33,15 +33,15 @@ def new_token() -> str:
 class Claim:
     job_id: str
     unit: Unit
-    token: str = field(default_factory=new_token)
+    fence: str = field(default_factory=new_fence)
     timeout_seconds: float = float("inf")
     # Only while this is set may the unit be interrupted: never during its commit.
     is_computing: bool = False
     renewed_at: float = field(default_factory=time.monotonic)
 
 
-def report_failure(ledger: Ledger, claim: Claim, error: Exception, worker: str) -> None:
-    job_id, unit, token = claim.job_id, claim.unit, claim.token
+def record_failure(ledger: Ledger, claim: Claim, error: Exception, worker: str) -> None:
+    job_id, unit, fence = claim.job_id, claim.unit, claim.fence
     if isinstance(error, UnknownJob):
         raise error
     cause = describe(error) + (MEMORY_ADVICE if is_out_of_memory(error) else "")
@@ -50,8 +50,8 @@ def report_failure(ledger: Ledger, claim: Claim, error: Exception, worker: str) 
     if isinstance(error, NoRoom) or is_disk_full(error):
         if not isinstance(error, NoRoom):
             cause = f"The disk is full, in the store or on {worker}: {cause}. Free some."
-        ledger.drop_batch(job_id, token)
-        ledger.change(job_id, transitions.hand_back, unit, token)
+        ledger.drop_batch(job_id, fence)
+        ledger.change(job_id, transitions.hand_back, unit, fence)
         ledger.change(job_id, control.pause, f"{cause} Then run `rollq resume {job_id}`.")
         trace = ""
     elif isinstance(error, RewardFailing):
@@ -60,11 +60,11 @@ def report_failure(ledger: Ledger, claim: Claim, error: Exception, worker: str) 
             "reward needs a new job, which `rollq submit JOB --from` can start from here."
         )
         cause = f"In step {unit.step}, {cause} {fix}"
-        ledger.change(job_id, transitions.pause_at, unit, token, cause)
+        ledger.change(job_id, transitions.pause_at, unit, fence, cause)
     elif isinstance(error, Outage | NodeAway):
-        ledger.change(job_id, transitions.hand_back, unit, token, cause)
+        ledger.change(job_id, transitions.hand_back, unit, fence, cause)
     else:
         retry = bool(trace)
-        ledger.change(job_id, transitions.give_up, unit, token, cause, retry, trace[-TRACE_LENGTH:])
+        ledger.change(job_id, transitions.give_up, unit, fence, cause, retry, trace[-TRACE_LENGTH:])
     level = logging.WARNING if trace else logging.INFO
     logger.log(level, "%s %s failed: %s", job_id, unit.key, printable(trace or cause))

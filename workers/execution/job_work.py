@@ -10,7 +10,7 @@ import pyarrow as pa
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.evaluation import evaluation_metrics
 from rollq.pipeline.metrics.statistics import rollout_metrics
-from rollq.pipeline.stages.job_stages import HeldStages
+from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.stages.reward import check_failures
 from rollq.pipeline.training.trainer import LocalTrainer, StartOver, Trainer
 from rollq.schemas.metrics import check_metrics
@@ -33,15 +33,15 @@ Ranks = Callable[[str, Inputs], Trainer]
 
 class JobWork(contextlib.ExitStack):
     def __init__(
-        self, files: JobStore, state: JobState, runs_policy: bool, ranks: Ranks | None = None
+        self, job_store: JobStore, state: JobState, runs_policy: bool, ranks: Ranks | None = None
     ) -> None:
         super().__init__()
-        self._files = files
-        inputs = self.enter_context(files.inputs(state, weights=runs_policy))
+        self._job_store = job_store
+        inputs = self.enter_context(job_store.inputs(state, weights=runs_policy))
         self.job = inputs.job
         if runs_policy:
-            self.versions = self.enter_context(VersionStore(files, cache_folder()))
-        self.stages = self.enter_context(HeldStages(inputs))
+            self.versions = self.enter_context(VersionStore(job_store, cache_folder()))
+        self.stages = self.enter_context(JobStages(inputs))
         self._trainer = ranks(state.id, inputs) if ranks else LocalTrainer(self.stages)
         # The step that the optimiser here has last been through.
         self._trained: StepRecord | None = None
@@ -66,7 +66,7 @@ class JobWork(contextlib.ExitStack):
         return batch
 
     def step(
-        self, state: JobState, unit: Unit, token: str, rollouts: pa.Table, report: Report
+        self, state: JobState, unit: Unit, fence: str, rollouts: pa.Table, report: Report
     ) -> StepRecord:
         """Trains on the next step, and writes its rollouts to the store."""
         step, reports = unit.step, _reports_before(state, unit)
@@ -77,39 +77,39 @@ class JobWork(contextlib.ExitStack):
         check_batch(trained, "update", self.job)
         metrics = rollout_metrics(trained, self.job, reports) | report.metrics
         check_metrics(metrics, self.job)
-        stored = self._files.write_rollouts(step, token, trained)
+        stored = self._job_store.write_rollouts(step, fence, trained)
         record = StepRecord(
-            step=step, token=token, rollouts=stored, metrics=metrics, planned_steps=state.steps
+            step=step, fence=fence, rollouts=stored, metrics=metrics, planned_steps=state.steps
         )
         self._mark_trained(record)
         return record
 
-    def version(self, state: JobState, token: str, report: Report) -> Callable[[], Published]:
+    def version(self, state: JobState, fence: str, report: Report) -> Callable[[], Published]:
         """Returns what publishes the last step's version, which `publisher` may call."""
         save = self._caught_up(state, report, self._trainer.copy_weights)
-        return lambda: self.versions.publish(state, token, save)
+        return lambda: self.versions.publish(state, fence, save)
 
     def finish_publishing(self) -> None:
         if self.publisher:
             self.publisher.join()
 
     def evaluation(
-        self, state: JobState, unit: Unit, token: str, rollouts: pa.Table, report: Report
+        self, state: JobState, unit: Unit, fence: str, rollouts: pa.Table, report: Report
     ) -> Record:
         report.warnings |= check_failures(_reports_before(state, unit), self.job)
-        stored = self._files.write_rollouts(unit.step, token, rollouts)
+        stored = self._job_store.write_rollouts(unit.step, fence, rollouts)
         metrics = evaluation_metrics(rollouts, self.job)
-        return Record(step=unit.step, token=token, rollouts=stored, metrics=metrics)
+        return Record(step=unit.step, fence=fence, rollouts=stored, metrics=metrics)
 
-    def checkpoint(self, state: JobState, token: str, report: Report) -> Manifest:
-        files, save = self._files, self._trainer.save_checkpoint
+    def checkpoint(self, state: JobState, fence: str, report: Report) -> Manifest:
+        job_store, save = self._job_store, self._trainer.save_checkpoint
         manifest = self._caught_up(
-            state, report, lambda: files.write_folder("checkpoints", state.step, token, save)
+            state, report, lambda: job_store.write_folder("checkpoints", state.step, fence, save)
         )
         self._mark_trained(state.records[state.step])
         steps = range(max(1, sampling_version(state, state.step + 1)), state.step + 1)
         for folder in {manifest.folder}.union(*(state.records[n].version_folders for n in steps)):
-            files.flush(folder)
+            job_store.flush(folder)
         return manifest
 
     def is_trained_to(self, step: int) -> bool:
@@ -137,34 +137,37 @@ class JobWork(contextlib.ExitStack):
         """Brings the optimiser to the last finished step, from a checkpoint and by replay."""
         # After the ledger went back, the step that is held may not be in it.
         is_astray = (held := self._trained) and (
-            held.step > state.step or self._files.read_record(state, held.step).token != held.token
+            held.step > state.step
+            or self._job_store.read_record(state, held.step).fence != held.fence
         )
         if is_astray or not self._trainer.is_alive:
             self.drop_training_state()
         done = self._load_checkpoint(state, self._trained.step if self._trained else 0, report)
         for step in range(done + 1, state.step + 1):
-            record = self._files.read_record(state, step)
-            self._trainer.update(self._files.read_rollouts(record), Report(), record.planned_steps)
+            record = self._job_store.read_record(state, step)
+            self._trainer.update(
+                self._job_store.read_rollouts(record), Report(), record.planned_steps
+            )
             self._mark_trained(record)
 
     def _load_checkpoint(self, state: JobState, done: int, report: Report) -> int:
         """Loads the latest whole one after step `done`, and returns the step that is then held."""
         for step in sorted((step for step in state.checkpoints if step > done), reverse=True):
             try:
-                with self._files.open(state.checkpoints[step].manifest) as folder:
+                with self._job_store.open(state.checkpoints[step].manifest) as folder:
                     self._trainer.load_checkpoint(folder)
             except Corrupt as error:
                 if step == state.first_step:
                     raise
                 report.warnings[f"checkpoint_{step}"] = f"{error} Its steps were replayed instead."
                 continue
-            self._mark_trained(self._files.read_record(state, step))
+            self._mark_trained(self._job_store.read_record(state, step))
             return step
         return done
 
     def _mark_trained(self, record: StepRecord) -> None:
         self._trained = record
-        self._trainer.mark_trained(record.token)
+        self._trainer.mark_trained(record.fence)
 
 
 def _reports_before(state: JobState, unit: Unit) -> list[Report]:

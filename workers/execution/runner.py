@@ -18,7 +18,7 @@ from rollq.schemas.job import Stage
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch, from_ipc, to_ipc
 from rollq.schemas.sections.section import EngineName
-from rollq.workers.execution.claims import Claim, new_token, report_failure
+from rollq.workers.execution.claims import Claim, new_fence, record_failure
 from rollq.workers.execution.loaded_jobs import LoadedJobs
 from rollq.workers.faults import NoRoom, Outage
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
@@ -68,7 +68,7 @@ class Runner:
         """Does nothing if the unit is not there to be claimed. Errors go to the ledger."""
         claim = Claim(job_id, unit)
         with self.busy:
-            if not self._ledger.change(job_id, transitions.claim, unit, self.worker, claim.token):
+            if not self._ledger.change(job_id, transitions.claim, unit, self.worker, claim.fence):
                 return
             self.claims = [claim]
             try:
@@ -77,16 +77,16 @@ class Runner:
             finally:
                 unfinished, self.claims = self.claims, []
                 for other in unfinished:
-                    self._ledger.change(job_id, transitions.hand_back, other.unit, other.token)
+                    self._ledger.change(job_id, transitions.hand_back, other.unit, other.fence)
         if is_done and unit == Unit("update", unit.step):
             self.run(job_id, unit._replace(kind="version"))
 
     def take(self, job_id: str, default_engine: EngineName) -> bool:
         """Takes the job's optimiser, if no other worker holds it and this one reaches the store."""
-        files = JobStore(self._store, job_id)
+        job_store = JobStore(self._store, job_id)
         try:
-            state = reconcile(self._ledger, files, job_id)
-            runtime = state.runtime or _resolve(files, state, default_engine)
+            state = reconcile(self._ledger, job_store, job_id)
+            runtime = state.runtime or _resolve(job_store, state, default_engine)
         except (Outage, NoRoom) as error:
             self._ledger.change(job_id, control.note_outage, self.worker, describe(error))
             return False
@@ -106,7 +106,7 @@ class Runner:
         except Exception as error:
             # It is raised before the weights are touched, and they are about to be saved.
             in_step = isinstance(error, RewardFailing)
-            report_failure(self._ledger, claim, error, self.worker)
+            record_failure(self._ledger, claim, error, self.worker)
         finally:
             trains = claim.unit.stage == "update" and claim.unit.kind != "eval"
             if trains and not in_step and (work := self.jobs.get(claim.job_id)):
@@ -115,7 +115,7 @@ class Runner:
         return is_done
 
     def _attempt(self, state: JobState, claim: Claim) -> bool:
-        if not transitions.claimed(state, claim.unit, claim.token):
+        if not transitions.claimed(state, claim.unit, claim.fence):
             return False  # The job ended, or went on without this worker, just after the claim.
         claim.timeout_seconds = state.unit.timeout_seconds
         with measured() as report:
@@ -128,8 +128,8 @@ class Runner:
         return commit()
 
     def _compute(self, state: JobState, claim: Claim, report: Report) -> Callable[[], bool]:
-        """Writes the unit's output under its token, and returns what commits it."""
-        unit, token, ledger = claim.unit, claim.token, self._ledger
+        """Writes the unit's output under its fence, and returns what commits it."""
+        unit, fence, ledger = claim.unit, claim.fence, self._ledger
         work, sources = self.jobs.use(state, unit, self.held_job), []
         for source in inputs_of(state, unit):
             sources.append(
@@ -139,20 +139,20 @@ class Runner:
         if unit.stage != "update":
             batch = work.batch(state, unit, sources, report, lambda: self._claim_later(claim))
             check_batch(batch, unit.stage, work.job)
-            ledger.write_batch(state.id, token, to_ipc(batch))
+            ledger.write_batch(state.id, fence, to_ipc(batch))
             return functools.partial(self._commit_batch, claim, report)
         if unit.kind == "version":
-            publish = work.version(state, token, report)
+            publish = work.version(state, fence, report)
             return functools.partial(self._start_publishing, state, claim, publish, report)
         if unit.kind == "checkpoint":
-            saved = work.checkpoint(state, token, report)
+            saved = work.checkpoint(state, fence, report)
             commit = transitions.commit_checkpoint
-            return lambda: ledger.change(state.id, commit, unit, token, saved, report)
+            return lambda: ledger.change(state.id, commit, unit, fence, saved, report)
         rollouts = pa.concat_tables(sources)
         if unit.kind == "eval":
-            result = work.evaluation(state, unit, token, rollouts, report)
+            result = work.evaluation(state, unit, fence, rollouts, report)
             return lambda: ledger.change(state.id, transitions.commit_evaluation, result, report)
-        record = work.step(state, unit, token, rollouts, report)
+        record = work.step(state, unit, fence, rollouts, report)
         tokens = len(pc.list_flatten(rollouts["response_ids"]))
         unshared = self._peers.unshared_stages(state) if self._peers else []
         return lambda: ledger.change(
@@ -160,20 +160,20 @@ class Runner:
         )
 
     def _commit_batch(self, claim: Claim, report: Report) -> bool:
-        job_id, token = claim.job_id, claim.token
-        if self._ledger.change(job_id, transitions.commit_batch, claim.unit, token, report):
+        job_id, fence = claim.job_id, claim.fence
+        if self._ledger.change(job_id, transitions.commit_batch, claim.unit, fence, report):
             return True
-        self._ledger.drop_batch(job_id, token)
+        self._ledger.drop_batch(job_id, fence)
         return False
 
     def _claim_later(self, running: Claim) -> tuple[int, int] | None:
-        job_id, token = running.job_id, new_token()
+        job_id, fence = running.job_id, new_fence()
         unit = self._ledger.change(
-            job_id, transitions.claim_alike, running.unit, self.worker, token
+            job_id, transitions.claim_alike, running.unit, self.worker, fence
         )
         if unit is None:
             return None
-        self.claims = [*self.claims, Claim(job_id, unit, token)]
+        self.claims = [*self.claims, Claim(job_id, unit, fence)]
         return unit.step, unit.batch
 
     def _start_publishing(
@@ -186,9 +186,9 @@ class Runner:
                 report.seconds += time.perf_counter() - started
                 report.metrics = {"update/publish_bytes": size}
                 commit = transitions.commit_version
-                self._ledger.change(state.id, commit, record, claim.token, version, delta, report)
+                self._ledger.change(state.id, commit, record, claim.fence, version, delta, report)
             except Exception as error:
-                report_failure(self._ledger, claim, error, self.worker)
+                record_failure(self._ledger, claim, error, self.worker)
 
         def in_background() -> None:
             with contextlib.suppress(UnknownJob, Outage):
@@ -211,10 +211,10 @@ class Runner:
             self._peers.wake(job_id)
 
 
-def _resolve(files: JobStore, state: JobState, default_engine: EngineName) -> Runtime:
+def _resolve(job_store: JobStore, state: JobState, default_engine: EngineName) -> Runtime:
     from rollq.pipeline.models.loading import resolve_dtype
 
-    job = files.read_job(state)
+    job = job_store.read_job(state)
     return Runtime(
         dtype=resolve_dtype(job.model.dtype),
         engine=default_engine if job.generate.engine == "auto" else job.generate.engine,

@@ -33,12 +33,12 @@ class Ledger(Protocol):
     ) -> Result:
         """Applies a transition atomically, and drops the batches that it made needless."""
 
-    def write_batch(self, job_id: str, token: str, payload: bytes) -> None:
-        """Nobody reads the batch unless a commit with this token follows."""
+    def write_batch(self, job_id: str, fence: str, payload: bytes) -> None:
+        """Nobody reads the batch unless a commit with this fence follows."""
 
-    def read_batch(self, job_id: str, token: str) -> bytes: ...
+    def read_batch(self, job_id: str, fence: str) -> bytes: ...
 
-    def drop_batch(self, job_id: str, token: str) -> None:
+    def drop_batch(self, job_id: str, fence: str) -> None:
         """One that was not committed."""
 
 
@@ -71,15 +71,15 @@ class MemoryLedger:
             before = live_batches(state)
             result = transition(state, time.time(), *args, **kwargs)
             self._states[job_id] = state
-            for token in before - live_batches(state):
-                self.drop_batch(job_id, token)
+            for fence in before - live_batches(state):
+                self.drop_batch(job_id, fence)
             return result
 
-    def write_batch(self, job_id: str, token: str, payload: bytes) -> None:
-        self._batches[token] = payload
+    def write_batch(self, job_id: str, fence: str, payload: bytes) -> None:
+        self._batches[fence] = payload
 
-    def read_batch(self, job_id: str, token: str) -> bytes:
-        return self._batches[token]
+    def read_batch(self, job_id: str, fence: str) -> bytes:
+        return self._batches[fence]
 
-    def drop_batch(self, job_id: str, token: str) -> None:
-        self._batches.pop(token, None)
+    def drop_batch(self, job_id: str, fence: str) -> None:
+        self._batches.pop(fence, None)

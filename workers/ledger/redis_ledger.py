@@ -95,13 +95,13 @@ class RedisLedger:
             if writes[0][-1].encode() == before:
                 self._call(self._redis.delete, lock)
                 return result
-            writes += [("PERSIST", _batch_key(job_id, token)) for token in live - batches]
-            writes += [("UNLINK", _batch_key(job_id, token)) for token in batches - live]
+            writes += [("PERSIST", _batch_key(job_id, fence)) for fence in live - batches]
+            writes += [("UNLINK", _batch_key(job_id, fence)) for fence in batches - live]
             if self._write_if(key, before, [*writes, ("DEL", lock)]):
                 return result
 
-    def write_batch(self, job_id: str, token: str, payload: bytes) -> None:
-        key = _batch_key(job_id, token)
+    def write_batch(self, job_id: str, fence: str, payload: bytes) -> None:
+        key = _batch_key(job_id, fence)
         starts = range(0, len(payload), CHUNK_BYTES)
 
         def write(field: int | str, value: bytes | int) -> None:
@@ -112,16 +112,16 @@ class RedisLedger:
             self._call(write, index, payload[start : start + CHUNK_BYTES])
         self._call(write, "chunks", len(starts))
 
-    def read_batch(self, job_id: str, token: str) -> bytes:
-        key = _batch_key(job_id, token)
+    def read_batch(self, job_id: str, fence: str) -> bytes:
+        key = _batch_key(job_id, fence)
         count = int(self._call(self._redis.hget, key, "chunks") or 0)
         chunks = [self._call(self._redis.hget, key, index) for index in range(count)]
         if not chunks or None in chunks:
             raise RollqError("a batch is gone from Redis. Set its maxmemory-policy to noeviction.")
         return b"".join(chunks)
 
-    def drop_batch(self, job_id: str, token: str) -> None:
-        self._call(self._redis.unlink, _batch_key(job_id, token))
+    def drop_batch(self, job_id: str, fence: str) -> None:
+        self._call(self._redis.unlink, _batch_key(job_id, fence))
 
     def jobs(self, index: str, limit: int = 0) -> list[JobState]:
         """The first of ALL, QUEUED or OPEN. One that cannot be read does not hide the others."""
@@ -200,5 +200,5 @@ def _state_key(job_id: str) -> str:
     return f"rollq:job:{job_id}"
 
 
-def _batch_key(job_id: str, token: str) -> str:
-    return f"rollq:job:{job_id}:batch:{token}"
+def _batch_key(job_id: str, fence: str) -> str:
+    return f"rollq:job:{job_id}:batch:{fence}"

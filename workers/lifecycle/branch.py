@@ -20,7 +20,7 @@ DATA_KEYS = {"train", "eval", "eval_split", "format", "encoding", "prompt_column
 
 
 class Branch:
-    def __init__(self, files: JobStore, parent: JobState, step: int, new_files: bool) -> None:
+    def __init__(self, job_store: JobStore, parent: JobState, step: int, new_files: bool) -> None:
         """With `new_files` the data and code are read afresh, and else they are the parent's."""
         if step not in parent.checkpoints:
             kept = ", ".join(map(str, sorted(parent.checkpoints))) or "none yet"
@@ -28,8 +28,13 @@ class Branch:
                 f"--from: {parent.id} has no checkpoint at step {step}. It has: {kept}. Pausing "
                 "a job makes one, and checkpoint.keep_every keeps more."
             )
-        self._files, self._parent, self._step, self._new_files = files, parent, step, new_files
-        self.parent_job = files.read_job(parent)
+        self._job_store, self._parent, self._step, self._new_files = (
+            job_store,
+            parent,
+            step,
+            new_files,
+        )
+        self.parent_job = job_store.read_job(parent)
 
     def gather(self, job: Job, folder: Path) -> Job:
         parent = self.parent_job
@@ -39,7 +44,7 @@ class Branch:
         job = job.replace(
             model=parent.model.model_dump(), data={"offset": parent.data.offset + gap}
         )
-        with self._files.inputs(self._parent) as inherited:
+        with self._job_store.inputs(self._parent) as inherited:
             if self._new_files:
                 return gather_inputs(job, folder, policy_from=inherited)
             shutil.copytree(
@@ -47,7 +52,7 @@ class Branch:
             )
         return check_and_resolve(Inputs(job, folder))
 
-    def start(self, state: JobState, files: JobStore) -> None:
+    def start(self, state: JobState, job_store: JobStore) -> None:
         step = self._step
         state.parent = f"{self._parent.id}@{step}"
         state.step = state.first_step = state.archived_step = state.tracking.step = step
@@ -55,7 +60,7 @@ class Branch:
         checkpoint = self._parent.checkpoints[step].model_copy(update={"permanent": True})
         state.checkpoints = {step: checkpoint}
         try:
-            self._copy(state, files)
+            self._copy(state, job_store)
         except Corrupt as error:
             if self._parent.is_active and not self._parent.checkpoints[step].permanent:
                 raise InputError(
@@ -63,15 +68,15 @@ class Branch:
                 ) from error
             raise
 
-    def _copy(self, state: JobState, files: JobStore) -> None:
+    def _copy(self, state: JobState, job_store: JobStore) -> None:
         step = self._step
-        files.copy_folder(self._files, state.checkpoints[step].manifest)
+        job_store.copy_folder(self._job_store, state.checkpoints[step].manifest)
         oldest = max(1, sampling_version(self._parent, step + 1))
-        folders = self._files.read_record(self._parent, oldest).version_folders
+        folders = self._job_store.read_record(self._parent, oldest).version_folders
         for number in range(oldest + 1 - len(folders), step + 1):
-            state.records[number] = record = self._files.read_record(self._parent, number)
-            files.copy_folder(self._files, record.stored_version)
-            files.write_record(record)
+            state.records[number] = record = self._job_store.read_record(self._parent, number)
+            job_store.copy_folder(self._job_store, record.stored_version)
+            job_store.write_record(record)
 
     def _check(self, job: Job) -> None:
         parent = self.parent_job

@@ -32,7 +32,7 @@ def check_target(folder: Path) -> None:
 
 
 def export_job(
-    files: JobStore,
+    job_store: JobStore,
     state: JobState,
     folder: Path,
     adapter_only: bool = False,
@@ -41,18 +41,18 @@ def export_job(
     """Exports up to that step, and returns it. Nothing appears in the folder unless all does."""
     last = _chosen_step(state, step)
     check_target(folder)
-    job = files.read_job(state)
+    job = job_store.read_job(state)
     if adapter_only and not job.lora:
         raise InputError(f"{state.id} trained all weights, and has no adapter. Export it whole.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".rollq-") as name:
         scratch = Path(name)
-        write_model(files, state, last, scratch, adapter_only)
+        write_model(job_store, state, last, scratch, adapter_only)
         steps = range(state.first_step + 1, last + 1)
-        records = [files.read_record(state, number) for number in steps]
-        evaluations = [entry for entry in files.read_evaluations(state) if entry.step <= last]
-        _export_rollouts(files, records, scratch / "rollouts")
-        _export_rollouts(files, evaluations, scratch / "eval")
+        records = [job_store.read_record(state, number) for number in steps]
+        evaluations = [entry for entry in job_store.read_evaluations(state) if entry.step <= last]
+        _export_rollouts(job_store, records, scratch / "rollouts")
+        _export_rollouts(job_store, evaluations, scratch / "eval")
         by_step: dict[int, Metrics] = {}
         for record in [*records, *evaluations]:
             by_step.setdefault(record.step, {}).update(record.metrics)
@@ -64,10 +64,10 @@ def export_job(
     return last
 
 
-def _export_rollouts(files: JobStore, records: Sequence[Record], target: Path) -> None:
+def _export_rollouts(job_store: JobStore, records: Sequence[Record], target: Path) -> None:
     for record in records:
         target.mkdir(exist_ok=True)
-        pq.write_table(files.read_rollouts(record), target / f"step-{record.step:06}.parquet")
+        pq.write_table(job_store.read_rollouts(record), target / f"step-{record.step:06}.parquet")
 
 
 def _chosen_step(state: JobState, step: int | Literal["best"] | None) -> int:

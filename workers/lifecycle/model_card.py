@@ -15,11 +15,11 @@ SHOWN = re.compile(
 )
 
 
-def model_card(files: JobStore, state: JobState, step: int) -> str:
-    job = files.read_job(state)
+def model_card(job_store: JobStore, state: JobState, step: int) -> str:
+    job = job_store.read_job(state)
     steps = sorted({state.first_step + 1, step})
-    columns = {number: dict(files.read_record(state, number).metrics) for number in steps}
-    evaluations = [entry for entry in files.read_evaluations(state) if entry.step <= step]
+    columns = {number: dict(job_store.read_record(state, number).metrics) for number in steps}
+    evaluations = [entry for entry in job_store.read_evaluations(state) if entry.step <= step]
     for evaluation in evaluations[:1] + evaluations[-1:]:
         columns.setdefault(evaluation.step, {}).update(evaluation.metrics)
     # The hub reads this block. JSON is YAML, and needs no care with quotes.

@@ -11,18 +11,18 @@ from rollq.workers.store.version_store import VersionStore
 
 
 def write_model(
-    files: JobStore, state: JobState, step: int, folder: Path, adapter_only: bool = False
+    job_store: JobStore, state: JobState, step: int, folder: Path, adapter_only: bool = False
 ) -> None:
     """Into `model` in that folder, and of a LoRA job also into `adapter`."""
-    job = files.read_job(state)
+    job = job_store.read_job(state)
     targets = [folder / ("adapter" if job.lora else "model")]
     with (
         tempfile.TemporaryDirectory(dir=folder) as cache,
-        VersionStore(files, Path(cache)) as versions,
+        VersionStore(job_store, Path(cache)) as versions,
         versions.open(state, step) as version,
     ):
         shutil.copytree(version, targets[0], copy_function=shutil.copyfile)
-    with files.inputs(state, weights=bool(job.lora)) as inputs:
+    with job_store.inputs(state, weights=bool(job.lora)) as inputs:
         if job.lora and not adapter_only:
             from rollq.pipeline.models.lora import save_merged
 
@@ -37,7 +37,7 @@ def write_model(
                 copy_function=shutil.copyfile,
                 dirs_exist_ok=True,
             )
-            (target / "README.md").write_text(model_card(files, state, step), encoding="utf-8")
+            (target / "README.md").write_text(model_card(job_store, state, step), encoding="utf-8")
             if job.data.chat_template:
                 # transformers prefers this file to a template in the tokenizer's configuration.
                 (target / "chat_template.jinja").write_bytes(job.data.chat_template.encode())

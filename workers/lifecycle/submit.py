@@ -35,7 +35,7 @@ def store_job(
         raise InputError(f"priority: choose from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
     slug = "-".join(re.findall(r"[a-z0-9]+", job.name.lower()))[:40] or "job"
     job_id = f"{slug}-{secrets.token_hex(4)}"
-    files = JobStore(store, job_id)
+    job_store = JobStore(store, job_id)
     notes: dict[str, str] = {}
 
     def gather(folder: Path) -> Job:
@@ -44,15 +44,15 @@ def store_job(
         return resolved
 
     try:
-        with files.creating():
-            state = _first_state(files.write_job(gather), job_id)
+        with job_store.creating():
+            state = _first_state(job_store.write_job(gather), job_id)
             state.owner, state.priority, state.warnings = owner, priority, notes
             state.overrides = [redact(override)[:MAX_OVERRIDE_LENGTH] for override in overrides]
             if branch:
-                branch.start(state, files)
+                branch.start(state, job_store)
             origin = f", as a branch of {state.parent}" if branch else ""
             note(state, state.submitted_at, f"Submitted{origin}.")
-            files.write_state(state)
+            job_store.write_state(state)
             enqueue(state)
     except OSError as error:
         raise InputError(

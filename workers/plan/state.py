@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, Self
 
-from pydantic import BaseModel, TypeAdapter, field_serializer
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_serializer
 
 from rollq.pipeline.metrics.symptoms import History
 from rollq.schemas.errors import RollqError
@@ -24,6 +24,12 @@ Kind = Literal["train", "eval", "version", "checkpoint"]
 
 class _Format(BaseModel):
     format: int
+
+
+class _Fenced(BaseModel):
+    """A model with a `fence`, which is stored under the name `token`."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
 
 class Stored(BaseModel):
@@ -53,10 +59,10 @@ class Unit(NamedTuple):
         return f"{'' if self.kind == 'train' else self.kind}{self.step}.{self.batch}.{self.stage}"
 
 
-class Lease(BaseModel):
+class Lease(_Fenced):
     worker: str
     expires: float
-    token: str = ""
+    fence: str = Field("", alias="token")
 
 
 class UnitState(BaseModel):
@@ -65,7 +71,7 @@ class UnitState(BaseModel):
     lease: Lease | None = None
     wait_seconds: float = 0.0
     retries: int = 0
-    # Set by the commit. `output` is the token under which the batch was written.
+    # Set by the commit. `output` is the fence under which the batch was written.
     output: str | None = None
     report: Report | None = None
 
@@ -80,11 +86,11 @@ class Manifest(BaseModel):
     files: dict[str, str]
 
 
-class Record(Stored):
+class Record(Stored, _Fenced):
     """A finished evaluation, and what a finished step has in common with one."""
 
     step: int
-    token: str
+    fence: str = Field(alias="token")
     ended_at: float = 0.0
     rollouts: Manifest
     metrics: Metrics
@@ -246,7 +252,7 @@ class JobState(Stored):
     @field_serializer("units")
     def _without_defaults(self, units: dict[str, UnitState]) -> object:
         """The whole document is sent at every change, and most of it is these."""
-        return _UNITS.dump_python(units, exclude_defaults=True)
+        return _UNITS.dump_python(units, exclude_defaults=True, by_alias=True)
 
     @property
     def evaluated_step(self) -> int:

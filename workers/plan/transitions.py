@@ -59,8 +59,8 @@ def dispatch(state: JobState, now: float, is_lost: Callable[[Unit, float], bool]
     return due
 
 
-def claim(state: JobState, now: float, unit: Unit, worker: str, token: str) -> bool:
-    if claimed(state, unit, token):
+def claim(state: JobState, now: float, unit: Unit, worker: str, fence: str) -> bool:
+    if claimed(state, unit, fence):
         return True
     if unit not in ready_units(state):
         return False
@@ -71,41 +71,41 @@ def claim(state: JobState, now: float, unit: Unit, worker: str, token: str) -> b
         return False
     if entry.lease:
         cause = "its worker died. If it was killed for memory, lower the micro-batch sizes."
-        give_up(state, now, unit, entry.lease.token, cause, retry=True)
+        give_up(state, now, unit, entry.lease.fence, cause, retry=True)
         if state.has_ended:
             return False
-    entry.lease = Lease(worker=worker, token=token, expires=now + LEASE_SECONDS)
+    entry.lease = Lease(worker=worker, fence=fence, expires=now + LEASE_SECONDS)
     entry.wait_seconds = now - entry.ready_at
     return True
 
 
-def claim_alike(state: JobState, now: float, like: Unit, worker: str, token: str) -> Unit | None:
+def claim_alike(state: JobState, now: float, like: Unit, worker: str, fence: str) -> Unit | None:
     """Claims one more unit of that stage, kind and version, for an engine with room to spare."""
     for unit in ready_units(state):
         entry = state.units[unit.key]
-        if claimed(state, unit, token):
+        if claimed(state, unit, fence):
             return unit
         is_alike = (unit.stage, unit.kind) == (like.stage, like.kind)
         is_alike = is_alike and version_of(state, unit) == version_of(state, like)
         has_waited = entry.dispatched_at is None or now - entry.dispatched_at >= UNWANTED_SECONDS
-        if is_alike and has_waited and not entry.lease and claim(state, now, unit, worker, token):
+        if is_alike and has_waited and not entry.lease and claim(state, now, unit, worker, fence):
             return unit
     return None
 
 
-def renew(state: JobState, now: float, unit: Unit, token: str) -> bool:
+def renew(state: JobState, now: float, unit: Unit, fence: str) -> bool:
     allow_for_silence(state, now)
-    if (entry := claimed(state, unit, token)) and entry.lease:
+    if (entry := claimed(state, unit, fence)) and entry.lease:
         entry.lease.expires = now + LEASE_SECONDS
     return entry is not None
 
 
-def commit_batch(state: JobState, now: float, unit: Unit, token: str, report: Report) -> bool:
-    if entry := claimed(state, unit, token):
+def commit_batch(state: JobState, now: float, unit: Unit, fence: str, report: Report) -> bool:
+    if entry := claimed(state, unit, fence):
         _finish(state, now, unit, entry, report)
-        entry.output = token
+        entry.output = fence
         _committed(state, now, report)
-    return unit.key in state.units and state.units[unit.key].output == token
+    return unit.key in state.units and state.units[unit.key].output == fence
 
 
 def commit_step(
@@ -118,7 +118,7 @@ def commit_step(
 ) -> bool:
     """Its version follows as a unit of its own."""
     step = record.step
-    if entry := claimed(state, unit := Unit("update", step), record.token):
+    if entry := claimed(state, unit := Unit("update", step), record.fence):
         _finish(state, now, unit, entry, report)
         metrics = record.metrics | cost_metrics(state, step, tokens, now)
         additions = {"metrics": metrics, "ended_at": now, "spans": state.spans}
@@ -133,22 +133,22 @@ def commit_step(
         report = report.model_copy(update={"warnings": report.warnings | warnings})
         apply_stop_rules(state, now, metrics)
         _committed(state, now, report, f"{step}.", "checkpoint")
-    return step in state.records and state.records[step].token == record.token
+    return step in state.records and state.records[step].fence == record.fence
 
 
 def commit_version(
     state: JobState,
     now: float,
     trained: StepRecord,
-    token: str,
+    fence: str,
     version: Manifest,
     delta: Delta | None,
     report: Report,
 ) -> bool:
     """Needs no claim: any worker's copy of the step will do, even once the job is cancelled."""
     record, unit = state.records.get(trained.step), Unit("update", trained.step, kind="version")
-    if record and record.token == trained.token and record.version is None:
-        if entry := claimed(state, unit, token):
+    if record and record.fence == trained.fence and record.version is None:
+        if entry := claimed(state, unit, fence):
             _finish(state, now, unit, entry, report)
         costs = report.metrics | {"update/publish_seconds": report.seconds}
         record.version, record.delta, record.metrics = version, delta, record.metrics | costs
@@ -159,7 +159,7 @@ def commit_version(
 
 def commit_evaluation(state: JobState, now: float, record: Record, report: Report) -> bool:
     step = record.step
-    if entry := claimed(state, unit := Unit("update", step, kind="eval"), record.token):
+    if entry := claimed(state, unit := Unit("update", step, kind="eval"), record.fence):
         _finish(state, now, unit, entry, report)
         metrics = record.metrics | evaluation_costs(state, step)
         state.evaluations[step] = record.model_copy(update={"metrics": metrics, "ended_at": now})
@@ -169,13 +169,13 @@ def commit_evaluation(state: JobState, now: float, record: Record, report: Repor
                 state.best = step, mean
             apply_stop_rules(state, now, metrics)
         _committed(state, now, report, "eval")
-    return step in state.evaluations and state.evaluations[step].token == record.token
+    return step in state.evaluations and state.evaluations[step].fence == record.fence
 
 
 def commit_checkpoint(
-    state: JobState, now: float, unit: Unit, token: str, manifest: Manifest, report: Report
+    state: JobState, now: float, unit: Unit, fence: str, manifest: Manifest, report: Report
 ) -> bool:
-    if entry := claimed(state, unit, token):
+    if entry := claimed(state, unit, fence):
         _finish(state, now, unit, entry, report)
         oldest = sampling_version(state, unit.step + 1)
         needed = [record for step, record in state.records.items() if step >= oldest]
@@ -194,10 +194,10 @@ def commit_checkpoint(
 
 
 def give_up(
-    state: JobState, now: float, unit: Unit, token: str, cause: str, retry: bool, trace: str = ""
+    state: JobState, now: float, unit: Unit, fence: str, cause: str, retry: bool, trace: str = ""
 ) -> None:
     """Ends an attempt that failed, and with it the job, unless another attempt might succeed."""
-    if (entry := claimed(state, unit, token)) and entry.lease:
+    if (entry := claimed(state, unit, fence)) and entry.lease:
         if retry:
             note(state, now, f"{unit.key} failed on {entry.lease.worker}: {cause}\n{trace}".strip())
         entry.lease = entry.dispatched_at = None
@@ -210,17 +210,17 @@ def give_up(
         move_on(state, now)
 
 
-def pause_at(state: JobState, now: float, unit: Unit, token: str, cause: str) -> None:
+def pause_at(state: JobState, now: float, unit: Unit, fence: str, cause: str) -> None:
     """Ends an attempt that met trouble which the user must see to."""
-    if claimed(state, unit, token):
+    if claimed(state, unit, fence):
         pause_for(state, now, cause)
 
 
 def hand_back(
-    state: JobState, now: float, unit: Unit, token: str, outage: str | None = None
+    state: JobState, now: float, unit: Unit, fence: str, outage: str | None = None
 ) -> None:
     """Ends an attempt that was not the unit's fault, and so does not count."""
-    if (entry := claimed(state, unit, token)) and (lease := entry.lease):
+    if (entry := claimed(state, unit, fence)) and (lease := entry.lease):
         # After an outage it is dispatched again only once its message counts as lost.
         entry.lease, entry.dispatched_at = None, now if outage else None
         if outage:
@@ -241,10 +241,10 @@ def mark_archived(state: JobState, now: float, step: int, evaluated_step: int = 
         record.spans = [] if record.step <= state.archived_step else record.spans
 
 
-def claimed(state: JobState, unit: Unit, token: str) -> UnitState | None:
-    """A token holds, even past its lease, until another claim replaces it."""
+def claimed(state: JobState, unit: Unit, fence: str) -> UnitState | None:
+    """A fence holds, even past its lease, until another claim replaces it."""
     entry = state.units.get(unit.key)
-    return entry if entry and entry.lease and entry.lease.token == token else None
+    return entry if entry and entry.lease and entry.lease.fence == fence else None
 
 
 def _finish(state: JobState, now: float, unit: Unit, entry: UnitState, report: Report) -> None:

@@ -23,8 +23,8 @@ class StoredJob(Stored):
     inputs: Manifest
 
 
-def folder_name(kind: str, step: int, token: str) -> str:
-    return f"{kind}/{step:06}-{token}"
+def folder_name(kind: str, step: int, fence: str) -> str:
+    return f"{kind}/{step:06}-{fence}"
 
 
 class JobStore:
@@ -105,20 +105,20 @@ class JobStore:
             if after < step <= state.evaluated_step
         ]
 
-    def write_rollouts(self, step: int, token: str, rollouts: pa.Table) -> Manifest:
+    def write_rollouts(self, step: int, fence: str, rollouts: pa.Table) -> Manifest:
         def save(folder: Path) -> None:
             pq.write_table(rollouts, folder / ROLLOUTS_FILE, compression="zstd")
 
-        return self.write_folder("rollouts", step, token, save)
+        return self.write_folder("rollouts", step, fence, save)
 
     def read_rollouts(self, record: Record) -> pa.Table:
         with self.open(record.rollouts) as folder, pq.ParquetFile(folder / ROLLOUTS_FILE) as file:
             return file.read()
 
     def write_folder(
-        self, kind: str, step: int, token: str, save: Callable[[Path], None]
+        self, kind: str, step: int, fence: str, save: Callable[[Path], None]
     ) -> Manifest:
-        path = folder_name(kind, step, token)
+        path = folder_name(kind, step, fence)
         with self._store.writing(f"{self._root}/{path}") as folder:
             save(folder)
             return manifest_of(path, folder)

@@ -24,15 +24,18 @@ class Published(NamedTuple):
 
 
 class VersionStore(contextlib.ExitStack):
-    def __init__(self, files: JobStore, cache: Path) -> None:
+    def __init__(self, job_store: JobStore, cache: Path) -> None:
         super().__init__()
-        self._files, self._cache = files, self.enter_context(NodeCache(cache, files.job_id))
+        self._job_store, self._cache = (
+            job_store,
+            self.enter_context(NodeCache(cache, job_store.job_id)),
+        )
         self._read_bytes = 0
 
     def version(self, state: JobState, step: int) -> Version:
         if step == 0:
             return START
-        return Version(step, state.records[step].token, lambda: self.open(state, step))
+        return Version(step, state.records[step].fence, lambda: self.open(state, step))
 
     def take_read_bytes(self) -> int:
         """What came from the store since this was last asked."""
@@ -42,11 +45,11 @@ class VersionStore(contextlib.ExitStack):
     @contextlib.contextmanager
     def open(self, state: JobState, step: int) -> Iterator[Path]:
         """The version's own files on this disk, with every checksum verified."""
-        record = self._files.read_record(state, step)
+        record = self._job_store.read_record(state, step)
         if (manifest := record.version) is None:
             raise RuntimeError(f"version {step} is not published, and this worker does not hold it")
         if self._is_read_in_place(record):
-            with self._files.open(manifest) as folder:
+            with self._job_store.open(manifest) as folder:
                 self._read_bytes += size_of(folder)
                 yield folder
             return
@@ -66,14 +69,14 @@ class VersionStore(contextlib.ExitStack):
             with self.open(state, record.step):
                 pass
 
-    def publish(self, state: JobState, token: str, save: Save) -> Published:
+    def publish(self, state: JobState, fence: str, save: Save) -> Published:
         """Writes the version of the last finished step."""
-        path = folder_name("versions", state.step, token)
+        path = folder_name("versions", state.step, fence)
         with self._cache.entry(_name(path), lambda folder: False, save) as folder:
             version = manifest_of(path, folder)
             published = self._publish_delta(state, version, folder)
             if published is None:
-                self._files.upload(folder, path)
+                self._job_store.upload(folder, path)
             self._evict(state, state.step)
             return published or Published(version, None, size_of(folder))
 
@@ -81,7 +84,7 @@ class VersionStore(contextlib.ExitStack):
         # The last is whole, so that a finished job keeps nothing but it.
         if state.step in (1, state.last_step) or not state.runtime:
             return None
-        bases = self._files.read_record(state, state.step - 1).version_folders
+        bases = self._job_store.read_record(state, state.step - 1).version_folders
         if state.runtime.dtype != "bfloat16" or len(bases) >= state.checkpoint.snapshot_every:
             return None
         with (
@@ -91,13 +94,13 @@ class VersionStore(contextlib.ExitStack):
         ):
             if write_delta(before, folder, scratch := Path(name)):
                 delta = Delta(manifest=manifest_of(version.folder, scratch), bases=bases)
-                self._files.upload(scratch, version.folder)
+                self._job_store.upload(scratch, version.folder)
                 return Published(version, delta, size_of(scratch))
         return None
 
     def _fetch(self, state: JobState, record: StepRecord, manifest: Manifest, folder: Path) -> None:
         if record.delta is None:
-            self._files.download(manifest, folder)
+            self._job_store.download(manifest, folder)
             self._read_bytes += size_of(folder)
             return
         bases = record.delta.bases
@@ -107,13 +110,15 @@ class VersionStore(contextlib.ExitStack):
         with self.open(state, start) as base:
             in_parallel(lambda name: shutil.copyfile(base / name, folder / name), manifest.files)
         for step in range(start + 1, record.step + 1):
-            with self._files.open(self._files.read_record(state, step).stored_version) as delta:
+            with self._job_store.open(
+                self._job_store.read_record(state, step).stored_version
+            ) as delta:
                 self._read_bytes += size_of(delta)
                 apply_delta(delta, folder)
-        self._files.verify(manifest, folder)
+        self._job_store.verify(manifest, folder)
 
     def _is_read_in_place(self, record: StepRecord) -> bool:
-        return self._files.is_local and record.delta is None
+        return self._job_store.is_local and record.delta is None
 
     def _evict(self, state: JobState, step: int) -> None:
         self._cache.evict(lambda name: name < f"{step - state.staleness:06}")

@@ -16,13 +16,13 @@ STEP_TAG, PATH_TAG = "rollq.model_step", "rollq.model"
 REQUIREMENTS = ("torch", "transformers")
 
 
-def log_model(client: MlflowClient, run_id: str, files: JobStore, state: JobState) -> None:
+def log_model(client: MlflowClient, run_id: str, job_store: JobStore, state: JobState) -> None:
     step, tags = str(state.step), client.get_run(run_id).data.tags
     if tags.get(STEP_TAG) != step:
         # A job that was extended must not change the model that is already registered.
         path = f"model-{step}" if STEP_TAG in tags else "model"
         with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-            write_model(files, state, state.step, Path(scratch))
+            write_model(job_store, state, state.step, Path(scratch))
             mlflow.transformers.save_model(
                 str(Path(scratch, "model")),
                 str(logged := Path(scratch, "logged")),
@@ -32,7 +32,7 @@ def log_model(client: MlflowClient, run_id: str, files: JobStore, state: JobStat
             client.log_artifacts(run_id, str(logged), path)
         client.set_tag(run_id, PATH_TAG, f"runs:/{run_id}/{path}")
         client.set_tag(run_id, STEP_TAG, step)
-    if name := files.read_job(state).mlflow.register_as:
+    if name := job_store.read_job(state).mlflow.register_as:
         _register(client, run_id, name, step)
 
 

@@ -12,7 +12,7 @@ from rollq.pipeline.data.columns import text_of
 from rollq.pipeline.metrics.statistics import details_of, values_of
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import dump_job
-from rollq.schemas.metrics import HISTOGRAMS, SAMPLE_COLUMNS
+from rollq.schemas.metrics import HISTOGRAMS, ROLLOUT_TABLE_COLUMNS
 from rollq.schemas.rollouts import score_column
 from rollq.schemas.sections.section import Section
 from rollq.workers.plan.state import JobState, Record, Span
@@ -43,7 +43,7 @@ class MlflowRun:
         for name, column in HISTOGRAMS.items():
             image = draw_histogram(values_of(rollouts, column), name.replace("_", " "))
             # The names that `log_image(key=…)` makes, less the random part that duplicates a retry.
-            path = f"images/{name}+step+{step}+timestamp+{timestamp}+{record.token}"
+            path = f"images/{name}+step+{step}+timestamp+{timestamp}+{record.fence}"
             for suffix in (".png", "+compressed.webp"):
                 self._client.log_image(self.run_id, image, artifact_file=path + suffix)
         self._log_table(rollouts, _samples_path(step))
@@ -68,11 +68,11 @@ class MlflowRun:
         # Without the block for the hub, it is the run's description.
         self._set_tags({"mlflow.note.content": card.partition("\n---\n")[2].strip()})
 
-    def log_model(self, files: JobStore, state: JobState) -> None:
+    def log_model(self, job_store: JobStore, state: JobState) -> None:
         if self._job.mlflow.log_model or self._job.mlflow.register_as:
             from rollq.workers.tracking.mlflow_model import log_model
 
-            log_model(self._client, self.run_id, files, state)
+            log_model(self._client, self.run_id, job_store, state)
 
     def log_warnings(self, warnings: dict[str, str]) -> None:
         self._set_tags({f"rollq.warning.{kind}": text for kind, text in warnings.items()})
@@ -101,7 +101,7 @@ class MlflowRun:
         return timestamp
 
     def _log_table(self, rollouts: pa.Table, path: str) -> None:
-        columns = [*SAMPLE_COLUMNS, *map(score_column, self._job.reward_names)]
+        columns = [*ROLLOUT_TABLE_COLUMNS, *map(score_column, self._job.reward_names)]
         table = rollouts.select(columns).to_pydict()
         for name in self._job.reward_names:
             # As text: MLflow would take an object for a picture to load.

@@ -17,7 +17,7 @@ from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.tracking.mlflow_setup import connect
-from rollq.workers.tracking.usage import SAMPLE_SECONDS, ByWorker
+from rollq.workers.tracking.usage import READING_SECONDS, ByWorker
 
 if TYPE_CHECKING:
     from rollq.workers.tracking.mlflow_run import MlflowRun
@@ -52,12 +52,14 @@ class Outbox:
             return
         if not self._ledger.change(job_id, _take_lease, self._worker, alone):
             return
-        files = JobStore(self._store, job_id)
+        job_store = JobStore(self._store, job_id)
         with contextlib.suppress(_LeaseLost):
             # Only what the store has: a step that was lost with Redis would be logged twice.
-            state = archive(self._ledger, files, job_id)
+            state = archive(self._ledger, job_store, job_id)
             try:
-                self._log(state, files, state.step if alone else state.tracking.step + STEPS_A_TURN)
+                self._log(
+                    state, job_store, state.step if alone else state.tracking.step + STEPS_A_TURN
+                )
                 self._note(job_id, error=None, lease=None)
             except _LeaseLost:
                 raise
@@ -66,7 +68,7 @@ class Outbox:
                 self._retry_at[job_id] = time.monotonic() + RETRY_SECONDS
                 self._note(job_id, error=type(error).__name__, lease=None)
             if state.tracking.changes != state.changes:
-                archive(self._ledger, files, job_id)
+                archive(self._ledger, job_store, job_id)
 
     def log_usage(self, state: JobState, by_worker: ByWorker) -> None:
         """These are no part of the outbox: what MLflow does not take at once is dropped."""
@@ -79,39 +81,39 @@ class Outbox:
             with contextlib.suppress(Exception):
                 log_usage(self._settings, state, by_worker, now)
 
-    def _log(self, state: JobState, files: JobStore, up_to: int) -> None:
+    def _log(self, state: JobState, job_store: JobStore, up_to: int) -> None:
         # Importing MLflow takes seconds and memory, which only the worker that logs should pay.
         from rollq.workers.tracking.mlflow_run import MlflowRun
 
-        run = MlflowRun(self._settings, state, files.read_job(state))
+        run = MlflowRun(self._settings, state, job_store.read_job(state))
         self._note(state.id, run_id=run.run_id, experiment_id=run.experiment_id)
         for step in range(state.tracking.step + 1, min(up_to, state.published_step) + 1):
-            record = files.read_record(state, step)
-            run.log_step(record, files.read_rollouts(record))
+            record = job_store.read_record(state, step)
+            run.log_step(record, job_store.read_rollouts(record))
             if step % TIMELINE_STEPS == 0:
-                run.log_timeline(_spans_up_to(step, state, files))
+                run.log_timeline(_spans_up_to(step, state, job_store))
             self._note(state.id, step=step)
-        for evaluation in files.read_evaluations(state, after=state.tracking.evaluated_step):
-            run.log_evaluation(evaluation, files.read_rollouts(evaluation))
+        for evaluation in job_store.read_evaluations(state, after=state.tracking.evaluated_step):
+            run.log_evaluation(evaluation, job_store.read_rollouts(evaluation))
             self._note(state.id, evaluated_step=evaluation.step)
         run.log_warnings(state.warnings)
         # A run must not look finished while points are still to come.
         if state.tracking.changes != state.changes and (state.is_active or up_to >= state.step):
             if not state.is_active and (
-                spans := [*_spans_up_to(state.published_step, state, files), *state.spans]
+                spans := [*_spans_up_to(state.published_step, state, job_store), *state.spans]
             ):
                 run.log_timeline(spans)
             if not state.is_active and state.kept_steps:
-                run.log_card(model_card(files, state, state.published_step))
+                run.log_card(model_card(job_store, state, state.published_step))
             if state.state == "succeeded":
-                self._log_model(run, state, files)
+                self._log_model(run, state, job_store)
             run.log_state(state)
             self._note(state.id, changes=state.changes)
 
-    def _log_model(self, run: "MlflowRun", state: JobState, files: JobStore) -> None:
+    def _log_model(self, run: "MlflowRun", state: JobState, job_store: JobStore) -> None:
         renewing = Repeating(lambda: self._ledger.change(state.id, _renew, self._worker), 5)
         try:
-            run.log_model(files, state)
+            run.log_model(job_store, state)
         except Exception as error:
             # If MLflow is away this raises too, and all is tried again. Else it would never end.
             warning = (
@@ -134,14 +136,14 @@ class Outbox:
             raise _LeaseLost
 
 
-def _spans_up_to(last: int, state: JobState, files: JobStore) -> list[Span]:
+def _spans_up_to(last: int, state: JobState, job_store: JobStore) -> list[Span]:
     steps = range(max(state.first_step, last - TIMELINE_STEPS) + 1, last + 1)
-    return [span for step in steps for span in files.read_archived(step).spans]
+    return [span for step in steps for span in job_store.read_archived(step).spans]
 
 
 def _take_sample(state: JobState, now: float) -> float | None:
     """So that of several workers only one logs each sample."""
-    if now - state.tracking.sampled_at < 0.9 * SAMPLE_SECONDS:
+    if now - state.tracking.sampled_at < 0.9 * READING_SECONDS:
         return None
     state.tracking.sampled_at = now
     return now

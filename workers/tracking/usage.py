@@ -7,7 +7,7 @@ import psutil
 
 from rollq.pipeline.system.gpus import visible_gpus
 
-SAMPLE_SECONDS = 10.0
+READING_SECONDS = 10.0
 
 ByWorker = dict[str, dict[str, float]]
 
@@ -21,7 +21,7 @@ class Usage:
 
     def read(self) -> dict[str, float]:
         """Afresh only now and then, as it starts a program and goes through every process."""
-        if self._readings and time.monotonic() - self._read_at < SAMPLE_SECONDS:
+        if self._readings and time.monotonic() - self._read_at < READING_SECONDS:
             return self._readings
         (cpu_seconds, memory), now = _family(), time.monotonic()
         # A child that has ended takes its share with it.

@@ -13,7 +13,7 @@ from torch.distributed import TCPStore
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.system.progress import note_progress
-from rollq.pipeline.training.ranks.launch import LocalRanks, report_failure
+from rollq.pipeline.training.ranks.launch import LocalRanks, record_failure
 from rollq.pipeline.training.ranks.nodes import (
     CURRENT_GROUP,
     ERROR,
@@ -115,14 +115,14 @@ class RankGroup:
         return answer
 
     def _failure(self, ranks: LocalRanks) -> dict[str, Any] | None:
-        ranks.report_deaths()
+        ranks.record_deaths()
         for node in range(1, self._nodes.count):
             beats, now = self._rendezvous.add(HEARTBEAT.format(node=node), 0), time.monotonic()
             if node not in self._heard or self._heard[node][0] != beats:
                 self._heard[node] = beats, now
             elif now - self._heard[node][1] > SILENT_NODE_SECONDS:
                 fix = f"Start it with `rollq worker start --node {node}` and this worker's options."
-                report_failure(ranks.store, "away", f"node {node} does not answer. {fix}")
+                record_failure(ranks.store, "away", f"node {node} does not answer. {fix}")
         return json.loads(ranks.store.get(ERROR)) if ranks.store.check([ERROR]) else None
 
     def _as_error(self, kind: str, message: str, tokens: int) -> Exception:

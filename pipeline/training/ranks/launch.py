@@ -48,7 +48,7 @@ def check_devices(nodes: Nodes) -> None:
         )
 
 
-def report_failure(store: Store, kind: str, message: str, tokens: int = 0) -> None:
+def record_failure(store: Store, kind: str, message: str, tokens: int = 0) -> None:
     """The first failure counts, as it makes the other ranks fail too."""
     store.compare_set(ERROR, "", json.dumps({"kind": kind, "message": message, "tokens": tokens}))
 
@@ -83,11 +83,11 @@ class LocalRanks:
             for rank in range(self._first, self._first + group.ranks)
         ]
 
-    def report_deaths(self) -> None:
+    def record_deaths(self) -> None:
         for rank, process in enumerate(self._processes, self._first):
             if (status := process.poll()) is not None:
                 advice = "If it was killed for memory, lower train.micro_batch_tokens."
-                report_failure(
+                record_failure(
                     self.store, "raised", f"rank {rank} died (status {status}). {advice}"
                 )
 

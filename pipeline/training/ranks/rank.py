@@ -30,7 +30,7 @@ from rollq.pipeline.training.ranks.collectives import (
     from_rank,
     tensors_from_first,
 )
-from rollq.pipeline.training.ranks.launch import connect, report_failure
+from rollq.pipeline.training.ranks.launch import connect, record_failure
 from rollq.pipeline.training.ranks.nodes import CURRENT_GROUP, IDLE_SECONDS, Assignment
 from rollq.pipeline.training.ranks.sharded_policy import ShardedPolicy
 from rollq.pipeline.training.ranks.update import ShardedUpdate, TooManyTokens
@@ -112,13 +112,13 @@ def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -
             threading.Thread(target=_tell_progress, args=[new_connection()], daemon=True).start()
         _serve(Rank(group, Inputs(group.job, Path(inputs_folder))), store)
     except TooManyTokens as error:
-        report_failure(store, "memory", "", error.tokens)
+        record_failure(store, "memory", "", error.tokens)
     except RollqError as error:
-        report_failure(store, "misuse", str(error))
+        record_failure(store, "misuse", str(error))
     except Exception as error:
         traceback.print_exc()
         kind = "memory" if is_out_of_memory(error) else "raised"
-        report_failure(store, kind, f"rank {rank}: {describe(error)[:1000]}")
+        record_failure(store, kind, f"rank {rank}: {describe(error)[:1000]}")
     finally:
         os._exit(1)  # An orderly exit would wait for the other ranks.
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rollq.pipeline.engines.interface import Request, Sampling
-from rollq.pipeline.stages.job_stages import HeldStages
+from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.versions import START, Version
 from tests import oracle
 from tests.drivers import gather
@@ -25,18 +25,18 @@ class Rig:
         shipped = {"top_k": 1, "repetition_penalty": 5.0, "eos_token_id": EOS}
         self.model = make_model(folder / "model", generation=shipped, **FOR_VLLM)
         job = write_job(folder, self.model, generate={"engine": engine, **generate}, lora=lora)
-        self.folder, self.held = folder, HeldStages(gather(job))
+        self.folder, self.job_stages = folder, JobStages(gather(job))
         self.own = oracle.load(self.model)
 
     def sample(self, prompts, version=START, **settings):
         requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-        return self.held.engine.generate(version, requests, replace(SAMPLING, **settings))
+        return self.job_stages.engine.generate(version, requests, replace(SAMPLING, **settings))
 
     def new_version(self, number):
         """Other weights, as a version and as a plain model."""
         torch.manual_seed(number)
         own, folder = oracle.load(self.model), self.folder / f"version-{number}"
-        if self.held.inputs.job.lora:
+        if self.job_stages.inputs.job.lora:
             own = peft.get_peft_model(own, LORA).eval()
         else:
             for parameter in own.parameters():
@@ -69,7 +69,7 @@ def rig(request, tmp_path_factory):
         if request.param[0] == "transformers":
             patch.setattr(torch.cuda, "is_available", lambda: False)
         rig = Rig(tmp_path_factory.mktemp("rig"), *request.param)
-        with rig.held:
+        with rig.job_stages:
             yield rig
 
 
@@ -123,6 +123,6 @@ def test_new_weights_apply_to_a_long_prompt_seen_before_and_after_a_sleep(rig):
         version, own = rig.new_version(number)
         assert abs(oracle.logprobs(own, LONG, [5]) - oracle.logprobs(rig.own, LONG, [5])) > 0.01
         rig.assert_logprobs(own, version)
-        rig.held.engine.sleep()
+        rig.job_stages.engine.sleep()
     rig.assert_logprobs(own, version)
     rig.assert_logprobs(rig.own)

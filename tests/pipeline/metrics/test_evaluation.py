@@ -75,7 +75,7 @@ def test_temperature_0_is_greedy(job, model):
     finished = train(
         job, "data.eval=eval.jsonl", "eval={temperature: 0, prompts: 2}", "train.steps=1"
     )
-    rows = finished.files.read_rollouts(finished.files.read_evaluations(finished.state)[0])
+    rows = finished.job_store.read_rollouts(finished.job_store.read_evaluations(finished.state)[0])
     assert len(rows) == 2
     for row in rows.to_pylist():
         tables = oracle.distributions(oracle.load(model), row["prompt_ids"], row["response_ids"])

@@ -9,7 +9,7 @@ from tests.tiny import write_job
 def test_statistics_are_those_of_the_stored_rollouts(tmp_path, model):
     finished = train(write_job(tmp_path, model, algorithm={"beta": 0.1}))
     rows, metrics = finished.rollouts(step=3), finished.records[2].metrics
-    assert set(metrics) == set(catalogue(finished.files.read_job(finished.state)))
+    assert set(metrics) == set(catalogue(finished.job_store.read_job(finished.state)))
 
     def flat(column):
         return np.concatenate([row[column] for row in rows])

@@ -71,7 +71,7 @@ def test_two_ranks_train_like_one_and_either_goes_on_from_the_others_checkpoint(
     make_model(tmp_path / "plain", "opt")
     stages = Stages(write_job(tmp_path, model, train=UNEVEN), *overrides)
     steps = [stages.logprob(stages.reward(stages.generate(step))) for step in (1, 2)]
-    one, reports = LocalTrainer(stages.held), (Report(), Report())
+    one, reports = LocalTrainer(stages.job_stages), (Report(), Report())
     with ranks_for(stages) as two:
         alone, spread = (t.update(steps[0], r, 2) for t, r in zip((one, two), reports, strict=True))
         assert reports[1].metrics == pytest.approx(reports[0].metrics, abs=1e-5)
@@ -115,7 +115,7 @@ def test_ranks_that_ran_out_of_memory_start_again_smaller_and_bfloat16_has_no_fa
     tight = ["algorithm.epsilon_low=1e-4", "algorithm.epsilon_high=1e-4"]
     stages = Stages(job, *sizes, *tight)
     step, expected, report = stages.logprob(stages.reward(stages.generate())), Report(), Report()
-    LocalTrainer(stages.held).update(step, expected, 1)
+    LocalTrainer(stages.job_stages).update(step, expected, 1)
     with ranks_for(stages) as two:
         with pytest.raises(StartOver):
             two.update(step, Report(), 1)

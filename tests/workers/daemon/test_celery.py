@@ -68,7 +68,7 @@ def test_every_worker_is_in_the_timeline_and_the_system_metrics(pool, tmp_path, 
     assert pool.mlflow.list_artifacts(run_id, "samples")
     assert pool.client.status(job_id).limiting_stage in STAGES
     gate.unlink()
-    spans = pool.finish(job_id).files.read_archived(2).spans
+    spans = pool.finish(job_id).job_store.read_archived(2).spans
     ends = {stage: [s.end for s in spans if s.unit[:2] == (stage, 2)] for stage in STAGES}
     assert [len(ends[stage]) for stage in STAGES] == [8, 8, 8, 1]
     assert len({span.worker for span in spans}) == 4

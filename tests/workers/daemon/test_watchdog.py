@@ -16,7 +16,7 @@ from rollq.workers.plan.state import JobState, Lease, Unit, UnitState
 unit, ledger = Unit("generate", 1), MemoryLedger()
 state = JobState(id="j", name="j", steps=1, batches_per_step=1, staleness=0, state=sys.argv[1])
 if state.is_active:
-    state.units[unit.key] = UnitState(ready_at=0, lease=Lease(worker="w", token="t", expires=0))
+    state.units[unit.key] = UnitState(ready_at=0, lease=Lease(worker="w", fence="t", expires=0))
 ledger.create(state)
 watchdog.UNSTICK_SECONDS = 0.1
 claim = Claim("j", unit, "t", 0.1, is_computing=sys.argv[2] == "running")

@@ -104,7 +104,7 @@ def test_a_finished_job_keeps_its_steps_and_only_its_last_version(tmp_path, mode
     root = tmp_path / "store/jobs" / finished.state.id
     assert [folder.name[:6] for folder in (root / "versions").iterdir()] == ["000004"]
     assert len(list(root.glob("steps/*.json"))) == len(list(root.glob("rollouts/*/*"))) == 4
-    assert finished.files.read_state().state == "succeeded"
+    assert finished.job_store.read_state().state == "succeeded"
 
 
 def test_a_store_behind_a_url_gives_the_same_weights(tmp_path, model):
@@ -121,7 +121,7 @@ def test_corrupt_or_newer_data_is_refused_by_name(tmp_path, model):
         finished.weights()
     (root / "state.json").write_text('{"format": 99}')
     with pytest.raises(RollqError, match=r"state\.json in the store has format 99"):
-        finished.files.read_state()
+        finished.job_store.read_state()
 
 
 @pytest.mark.parametrize(

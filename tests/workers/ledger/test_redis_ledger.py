@@ -24,7 +24,7 @@ def test_of_many_racing_claims_one_wins_each_unit(redis_url):
     with ThreadPoolExecutor(16) as threads:
         winners = [number for number, won in enumerate(threads.map(claim, range(60))) if won]
     assert sorted(number % 5 for number in winners) == [0, 1, 2, 3, 4]
-    assert {int(unit.lease.token) for unit in ledger.read("j").units.values()} == set(winners)
+    assert {int(unit.lease.fence) for unit in ledger.read("j").units.values()} == set(winners)
 
 
 def test_a_batch_is_chunked_kept_by_its_commit_and_dropped_after_use(redis_url):
@@ -34,11 +34,11 @@ def test_a_batch_is_chunked_kept_by_its_commit_and_dropped_after_use(redis_url):
     ledger.write_batch("j", "a", payload)
     assert max(map(len, raw.hvals(key))) == CHUNK_BYTES
     assert raw.ttl(key) > 0
-    for stage, token in (("generate", "a"), ("reward", "b")):
+    for stage, fence in (("generate", "a"), ("reward", "b")):
         assert ledger.read_batch("j", "a") == payload
-        ledger.change("j", transitions.claim, Unit(stage, 1), "w", token)
-        ledger.change("j", commit, Unit(stage, 1), token)
-        assert raw.ttl(key) == {"a": -1, "b": -2}[token]
+        ledger.change("j", transitions.claim, Unit(stage, 1), "w", fence)
+        ledger.change("j", commit, Unit(stage, 1), fence)
+        assert raw.ttl(key) == {"a": -1, "b": -2}[fence]
     with pytest.raises(RollqError, match="noeviction"):
         ledger.read_batch("j", "a")
 

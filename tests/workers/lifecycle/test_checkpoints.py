@@ -59,14 +59,16 @@ def resumed(ledger, store, job_id, steps=4, expect="succeeded"):
 
 
 def last_checkpoint(finished):
-    with finished.files.open(finished.state.checkpoints[finished.state.step].manifest) as folder:
+    with finished.job_store.open(
+        finished.state.checkpoints[finished.state.step].manifest
+    ) as folder:
         return load_file(folder / "shard-00000.safetensors"), (
             folder / "checkpoint.json"
         ).read_text()
 
 
 def branch(parent, tmp_path, step, *overrides, job=None):
-    origin = Branch(parent.files, parent.state, step, new_files=job is not None)
+    origin = Branch(parent.job_store, parent.state, step, new_files=job is not None)
     fields = origin.parent_job.model_dump()
     loaded = load_job(job, overrides) if job else with_overrides(fields, overrides)
     ledger, store = MemoryLedger(), Store(str(tmp_path / "store"))
@@ -154,7 +156,7 @@ def test_other_corrupt_data_fails_the_job_by_name_until_it_is_restored(job, tmp_
 def test_a_corrupt_copy_of_the_ledger_is_written_again(job, tmp_path):
     stopped = stopped_after(1, [control.pause], job)
     next(tmp_path.glob("store/jobs/*/state.json")).write_text("{")
-    assert resumed(*stopped).files.read_state().state == "succeeded"
+    assert resumed(*stopped).job_store.read_state().state == "succeeded"
 
 
 def test_a_worker_with_another_store_fails_no_job(job, tmp_path):
@@ -212,7 +214,7 @@ def test_a_branch_has_the_optimiser_data_position_and_reference_of_its_parent(
     parent = train(job, PPO, "checkpoint.keep_every=2", f"train.staleness={staleness}")
     started, rollouts = branch(parent, tmp_path, 2), parent.rollouts()
     checksum = parent.checksum
-    parent.files.delete()
+    parent.job_store.delete()
     for name in ("train.jsonl", "rewards.py"):
         (tmp_path / name).unlink()
     child = drive(*started)
@@ -252,8 +254,8 @@ def test_a_job_stored_by_an_earlier_release_resumes(fixture, tmp_path, monkeypat
     (stored,) = rollq.Client().jobs()
     status = rollq.resume(stored.id, inline=True, ui=False, out=tmp_path / "out")
     assert (stored.step, stored.checkpoints, status.state, status.step) == (3, [2], "succeeded", 5)
-    files = JobStore(Store(str(tmp_path / "store")), stored.id)
-    weights = Finished(files.read_state(), files).weights()
+    job_store = JobStore(Store(str(tmp_path / "store")), stored.id)
+    weights = Finished(job_store.read_state(), job_store).weights()
     # Another CPU rounds differently, while one step moves a weight by about 0.01.
     torch.testing.assert_close(
         weights, load_file(fixture / "expected.safetensors"), atol=1e-4, rtol=0

@@ -36,20 +36,20 @@ def started(steps=2, batches=1, staleness=0, **fields):
     return state
 
 
-def commit(state, now, unit, token, report=None):
+def commit(state, now, unit, fence, report=None):
     report = report or Report()
     if unit.stage != "update":
-        return t.commit_batch(state, now, unit, token, report)
-    files = Manifest(folder=token, files={})
+        return t.commit_batch(state, now, unit, fence, report)
+    files = Manifest(folder=fence, files={})
     if unit.kind == "checkpoint":
-        return t.commit_checkpoint(state, now, unit, token, files, report)
+        return t.commit_checkpoint(state, now, unit, fence, files, report)
     if unit.kind == "version":
         trained = state.records.get(unit.step)
-        return bool(trained) and t.commit_version(state, now, trained, token, files, None, report)
+        return bool(trained) and t.commit_version(state, now, trained, fence, files, None, report)
     if unit.kind == "eval":
-        record = Record(step=unit.step, token=token, rollouts=files, metrics={})
+        record = Record(step=unit.step, fence=fence, rollouts=files, metrics={})
         return t.commit_evaluation(state, now, record, report)
-    record = StepRecord(step=unit.step, token=token, rollouts=files, metrics={})
+    record = StepRecord(step=unit.step, fence=fence, rollouts=files, metrics={})
     return t.commit_step(state, now, record, report, 120, ["generate"] * (unit.step % 2))
 
 
@@ -95,7 +95,7 @@ def test_an_engine_takes_further_units_of_its_version_that_no_idle_worker_took()
     t.dispatch(state, 0, lambda unit, age: False)
     t.claim(state, 0, GENERATE, "w", "first")
     assert t.claim_alike(state, 0.1, GENERATE, "w", "early") is None
-    taken = [t.claim_alike(state, 1, GENERATE, "w", token) for token in "aabcd"]
+    taken = [t.claim_alike(state, 1, GENERATE, "w", fence) for fence in "aabcd"]
     assert [unit and unit[1:3] for unit in taken] == [(1, 1), (1, 1), (2, 0), (2, 1), None]
 
 
@@ -221,9 +221,9 @@ def test_through_any_order_repeat_and_loss_every_step_commits_once_and_in_order(
         for unit in t.dispatch(state, now, lambda unit, age: age > 3):
             messages += [unit] * chance.choice([0, 1, 1, 2])
         if roll < 0.45 and messages:
-            unit, token = messages.pop(chance.randrange(len(messages))), next(tokens)
-            if twice(t.claim, unit, worker, token):
-                claims.append((unit, token))
+            unit, fence = messages.pop(chance.randrange(len(messages))), next(tokens)
+            if twice(t.claim, unit, worker, fence):
+                claims.append((unit, fence))
                 assert {state.units[s.key].output for s in inputs_of(state, unit)} <= live_batches(
                     state
                 )
@@ -231,9 +231,9 @@ def test_through_any_order_repeat_and_loss_every_step_commits_once_and_in_order(
                 if unit.stage in ("generate", "logprob") and (number := version_of(state, unit)):
                     assert state.records[number].version or state.holder.worker == worker
         elif roll < 0.9 and claims:
-            unit, token = claims.pop(chance.randrange(len(claims)))
+            unit, fence = claims.pop(chance.randrange(len(claims)))
             report = Report(informative_groups=(unit.step + unit.batch) % 2)
-            if chance.random() < 0.85 and twice(commit, unit, token, report):
+            if chance.random() < 0.85 and twice(commit, unit, fence, report):
                 committed.append(unit)
         elif roll > 0.98:
             twice(*chance.choice([[control.pause], [control.yield_optimiser, worker, "a test"]]))

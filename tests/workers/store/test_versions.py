@@ -102,13 +102,13 @@ def test_a_delta_can_be_exported_resumed_and_branched_from(job, tmp_path):
     stopped, unbroken = stopped_after(3, [control.pause], job), train(job)
     paused = Finished(stopped[0].read(stopped[2]), JobStore(*stopped[1:]))
     assert len(paused.records[-1].delta.bases) == 2
-    export_job(paused.files, paused.state, tmp_path / "out")
+    export_job(paused.job_store, paused.state, tmp_path / "out")
     exported = oracle.load(tmp_path / "out/model").state_dict()
     for name, weight in train(job, "train.steps=3").weights().items():
         assert torch.equal(exported[name], weight)
     branched = branch(paused, tmp_path, 3)
     assert resumed(*stopped, steps=8).checksum == unbroken.checksum
-    paused.files.delete()
+    paused.job_store.delete()
     assert drive(*branched).checksum == unbroken.checksum
 
 

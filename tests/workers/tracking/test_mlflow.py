@@ -29,8 +29,8 @@ class Logged:
         self.client, self.run_id = connect(self.settings), self.status.mlflow_run_id
         self.run = self.client.get_run(self.run_id)
         self.artifacts = Path(self.run.info.artifact_uri.removeprefix("file://"))
-        files = JobStore(Store(self.settings.store_url), self.status.id)
-        self.finished = Finished(files.read_state(), files)
+        job_store = JobStore(Store(self.settings.store_url), self.status.id)
+        self.finished = Finished(job_store.read_state(), job_store)
 
     def history(self, name):
         return sorted((m.step, m.value) for m in self.client.get_metric_history(self.run_id, name))
@@ -45,7 +45,7 @@ def test_every_step_logs_every_metric_histogram_and_sample_once(tmp_path, model)
     logged = Logged(job)
     finished = logged.finished
     again = MlflowRun(logged.settings, finished.state, load_job(job))
-    again.log_step(finished.records[0], finished.files.read_rollouts(finished.records[0]))
+    again.log_step(finished.records[0], finished.job_store.read_rollouts(finished.records[0]))
 
     assert logged.run.info.status == "FINISHED"
     stepped = {name for name in logged.run.data.metrics if not name.startswith("system/")}
@@ -135,14 +135,14 @@ def test_a_run_has_the_jobs_names_a_card_a_timeline_and_a_model_that_mlflow_load
         return mlflow.transformers.load_model(uri), uri
 
     assert rollq.resume(logged.status.id, 3, inline=True, ui=False).step == 3
-    files = logged.finished.files
-    MlflowRun(logged.settings, state := files.read_state(), files.read_job(state)).log_model(
-        files, state
-    )
+    job_store = logged.finished.job_store
+    MlflowRun(
+        logged.settings, state := job_store.read_state(), job_store.read_job(state)
+    ).log_model(job_store, state)
     assert [v.version for v in client.search_model_versions("name = 'tiny-rl'")] == [2, 1]
     for version, step in ((1, 2), (2, 3)):
         pipeline, uri = loaded(version)
-        for name, weight in Finished(state, files).weights(step).items():
+        for name, weight in Finished(state, job_store).weights(step).items():
             assert torch.equal(pipeline.model.state_dict()[name], weight)
     assert mlflow.pyfunc.load_model(uri).predict("bcd", {"max_new_tokens": 3})[0].startswith("bcd")
 
@@ -194,7 +194,7 @@ def test_mlflow_holds_the_whole_list_of_a_long_runs_tables(tmp_path, model):
     logged = Logged(job, "train.steps=1")
     (record,) = logged.finished.records
     run = MlflowRun(logged.settings, logged.finished.state, load_job(job))
-    rollouts = logged.finished.files.read_rollouts(record)
+    rollouts = logged.finished.job_store.read_rollouts(record)
     run.log_step(record.model_copy(update={"step": 1000}), rollouts)
 
     tag = logged.client.get_run(logged.run_id).data.tags["mlflow.loggedArtifacts"]
