@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from rollq.pipeline.algorithms.samples import Sample
     from rollq.schemas.errors import InputError, RollqError
 
+    __version__: str
+
 __all__ = [
     "Algorithm",
     "Client",
@@ -28,7 +30,8 @@ __all__ = [
     "run",
 ]
 
-# Imported on first use, so that `rollq --help` and every child process start quickly.
+# The module of each public name. It is imported on first use, so that `rollq --help` and every
+# child process start quickly.
 _MODULES = {
     "Algorithm": "pipeline.algorithms.algorithm",
     "Client": "api.client",
@@ -46,6 +49,12 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name, or reads the installed version, when it is asked for."""
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("rollq")
     if name not in _MODULES:
         raise AttributeError(f"module 'rollq' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"rollq.{_MODULES[name]}"), name)
+    module = importlib.import_module(f"rollq.{_MODULES[name]}")
+    return getattr(module, name)
