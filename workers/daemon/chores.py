@@ -17,6 +17,7 @@ from rollq.workers.ledger.redis_ledger import OPEN, QUEUED, RedisLedger
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.plan import control, scheduling
 from rollq.workers.plan.adverts import Advert
+from rollq.workers.plan.leases import tick_seconds
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
@@ -43,6 +44,7 @@ class Chores:
     ) -> None:
         self._ledger, self._store, self._app = ledger, store, app
         self._runner, self._advert, self._outbox = runner, advert, outbox
+        self._tick = tick_seconds(runner.lease_seconds)
         self._wanted_until: dict[str, float] = {}
         self._usage, self._usage_due = Usage(), 0.0
         self._open_jobs: list[JobState] = []
@@ -58,8 +60,8 @@ class Chores:
         )
         self._idle_since = math.inf if has_work else min(self._idle_since, time.monotonic())
         self.idle_seconds = max(0.0, time.monotonic() - self._idle_since)
-        if jobs and self._ledger.take_turn("dispatch", 0.9):
-            _for_each(jobs, lambda job: dispatch(self._ledger, self._app, job.id))
+        if jobs and self._ledger.take_turn("dispatch", 0.9 * self._tick):
+            _for_each(jobs, lambda job: dispatch(self._ledger, self._app, job.id, self._tick))
         self._free_memory({job.id: job for job in jobs})
         if self.takes_jobs:
             self._take_or_yield(list({job.id: job for job in [*queued, *jobs]}.values()))
@@ -109,7 +111,7 @@ class Chores:
 
         def take(job: JobState) -> None:
             if not runner.held_job and runner.take(job.id, scheduling.default_engine_of(workers)):
-                dispatch(self._ledger, self._app, job.id)
+                dispatch(self._ledger, self._app, job.id, self._tick)
 
         # Also one that the ledger says it holds: the reply to taking it may have been lost.
         own = [job for job in jobs if control.holds_optimiser(job, runner.worker)]

@@ -16,10 +16,11 @@ from rollq.workers.plan.state import JobState, Unit
 logger = logging.getLogger(__name__)
 
 # A message is taken for lost after the first time if its queue is empty, else after the second.
-LOST_SECONDS, LOST_IN_BUSY_QUEUE_SECONDS = 3.0, 60.0
+LOST_TICKS = 3
+LOST_IN_BUSY_QUEUE_SECONDS = 60.0
 
 
-def dispatch(ledger: RedisLedger, app: Celery, job_id: str) -> None:
+def dispatch(ledger: RedisLedger, app: Celery, job_id: str, tick: float) -> None:
     # Asked once, as a change that takes long is likelier to be done again.
     queue_length, workers = (
         functools.cache(ledger.queue_length),
@@ -28,7 +29,7 @@ def dispatch(ledger: RedisLedger, app: Celery, job_id: str) -> None:
 
     def due(state: JobState, now: float) -> list[tuple[Unit, str]]:
         def is_lost(unit: Unit, age: float) -> bool:
-            if age < LOST_SECONDS:
+            if age < LOST_TICKS * tick:
                 return False
             return queue_length(queue_for(state, unit)) == 0 or (
                 age >= LOST_IN_BUSY_QUEUE_SECONDS

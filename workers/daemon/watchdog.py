@@ -11,12 +11,14 @@ from rollq.workers.execution.claims import Claim, Interrupted
 from rollq.workers.execution.runner import Runner
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.plan import control, transitions
-from rollq.workers.plan.leases import RENEW_SECONDS
+from rollq.workers.plan.leases import tick_seconds
 
 logger = logging.getLogger(__name__)
 
 # How long a hung unit gets to heed the signal, which it cannot inside a C call.
 UNSTICK_SECONDS = 15.0
+# Between renewals of a unit's lease. Each is a write of the job's whole document.
+RENEW_TICKS = 2.5
 
 
 class Watchdog:
@@ -24,6 +26,7 @@ class Watchdog:
 
     def __init__(self, ledger: Ledger, runner: Runner) -> None:
         self._ledger, self._runner = ledger, runner
+        self._renew_seconds = RENEW_TICKS * tick_seconds(runner.lease_seconds)
         self._unwanted: Claim | None = None
         self._unwanted_since = 0.0
         signal.signal(signal.SIGALRM, self._interrupt)
@@ -66,7 +69,7 @@ class Watchdog:
     def _renew(self, claim: Claim) -> bool:
         job_id, unit, fence = claim.job_id, claim.unit, claim.fence
         try:
-            if time.monotonic() - claim.renewed_at >= RENEW_SECONDS:
+            if time.monotonic() - claim.renewed_at >= self._renew_seconds:
                 if not self._ledger.change(job_id, transitions.renew, unit, fence):
                     return False
                 claim.renewed_at = time.monotonic()

@@ -35,6 +35,7 @@ from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.plan import control
 from rollq.workers.plan.adverts import Advert
+from rollq.workers.plan.leases import tick_seconds
 from rollq.workers.plan.state import JobState, Unit
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
@@ -62,7 +63,15 @@ class Worker:
             store_id=self._store.identity(),
         )
         jobs = LoadedJobs(self._store, advert.runs_policy, _ranks_on(nodes))
-        self._runner = Runner(self._ledger, self._store, advert.worker, jobs, peers=self)
+        self._runner = Runner(
+            self._ledger,
+            self._store,
+            advert.worker,
+            jobs,
+            peers=self,
+            lease_seconds=settings.lease_seconds,
+        )
+        self._tick = tick_seconds(settings.lease_seconds)
         self._watchdog = Watchdog(self._ledger, self._runner)
         self._app = create_app(redis_url, self._run_unit)
         outbox = Outbox(self._ledger, self._store, settings, advert.worker)
@@ -97,13 +106,13 @@ class Worker:
         celery_signals.worker_ready.connect(self._replace_signal_handlers)
         logger.info("Worker %s serves %s.", name, ", ".join(stages))
         # A thread each, so that neither a slow store nor a slow MLflow delays a lease.
-        leases = Repeating(lambda: self._renew(idle_seconds), 1.0)
+        leases = Repeating(lambda: self._renew(idle_seconds), self._tick)
         chores = [
-            Repeating(self._chores.plan, 1.0),
-            Repeating(self._chores.archive, 1.0),
-            Repeating(self._chores.log, 1.0),
+            Repeating(self._chores.plan, self._tick),
+            Repeating(self._chores.archive, self._tick),
+            Repeating(self._chores.log, self._tick),
             Repeating(self._chores.prefetch, 0.25),
-            Repeating(self._chores.measure, 1.0),
+            Repeating(self._chores.measure, self._tick),
         ]
         if health_file:
             # It goes on through an outage and a last checkpoint, which a restart would not help.
@@ -122,7 +131,7 @@ class Worker:
         return int(consumer.exitcode or 0)
 
     def wake(self, job_id: str) -> None:
-        dispatch(self._ledger, self._app, job_id)
+        dispatch(self._ledger, self._app, job_id, self._tick)
 
     def unshared_stages(self, state: JobState) -> list[Stage]:
         advert = self._advert
@@ -161,7 +170,7 @@ class Worker:
         claim = next(iter(runner.claims), runner.publishing)
         advert.held_job, advert.loaded_jobs = runner.held_job, runner.jobs.ids
         advert.unit = f"{claim.job_id} {claim.unit.key}" if claim else None
-        self._ledger.advertise(advert)
+        self._ledger.advertise(advert, runner.lease_seconds)
         idle = self._chores.idle_seconds
         if (
             idle_seconds is not None

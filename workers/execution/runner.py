@@ -24,6 +24,7 @@ from rollq.workers.faults import NoRoom, Outage
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.plan import control, transitions
+from rollq.workers.plan.leases import LEASE_SECONDS
 from rollq.workers.plan.planner import inputs_of
 from rollq.workers.plan.state import JobState, Runtime, Unit
 from rollq.workers.store.job_store import JobStore
@@ -51,7 +52,9 @@ class Runner:
         worker: str,
         jobs: LoadedJobs | None = None,
         peers: Peers | None = None,
+        lease_seconds: float = LEASE_SECONDS,
     ) -> None:
+        self.lease_seconds = lease_seconds
         self._ledger, self._store, self.worker, self._peers = ledger, store, worker, peers
         self.jobs = jobs or LoadedJobs(store)
         # The unit that is running, and then those that its engine has started on too.
@@ -68,7 +71,9 @@ class Runner:
         """Does nothing if the unit is not there to be claimed. Errors go to the ledger."""
         claim = Claim(job_id, unit)
         with self.busy:
-            if not self._ledger.change(job_id, transitions.claim, unit, self.worker, claim.fence):
+            if not self._ledger.change(
+                job_id, transitions.claim, unit, self.worker, claim.fence, self.lease_seconds
+            ):
                 return
             self.claims = [claim]
             try:
@@ -93,7 +98,9 @@ class Runner:
         except RollqError as error:
             self._ledger.change(job_id, control.end, "failed", f"The job cannot start: {error}")
             return False
-        if self._ledger.change(job_id, control.take_optimiser, self.worker, runtime):
+        if self._ledger.change(
+            job_id, control.take_optimiser, self.worker, runtime, self.lease_seconds
+        ):
             self.held_job = job_id
         return self.held_job == job_id
 
@@ -169,7 +176,7 @@ class Runner:
     def _claim_later(self, running: Claim) -> tuple[int, int] | None:
         job_id, fence = running.job_id, new_fence()
         unit = self._ledger.change(
-            job_id, transitions.claim_alike, running.unit, self.worker, fence
+            job_id, transitions.claim_alike, running.unit, self.worker, fence, self.lease_seconds
         )
         if unit is None:
             return None

@@ -143,8 +143,8 @@ class RedisLedger:
     def queue_length(self, queue: str) -> int:
         return int(self._call(self._redis.llen, queue))
 
-    def advertise(self, advert: Advert) -> None:
-        fresh = advert.model_copy(update={"expires": self.now() + LEASE_SECONDS})
+    def advertise(self, advert: Advert, lease_seconds: float = LEASE_SECONDS) -> None:
+        fresh = advert.model_copy(update={"expires": self.now() + lease_seconds})
         self._write([("HSET", WORKERS, advert.worker, fresh.model_dump_json())])
 
     def withdraw(self, worker: str) -> None:

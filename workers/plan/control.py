@@ -3,8 +3,9 @@
 Like those of its units, each edits the state in place, with no I/O, and is safe to repeat.
 """
 
-from rollq.workers.plan.leases import LEASE_SECONDS, allow_for_silence, is_free
+from rollq.workers.plan.leases import LEASE_SECONDS, is_free
 from rollq.workers.plan.planner import awaits_checkpoint, awaits_evaluation, ready_units
+from rollq.workers.plan.silence import allow_for_silence, mark_seen
 from rollq.workers.plan.state import Ending, Event, JobState, Lease, Runtime, State, Unit, UnitState
 
 MAX_EVENTS, MAX_EVENT_LENGTH = 50, 3000
@@ -24,7 +25,9 @@ def holds_optimiser(state: JobState, worker: str) -> bool:
     return state.holder is not None and state.holder.worker == worker
 
 
-def take_optimiser(state: JobState, now: float, worker: str, runtime: Runtime) -> bool:
+def take_optimiser(
+    state: JobState, now: float, worker: str, runtime: Runtime, lease_seconds: float = LEASE_SECONDS
+) -> bool:
     """The first worker to take it starts the job."""
     allow_for_silence(state, now)
     if holds_optimiser(state, worker):
@@ -43,7 +46,9 @@ def take_optimiser(state: JobState, now: float, worker: str, runtime: Runtime) -
         for entry in state.units.values():
             entry.ready_at, entry.dispatched_at = now, None
     note(state, now, f"{worker} holds the optimiser, from step {state.step + 1}.")
-    state.holder, state.yielding = Lease(worker=worker, expires=now + LEASE_SECONDS), False
+    state.holder = Lease(worker=worker, expires=now + lease_seconds, seconds=lease_seconds)
+    mark_seen(state, now)
+    state.yielding = False
     state.unshared = []
     move_on(state, now)
     return True
@@ -51,8 +56,8 @@ def take_optimiser(state: JobState, now: float, worker: str, runtime: Runtime) -
 
 def keep_optimiser(state: JobState, now: float, worker: str) -> bool:
     allow_for_silence(state, now)
-    if holds_optimiser(state, worker):
-        state.holder = Lease(worker=worker, expires=now + LEASE_SECONDS)
+    if state.holder and holds_optimiser(state, worker):
+        state.holder.expires = now + state.holder.seconds
     return holds_optimiser(state, worker)
 
 

@@ -1,24 +1,43 @@
-"""When a lease runs out."""
+"""A lease gives a worker the sole right to something for a time, which it renews while it lives.
 
-from rollq.workers.plan.state import JobState, Lease
+The worker that takes a lease says how long it is, and the lease remembers that. So workers need
+not agree on the length.
+"""
 
+from pydantic import BaseModel, ConfigDict, Field
+
+# The length of a lease, unless its worker's settings say otherwise.
 LEASE_SECONDS = 10.0
-# Of a unit's lease. Each is a write of the job's whole document.
-RENEW_SECONDS = 2.5
-# Some worker looks at a running job once a second.
-SILENCE_SECONDS = 3.0
+TICKS_PER_LEASE = 10
+LONGEST_TICK_SECONDS = 1.0
+
+
+class Fenced(BaseModel):
+    """A model with a `fence`, which is stored under the name `token`."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+
+class Lease(Fenced):
+    """A worker's right to run a unit, to hold a job's optimiser, or to log a job to MLflow."""
+
+    worker: str
+    expires: float
+    # The random id of a unit's claim. Other leases have none.
+    fence: str = Field("", alias="token")
+    # How long it lasts after each renewal.
+    seconds: float = LEASE_SECONDS
 
 
 def is_free(lease: Lease | None, now: float) -> bool:
+    """Returns whether there is no lease, or one that has run out."""
     return lease is None or lease.expires <= now
 
 
-def allow_for_silence(state: JobState, now: float) -> None:
-    """Stops the clock for any time in which no worker got through, as then none could renew."""
-    silence = now - state.seen_at - SILENCE_SECONDS
-    if silence > 0:
-        for lease in filter(None, [state.holder, *(unit.lease for unit in state.units.values())]):
-            lease.expires = min(lease.expires + silence, now + LEASE_SECONDS)
-    # Not on every look, as each would then be a write.
-    if now - state.seen_at >= 1:
-        state.seen_at = now
+def tick_seconds(lease_seconds: float) -> float:
+    """Returns the time between a worker's rounds of chores, given the length of its leases.
+
+    Whatever must keep pace with leases is counted in these ticks. So a shorter lease makes all of
+    it quicker, and a longer one changes only how long a silent worker is waited for.
+    """
+    return min(lease_seconds / TICKS_PER_LEASE, LONGEST_TICK_SECONDS)

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_serializer
+from pydantic import BaseModel, Field, TypeAdapter, field_serializer
 
 from rollq.pipeline.metrics.symptoms import History
 from rollq.schemas.errors import RollqError
@@ -13,6 +13,8 @@ from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.section import Dtype, EngineName
 from rollq.schemas.sections.watching import StopRule, Symptom
 from rollq.workers.faults import Corrupt
+from rollq.workers.plan.leases import Fenced
+from rollq.workers.plan.leases import Lease as Lease
 
 FORMAT = 1
 
@@ -24,12 +26,6 @@ Kind = Literal["train", "eval", "version", "checkpoint"]
 
 class _Format(BaseModel):
     format: int
-
-
-class _Fenced(BaseModel):
-    """A model with a `fence`, which is stored under the name `token`."""
-
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
 
 class Stored(BaseModel):
@@ -59,12 +55,6 @@ class Unit(NamedTuple):
         return f"{'' if self.kind == 'train' else self.kind}{self.step}.{self.batch}.{self.stage}"
 
 
-class Lease(_Fenced):
-    worker: str
-    expires: float
-    fence: str = Field("", alias="token")
-
-
 class UnitState(BaseModel):
     ready_at: float
     dispatched_at: float | None = None
@@ -86,7 +76,7 @@ class Manifest(BaseModel):
     files: dict[str, str]
 
 
-class Record(Stored, _Fenced):
+class Record(Stored, Fenced):
     """A finished evaluation, and what a finished step has in common with one."""
 
     step: int

@@ -19,8 +19,9 @@ from rollq.workers.plan.control import (
     release_optimiser,
 )
 from rollq.workers.plan.costs import cost_metrics, evaluation_costs
-from rollq.workers.plan.leases import LEASE_SECONDS, allow_for_silence, is_free
+from rollq.workers.plan.leases import LEASE_SECONDS, is_free
 from rollq.workers.plan.planner import needs_unpublished, ready_units, sampling_version, version_of
+from rollq.workers.plan.silence import allow_for_silence, mark_seen
 from rollq.workers.plan.state import (
     Checkpoint,
     Delta,
@@ -59,7 +60,14 @@ def dispatch(state: JobState, now: float, is_lost: Callable[[Unit, float], bool]
     return due
 
 
-def claim(state: JobState, now: float, unit: Unit, worker: str, fence: str) -> bool:
+def claim(
+    state: JobState,
+    now: float,
+    unit: Unit,
+    worker: str,
+    fence: str,
+    lease_seconds: float = LEASE_SECONDS,
+) -> bool:
     if claimed(state, unit, fence):
         return True
     if unit not in ready_units(state):
@@ -74,12 +82,22 @@ def claim(state: JobState, now: float, unit: Unit, worker: str, fence: str) -> b
         give_up(state, now, unit, entry.lease.fence, cause, retry=True)
         if state.has_ended:
             return False
-    entry.lease = Lease(worker=worker, fence=fence, expires=now + LEASE_SECONDS)
+    entry.lease = Lease(
+        worker=worker, fence=fence, expires=now + lease_seconds, seconds=lease_seconds
+    )
+    mark_seen(state, now)
     entry.wait_seconds = now - entry.ready_at
     return True
 
 
-def claim_alike(state: JobState, now: float, like: Unit, worker: str, fence: str) -> Unit | None:
+def claim_alike(
+    state: JobState,
+    now: float,
+    like: Unit,
+    worker: str,
+    fence: str,
+    lease_seconds: float = LEASE_SECONDS,
+) -> Unit | None:
     """Claims one more unit of that stage, kind and version, for an engine with room to spare."""
     for unit in ready_units(state):
         entry = state.units[unit.key]
@@ -88,7 +106,12 @@ def claim_alike(state: JobState, now: float, like: Unit, worker: str, fence: str
         is_alike = (unit.stage, unit.kind) == (like.stage, like.kind)
         is_alike = is_alike and version_of(state, unit) == version_of(state, like)
         has_waited = entry.dispatched_at is None or now - entry.dispatched_at >= UNWANTED_SECONDS
-        if is_alike and has_waited and not entry.lease and claim(state, now, unit, worker, fence):
+        if (
+            is_alike
+            and has_waited
+            and not entry.lease
+            and claim(state, now, unit, worker, fence, lease_seconds)
+        ):
             return unit
     return None
 
@@ -96,7 +119,7 @@ def claim_alike(state: JobState, now: float, like: Unit, worker: str, fence: str
 def renew(state: JobState, now: float, unit: Unit, fence: str) -> bool:
     allow_for_silence(state, now)
     if (entry := claimed(state, unit, fence)) and entry.lease:
-        entry.lease.expires = now + LEASE_SECONDS
+        entry.lease.expires = now + entry.lease.seconds
     return entry is not None
 
 

@@ -8,7 +8,7 @@ import pytest
 PROGRAM = """
 import sys, time
 from types import SimpleNamespace
-from rollq.workers import watchdog
+from rollq.workers.daemon import watchdog
 from rollq.workers.ledger.ledger import MemoryLedger
 from rollq.workers.execution.claims import Claim
 from rollq.workers.plan.state import JobState, Lease, Unit, UnitState
@@ -22,7 +22,9 @@ watchdog.UNSTICK_SECONDS = 0.1
 claim = Claim("j", unit, "t", 0.1, is_computing=sys.argv[2] == "running")
 claims = {"claims": [claim], "publishing": None}
 runner = SimpleNamespace(
-    held_job=None, **(claims if claim.is_computing else {"claims": [], "publishing": claim})
+    held_job=None,
+    lease_seconds=10,
+    **(claims if claim.is_computing else {"claims": [], "publishing": claim})
 )
 looking = watchdog.Watchdog(ledger, runner)
 watchdog.signal.signal(watchdog.signal.SIGALRM, watchdog.signal.SIG_IGN)
