@@ -17,7 +17,7 @@ from rollq.pipeline.models.fast_path.tree import build_tree
 from rollq.pipeline.system.processes import PYTHON
 from rollq.schemas.job import STAGES
 
-# Of SmolLM2-135M, whose embedding is its output head too.
+# The number of weights in SmolLM2-135M, whose embedding is its output head too.
 WEIGHTS = 134_515_008
 # Sampling, recomputing, and three for the update.
 FORWARD_PASSES = 5
@@ -25,6 +25,8 @@ FORWARD_PASSES = 5
 
 @dataclass
 class Result:
+    """What one training run measured: each step's metrics, and the peak of its memory."""
+
     steps: list[dict[str, float]]
     peak_gb: float
     # The distinct tokens of each step, in rollq's runs.
@@ -35,13 +37,13 @@ class Result:
 
     @property
     def seconds(self) -> float:
-        """Less the loading of the model, which TRL does before its clock starts."""
-        return self.mean("step/seconds") - self.steps[0].get("generate/load_seconds", 0) / len(
-            self.steps
-        )
+        """The mean time of a step, less the model's loading, which TRL's clock leaves out too."""
+        loading = self.steps[0].get("generate/load_seconds", 0)
+        return self.mean("step/seconds") - loading / len(self.steps)
 
 
 def short(folder: Path, repeats: int, trl_python: Path) -> None:
+    """Compares rollq with TRL, and with its own inline run, on short responses."""
     jobs = [workloads.short(folder / str(seed), seed) for seed in range(repeats)]
     runs = [(_rollq(job), _rollq(job, "--inline"), _trl(job, trl_python)) for job in jobs]
     _compare([(ours, trl) for ours, _, trl in runs])
@@ -51,12 +53,13 @@ def short(folder: Path, repeats: int, trl_python: Path) -> None:
 
 
 def long(folder: Path, repeats: int, trl_python: Path, gsm8k: Path | None) -> None:
+    """Compares rollq with TRL on long responses."""
     jobs = [workloads.long(folder / str(seed), seed, gsm8k) for seed in range(repeats)]
     _compare([(_rollq(job), _trl(job, trl_python)) for job in jobs])
 
 
 def continuous_batching(folder: Path, repeats: int, trl_python: Path) -> None:
-    """Whether TRL would do better with it."""
+    """Measures whether TRL would do better with its continuous batching."""
     jobs = [workloads.short(folder / str(seed), seed, "train.steps=2") for seed in range(repeats)]
     runs = [(_trl(job, trl_python, "--continuous"), _trl(job, trl_python)) for job in jobs]
     show("TRL's seconds a step, with it / without", (on.seconds / off.seconds for on, off in runs))
@@ -64,37 +67,41 @@ def continuous_batching(folder: Path, repeats: int, trl_python: Path) -> None:
 
 
 def _compare(runs: list[tuple[Result, Result]]) -> None:
+    """Prints the figures for pairs of runs, each of which is rollq's and then TRL's."""
     for side, name in enumerate(("rollq", "TRL")):
-        show(f"{name}: seconds a step", (run[side].seconds for run in runs))
-        show(f"{name}: peak memory, GB", (run[side].peak_gb for run in runs))
-        show(
-            f"{name}: tokens a response", (r[side].mean("generate/response_len_mean") for r in runs)
-        )
+        results = [run[side] for run in runs]
+        lengths = [result.mean("generate/response_len_mean") for result in results]
+        show(f"{name}: seconds a step", (result.seconds for result in results))
+        show(f"{name}: peak memory, GB", (result.peak_gb for result in results))
+        show(f"{name}: tokens a response", lengths)
     show("TRL's time / rollq's", (trl.seconds / ours.seconds for ours, trl in runs))
     show("rollq's memory / TRL's", (ours.peak_gb / trl.peak_gb for ours, trl in runs))
-    show("matmul, GFLOP/s", [(rate := _matmul_rate()) / 1e9])
+    rate = _matmul_rate()
+    show("matmul, GFLOP/s", [rate / 1e9])
     limits = [(FORWARD_PASSES * 2 * WEIGHTS * fmean(ours.tokens) / rate, ours) for ours, _ in runs]
     show("compute limit, seconds a step", (limit for limit, _ in limits))
     show("share of the compute limit", (limit / ours.seconds for limit, ours in limits))
     for metric in (*(f"{stage}/seconds" for stage in STAGES), "update/publish_seconds"):
-        show(f"{metric}, after step 1", (fmean(s[metric] for s in r.steps[1:]) for r, _ in runs))
+        means = [fmean(step[metric] for step in ours.steps[1:]) for ours, _ in runs]
+        show(f"{metric}, after step 1", means)
 
 
 def _rollq(job: Path, *options: str) -> Result:
     if not find_redis_server():
         raise SystemExit("There is no redis-server, so rollq would run inline. Run `make install`.")
     out = job.with_name("out")
-    return _run(
-        [*PYTHON, "-m", "rollq", "run", str(job), "--no-ui", "--out", str(out), *options], out
-    )
+    command = [*PYTHON, "-m", "rollq", "run", str(job), "--no-ui", "--out", str(out), *options]
+    return _run(command, out)
 
 
 def _trl(job: Path, python: Path, *options: str) -> Result:
-    script, out = Path(__file__).with_name("train_with_trl.py"), job.with_name("out")
+    script = Path(__file__).with_name("train_with_trl.py")
+    out = job.with_name("out")
     return _run([str(python), str(script), str(job), str(out), *options], out)
 
 
 def _run(command: list[str], out: Path) -> Result:
+    """Measures a training command, reads what it wrote to `out`, and deletes that folder."""
     out.mkdir()
     peak_gb = measure(command, {"ROLLQ_HOME": str(out / "home")}).peak_gb
     steps = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
@@ -107,7 +114,9 @@ def _run(command: list[str], out: Path) -> Result:
 
 
 def _matmul_rate(size: int = 2048) -> float:
-    matrix, seconds = torch.randn(size, size), []
+    """Returns this machine's FLOP/s in the fastest of ten large matrix products."""
+    matrix = torch.randn(size, size)
+    seconds = []
     for _ in range(10):
         started = time.perf_counter()
         torch.mm(matrix, matrix)

@@ -1,4 +1,4 @@
-"""The size of a bfloat16 version's delta at a learning rate of 1e-6."""
+"""Measures the size of a bfloat16 version's delta at a learning rate of 1e-6."""
 
 from pathlib import Path
 
@@ -14,18 +14,23 @@ SIZES = ["train.prompts_per_step=1", "generate.rollouts_per_prompt=4", "generate
 
 
 def main(folder: Path, repeats: int) -> None:
-    """A repeat is a step. Opening a version checks every byte of it against the trainer's."""
+    """Trains one step for each repeat, and opens each version as another machine would.
+
+    Opening a version checks every byte of it against the trainer's.
+    """
     settings = ["model.dtype=bfloat16", "train.learning_rate=1e-6", "train.steps=1000"]
     ledger, store, job_id = submit_inline(workloads.waiting(folder, 0, *SIZES, *settings))
     metrics: dict[int, dict[str, float]] = {}
     with VersionStore(JobStore(store, job_id), folder / "another-node") as versions:
         for _ in run_inline(ledger, store, job_id):
-            if (state := ledger.read(job_id)).step and state.step not in metrics:
+            state = ledger.read(job_id)
+            if state.step and state.step not in metrics:
                 with versions.open(state, state.step):
                     metrics[state.step] = state.records[state.step].metrics
             if state.step > repeats:
                 break
     snapshot, *deltas = metrics.values()
-    show("snapshot, MB", [(whole := snapshot["update/publish_bytes"]) / 1e6])
-    show("delta, % of that", (100 * step["update/publish_bytes"] / whole for step in deltas))
+    full_size = snapshot["update/publish_bytes"]
+    show("snapshot, MB", [full_size / 1e6])
+    show("delta, % of that", (100 * step["update/publish_bytes"] / full_size for step in deltas))
     show("seconds to publish a delta", (step["update/publish_seconds"] for step in deltas))

@@ -17,22 +17,21 @@ ROWS = 1_000_000
 
 
 def write_rows(file: Path, count: int) -> Path:
-    """In verl's layout, at about 500 bytes a row."""
+    """Writes a JSONL file in verl's layout, at about 500 bytes a row."""
     with file.open("w") as lines:
         for n in range(count):
             prompt = [{"role": "user", "content": f"{n} " + "bad cage " * 36}]
             row = {"data_source": "sums", "prompt": prompt, "extra_info": {"index": n}}
-            print(
-                json.dumps(row | {"reward_model": {"style": "rule", "ground_truth": str(n)}}),
-                file=lines,
-            )
+            row["reward_model"] = {"style": "rule", "ground_truth": str(n)}
+            print(json.dumps(row), file=lines)
     return file
 
 
 def main(folder: Path, repeats: int) -> None:
     model = make_model(folder / "model", chat_template="{{ messages[0].content[:8] }}")
     job = write_job(folder, model, rewards=[{"type": "exact"}, {"type": "repetition"}])
-    large, small = write_rows(folder / "l.jsonl", ROWS), write_rows(folder / "s.jsonl", 100)
+    large = write_rows(folder / "l.jsonl", ROWS)
+    small = write_rows(folder / "s.jsonl", 100)
     pq.write_table(pyarrow.json.read_json(large), folder / "l.parquet")
     with redis_server() as url:
         for file in (large, folder / "l.parquet"):

@@ -1,4 +1,4 @@
-"""How busy real Celery and Redis keep 32 workers whose stages sleep, and what that costs Redis."""
+"""Measures how busy Celery and Redis keep 32 workers whose stages sleep, and Redis's load."""
 
 import itertools
 import sys
@@ -12,7 +12,9 @@ from tests.pool import Pool
 from tests.services import running, wait_until
 from tests.tiny import make_model, write_job
 
-WORKERS, STEPS_MEASURED = 32, 3
+WORKERS = 32
+STEPS_MEASURED = 3
+# Running totals, each read from the reply to Redis's INFO.
 COUNTERS = {
     "commands": lambda info: info["total_commands_processed"],
     "MB in and out": lambda i: (i["total_net_input_bytes"] + i["total_net_output_bytes"]) / 1e6,
@@ -30,13 +32,22 @@ def main(folder: Path, repeats: int) -> None:
             pool.enter_context(running(command, pool.environment, stdout=sleeps, stderr=pool.log))
         wait_until(lambda: time.sleep(1) or len(pool.ledger.live_workers()) == WORKERS, 600)
         job_id = pool.client.submit(job, ["model.dtype=float32"])
-        server, marks = redis.from_url(pool.redis_url), []
+        server = redis.from_url(pool.redis_url)
+        marks = []
         for step in range(1, 2 + repeats * STEPS_MEASURED, STEPS_MEASURED):
             wait_until(lambda s=step: time.sleep(0.5) or pool.ledger.read(job_id).step >= s, 600)
             marks.append((time.time(), server.info()))
-    spans = [
-        tuple(map(float, line.split())) for line in (folder / "sleeps").read_text().splitlines()
-    ]
+    lines = (folder / "sleeps").read_text().splitlines()
+    _show_figures(marks, [tuple(map(float, line.split())) for line in lines])
+
+
+def _show_figures(
+    marks: list[tuple[float, dict[str, float]]], spans: list[tuple[float, ...]]
+) -> None:
+    """Prints the figures of the periods between marks, each of which is a time and Redis's INFO.
+
+    A span is the start and the end of one unit's sleep.
+    """
     rows: dict[str, list[float]] = {}
     for (start, before), (end, after) in itertools.pairwise(marks):
         busy = sum(max(0, min(end, last) - max(start, first)) for first, last in spans)

@@ -1,4 +1,4 @@
-"""What is gained by running stages side by side, on real workers."""
+"""Measures what is gained by running stages side by side, on real workers."""
 
 import json
 import signal
@@ -15,12 +15,15 @@ from tests.pool import Pool
 from tests.services import wait_until
 
 SMALL = ["model=distilbert/distilgpt2", "train.prompts_per_step=2"]
-STEPS, BATCHES = 8, 12
+STEPS = 8
+BATCHES = 12
 # From step 3 to step 6 the pipeline is neither filling nor draining.
 STEADY = slice(2, 6)
 
 
 def staleness(folder: Path, repeats: int) -> None:
+    """Compares staleness 1 with 0, given a reward that takes as long as the other stages."""
+
     def steps(wait: float, *overrides: str) -> list[dict[str, float]]:
         job = workloads.waiting(folder, wait, *SMALL, f"train.steps={STEPS}", *overrides)
         return [record.metrics for record in pool.finish(pool.client.submit(job), 900).records]
@@ -31,7 +34,8 @@ def staleness(folder: Path, repeats: int) -> None:
     with Pool(folder, with_mlflow_server=False) as pool:
         pool.start("generate,logprob,update", "--threads", 2)
         pool.start("reward")
-        show("seconds that the reward waits", [wait := seconds(steps(0))])
+        wait = seconds(steps(0))
+        show("seconds that the reward waits", [wait])
         runs = [
             [seconds(steps(wait, f"train.staleness={n}")) for n in (0, 1)] for _ in range(repeats)
         ]
@@ -40,10 +44,12 @@ def staleness(folder: Path, repeats: int) -> None:
 
 
 def stale_learning(folder: Path, repeats: int) -> None:
+    """Shows how far the reward of `example:arithmetic` rises at staleness 1."""
     runs = []
     for seed in range(repeats):
         command = [*PYTHON, "-m", "rollq", "run", "example:arithmetic", "train.staleness=1"]
-        measure([*command, f"seed={seed}", "--no-ui", "--out", str(out := folder / str(seed))], {})
+        out = folder / str(seed)
+        measure([*command, f"seed={seed}", "--no-ui", "--out", str(out)], {})
         lines = (out / "metrics.jsonl").read_text().splitlines()
         runs.append([json.loads(line)["reward/mean"] for line in lines])
     show("reward of steps 1 and 2", (fmean(rewards[:2]) for rewards in runs))
@@ -51,7 +57,10 @@ def stale_learning(folder: Path, repeats: int) -> None:
 
 
 def samplers(folder: Path, repeats: int) -> None:
-    """Of generate alone. The worker for logprob is frozen meanwhile, for want of a core."""
+    """Compares the speed of generate on two workers with that on one.
+
+    The worker for logprob is frozen meanwhile, as there is no core to spare for it.
+    """
 
     def is_sampled(job_id: str) -> bool:
         return all(unit.stage == "logprob" for unit in ready_units(pool.ledger.read(job_id)))
@@ -68,18 +77,20 @@ def samplers(folder: Path, repeats: int) -> None:
         wait_until(lambda: time.sleep(1) or is_sampled(job_id), 900)
         state = pool.ledger.read(job_id)
         spans = [span for span in state.spans if span.unit.stage == "generate"]
-        batches = [pool.ledger.read_batch(job_id, token) for token in live_batches(state)]
+        batches = [pool.ledger.read_batch(job_id, fence) for fence in live_batches(state)]
         tokens = sum(len(ids) for batch in batches for ids in from_ipc(batch)["response_ids"])
         pool.client.cancel(job_id)
         logprob.send_signal(signal.SIGCONT)
         # Each sampler loads the model once, and they do so side by side.
         loading = max(unit.report.load_seconds for unit in state.units.values() if unit.report)
-        return tokens / (max(s.end for s in spans) - min(s.start for s in spans) - loading)
+        elapsed = max(span.end for span in spans) - min(span.start for span in spans)
+        return tokens / (elapsed - loading)
 
     with Pool(folder, with_mlflow_server=False) as pool:
         pool.start("update")
         pool.start("reward")
-        logprob, runs = pool.start("logprob"), []
+        logprob = pool.start("logprob")
+        runs = []
         for count in (1, 2):
             pool.start("generate")
             wait_until(lambda count=count: len(pool.ledger.live_workers()) == 3 + count, 300)

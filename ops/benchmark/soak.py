@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import typer
@@ -25,13 +26,26 @@ from tests.tiny import make_model, write_job
 QUEUED_JOBS = 1000
 
 
+class Reading(NamedTuple):
+    """What the long run uses at one moment."""
+
+    step: int
+    # The memory of Redis, the policy's worker and the reward's worker.
+    megabytes: list[float]
+    # How many versions are in the store.
+    versions: int
+
+
 def long_run(pool: Pool, job: Path, steps: int) -> None:
+    """Trains for many steps, and prints time and memory near the start, middle and end."""
     workers = [psutil.Process(pool.start(s).pid) for s in ("generate,logprob,update", "reward")]
     job_id = pool.client.submit(job, [f"train.steps={steps}", "checkpoint.every=50"])
-    versions, samples = pool.folder / "store/jobs" / job_id / "versions", []
+    versions = pool.folder / "store/jobs" / job_id / "versions"
+    readings = []
     while (state := pool.ledger.read(job_id)).is_active:
         sizes = [pool.ledger.info()["used_memory"], *(w.memory_info().rss for w in workers)]
-        samples.append((state.step, *(size / 1e6 for size in sizes), len(list(versions.glob("*")))))
+        megabytes = [size / 1e6 for size in sizes]
+        readings.append(Reading(state.step, megabytes, len(list(versions.glob("*")))))
         time.sleep(0.5)
     finished = pool.finish(job_id, seconds=1800)
     seconds = finished.metric("step/seconds")
@@ -39,10 +53,12 @@ def long_run(pool: Pool, job: Path, steps: int) -> None:
     print("|---|---|---|---|---|---|")
     for first in (steps // 10, steps // 2 - steps // 20, steps - steps // 10):
         last = first + steps // 10
-        _, *memory, counts = zip(*(s for s in samples if first < s[0] <= last), strict=True)
+        window = [reading for reading in readings if first < reading.step <= last]
+        memory = zip(*(reading.megabytes for reading in window), strict=True)
+        most_versions = max(reading.versions for reading in window)
         figures = " | ".join(f"{statistics.median(column):.1f}" for column in memory)
         mean = statistics.fmean(seconds[first:last])
-        print(f"| {first + 1} to {last} | {mean:.3f} | {figures} | {max(counts)} |")
+        print(f"| {first + 1} to {last} | {mean:.3f} | {figures} | {most_versions} |")
     for worker in workers:
         worker.terminate()
         worker.wait()
@@ -50,6 +66,7 @@ def long_run(pool: Pool, job: Path, steps: int) -> None:
 
 
 def look_at_charts(pool: Pool, state: JobState) -> None:
+    """Times how long MLflow's pages for a finished job take to show in a browser."""
     os.environ["ROLLQ_HOME"] = pool.environment["ROLLQ_HOME"]
     with Stack(Settings.from_environment()) as stack:
         link = run_link(stack.start_ui(), state.tracking.experiment_id, state.tracking.run_id)
@@ -70,11 +87,14 @@ def look_at_charts(pool: Pool, state: JobState) -> None:
             marks.append(time.perf_counter())
     charts, histogram, table = (after - before for before, after in itertools.pairwise(marks))
     print(f"Chromium shows the charts in {charts:.1f} s, the last histogram in {histogram:.1f} s,")
-    print(f"and the last samples in {table:.1f} s.")
+    print(f"and the last rollouts in {table:.1f} s.")
 
 
 def long_queue(pool: Pool, job: Path) -> None:
-    """Copies of one job's entry, as checking each would take most of an hour."""
+    """Times `rollq jobs` on a long queue.
+
+    The jobs are copies of one job's entry, as submitting each would take most of an hour.
+    """
     state = pool.ledger.read(pool.client.submit(job))
     copies = [state.model_copy(update={"id": f"copy-{n}"}) for n in range(QUEUED_JOBS - 1)]
     for copy in copies:
@@ -96,7 +116,7 @@ def long_queue(pool: Pool, job: Path) -> None:
 
 
 def takeovers(pool: Pool, job: Path) -> None:
-    """From a kill in the middle of a unit to the next finished step, with a spare worker up."""
+    """Kills a worker of each stage in the middle of a unit, and times the spare's takeover."""
     for _ in range(2):
         for stage in STAGES:
             pool.start(stage)
@@ -112,14 +132,16 @@ def takeovers(pool: Pool, job: Path) -> None:
         pool.processes[pids[leases[0].worker]].kill()
         killed = time.perf_counter()
         pool.reach(job_id, state.step + 2)
-        print(
-            f"Two more steps are done {time.perf_counter() - killed:.1f} s after killing {stage}."
-        )
+        seconds = time.perf_counter() - killed
+        print(f"Two more steps are done {seconds:.1f} s after killing {stage}.")
 
 
 def main(steps: int = 1000) -> None:
     set_environment()
-    with tempfile.TemporaryDirectory() as scratch, Pool(Path(scratch), False) as pool:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Pool(Path(scratch), with_mlflow_server=False) as pool,
+    ):
         sizes = {"rollouts_per_prompt": 8, "max_new_tokens": 32}
         # Nearly no learning, so that the work of a step stays the same.
         job = write_job(

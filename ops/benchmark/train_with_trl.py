@@ -13,6 +13,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 
 class StepTimer(TrainerCallback):  # type: ignore[misc]
+    """Notes the time when training begins, and when each step ends."""
+
     def __init__(self) -> None:
         self.marks: list[float] = []
 
@@ -24,7 +26,8 @@ class StepTimer(TrainerCallback):  # type: ignore[misc]
 
 def main(job_file: Path, out: Path, continuous: bool) -> None:
     job = json.loads(job_file.read_text())
-    generate, train = job["generate"], job["train"]
+    generate = job["generate"]
+    train = job["train"]
     source, _, name = job["rewards"][0]["function"].rpartition(":")
     function = runpy.run_path(source)[name]
 
@@ -74,4 +77,4 @@ def main(job_file: Path, out: Path, continuous: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), "--continuous" in sys.argv)
+    main(Path(sys.argv[1]), Path(sys.argv[2]), continuous="--continuous" in sys.argv)
