@@ -1,13 +1,12 @@
 """Whole jobs on a worker with ranks: on two nodes that are killed, and under `rollq run`."""
 
-import os
-
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.drivers import train
+from tests.made_up_gpus import MadeUpGpu, made_up_gpus
 from tests.pool import Pool
 from tests.services import all_gone, command_of, free_port, rollq, wait_until
 from tests.tiny import write_job
@@ -57,14 +56,12 @@ def test_a_job_outlasts_a_killed_rank_and_a_killed_node_and_ends_on_one_rank(tmp
         torch.testing.assert_close(finished.weights(), alone.weights(), atol=2e-5, rtol=1e-4)
 
 
-def test_run_spreads_a_job_over_the_gpus_that_nvidia_smi_lists(tmp_path, model, monkeypatch):
+def test_run_spreads_a_job_over_the_gpus_that_the_driver_lists(tmp_path, model, monkeypatch):
     if torch.backends.cuda.is_built():
         pytest.skip("the listed GPUs are made up, which only a CPU build of torch overlooks")
-    (program := tmp_path / "nvidia-smi").write_text(
-        '#!/bin/sh\nfor n in 0 1 2 3; do echo "$n, GPU-$n, 50, 100"; done'
-    )
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    gpus = [MadeUpGpu(f"GPU-{number}") for number in range(4)]
+    for name, value in made_up_gpus(tmp_path, gpus).items():
+        monkeypatch.setenv(name, value)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     job, sizes = write_job(tmp_path, model), [*SIZES, "train.steps=2"]
     result = rollq("run", job, *sizes, "--no-ui", "--threads", 1, "--out", tmp_path / "out")

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from rollq.api.bottleneck import advice, limiting_stage
 from rollq.local.placement import place_workers
-from rollq.pipeline.system.gpus import Gpu, visible_gpus
 from rollq.schemas.job import STAGES
 from rollq.workers.plan.state import JobState
 
@@ -37,28 +36,6 @@ def test_every_stage_is_served_and_no_two_policies_share_a_gpu(count, each, most
     assert all(
         len(p.gpus) == (p.ranks if p.name == "update" else each) for p in places[:-1] if p.gpus
     )
-
-
-@pytest.mark.parametrize(
-    ("listed", "expected"),
-    [
-        (None, [Gpu("0", 97, 1000), Gpu("1", None, 5)]),
-        ("1,7,0", [Gpu("1", None, 5)]),
-        ("1,", [Gpu("1", None, 5)]),
-        ("GPU-aa,MIG-c", [Gpu("GPU-aa", 97, 1000), Gpu("MIG-c")]),
-        ("", []),
-    ],
-)
-def test_only_the_gpus_that_this_process_may_see_count(tmp_path, monkeypatch, listed, expected):
-    (program := tmp_path / "nvidia-smi").write_text(
-        "#!/bin/sh\necho '0, GPU-aaa, 97, 1000'; echo '1, GPU-bbb, [N/A], 5'"
-    )
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    if listed is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
-    assert visible_gpus() == expected
 
 
 def test_the_limiting_stage_is_the_one_whose_workers_are_busy_for_longest():
