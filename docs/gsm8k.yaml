@@ -1,4 +1,4 @@
-# GRPO on GSM8K, sized for one GPU of 80 GB. NOT YET RUN ON A GPU: the settings are untuned.
+# GRPO on GSM8K, sized for one GPU of 80 GB. The settings are untuned: see installing.md.
 # Put train.jsonl and test.jsonl from github.com/openai/grade-school-math beside this file.
 name: gsm8k
 model: Qwen/Qwen2.5-1.5B-Instruct
