@@ -1,1 +1,1 @@
-"""Where and when work runs: the ledger, planner, store, Celery workers and MLflow logging."""
+"""Where and when work runs: the plan, the ledger, the store, Celery workers and MLflow logging."""

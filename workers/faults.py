@@ -1,4 +1,4 @@
-"""Trouble that is not the job's fault."""
+"""The errors for trouble that is not the job's fault."""
 
 import errno
 import re
@@ -15,7 +15,7 @@ class Outage(RollqError):
 
 
 class NoRoom(RollqError):
-    """Somebody must make room. The job pauses until then."""
+    """A disk, the store or Redis is full. The job pauses until somebody makes room."""
 
 
 class Corrupt(RollqError):
@@ -23,7 +23,8 @@ class Corrupt(RollqError):
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """safetensors and pyarrow give the cause only in their messages."""
+    """Returns whether the error comes from a full disk or quota."""
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         return True
+    # safetensors and pyarrow give the cause only in their messages.
     return any(message in str(error) for message in DISK_FULL_MESSAGES)

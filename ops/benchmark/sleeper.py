@@ -17,28 +17,36 @@ from rollq.workers.execution import job_work
 from rollq.workers.settings import Settings
 
 SECONDS = {"generate": 10.0, "reward": 1.0, "logprob": 2.0, "update": 12.5}
-ROLLOUTS, TOKENS = 32, 512
+ROLLOUTS = 32
+TOKENS = 512
 
 
 def sleep(stage: str) -> None:
-    seconds = SECONDS[stage] * (1 if stage == "update" else random.uniform(0.7, 1.3))
+    """Sleeps for about as long as the stage takes, and prints the start and the end."""
+    seconds = SECONDS[stage]
+    if stage != "update":
+        seconds *= random.uniform(0.7, 1.3)
     # In one write, as all workers share the file.
     os.write(1, f"{time.time()} {time.time() + seconds}\n".encode())
     time.sleep(seconds)
 
 
 def made_up(schema: pa.Schema) -> pa.Table:
+    """Returns a batch with this schema, of a realistic size and with meaningless values."""
+
     def column(kind: pa.DataType) -> pa.Array:
         if pa.types.is_list(kind):
             values = pa.array(np.ones(ROLLOUTS * TOKENS)).cast(kind.value_type)
             return pa.ListArray.from_arrays(np.arange(ROLLOUTS + 1) * TOKENS, values)
-        text = pa.types.is_string(kind)
-        return pa.array(["{}" + " " * TOKENS if text else 0] * ROLLOUTS).cast(kind)
+        value = "{}" + " " * TOKENS if pa.types.is_string(kind) else 0
+        return pa.array([value] * ROLLOUTS).cast(kind)
 
     return pa.table([column(field.type) for field in schema], schema=schema)
 
 
 class Stages(JobStages):
+    """Stages that sleep, and then return a made-up batch."""
+
     def generate(self, *unused: object) -> pa.Table:
         return self._stage("generate")
 
@@ -54,6 +62,8 @@ class Stages(JobStages):
 
 
 class Trainer(job_work.LocalTrainer):
+    """A trainer that sleeps, and has no weights."""
+
     def update(self, rollouts: pa.Table, report: object, steps: int) -> pa.Table:
         sleep("update")
         return made_up(schema_after("update", self._stages.inputs.job))
@@ -70,6 +80,8 @@ if __name__ == "__main__":
     loading = types.SimpleNamespace(use_threads=lambda count: None, resolve_dtype=str)
     sys.modules["rollq.pipeline.models.loading"] = loading
     worker.default_engine = lambda: "transformers"
-    job_work.JobStages, job_work.LocalTrainer = Stages, Trainer
+    job_work.JobStages = Stages
+    job_work.LocalTrainer = Trainer
     job_work.check_metrics = lambda metrics, job: None
-    worker.Worker(Settings.from_environment(), sys.argv[1].split(","), None, Nodes()).serve()
+    stages = sys.argv[1].split(",")
+    worker.Worker(Settings.from_environment(), stages, threads=None, nodes=Nodes()).serve()

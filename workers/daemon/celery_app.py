@@ -6,10 +6,12 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 from celery import Celery
 
 from rollq.schemas.job import STAGES, Stage
-from rollq.workers.plan.state import JobState, Kind, Unit
+from rollq.workers.plan.state import JobState
+from rollq.workers.plan.units import Kind, Unit
 
 
 def create_app(redis_url: str, run_unit: Callable[[str, Unit], None]) -> Celery:
+    """Returns an app with a task for each stage, which calls `run_unit` with a job and a unit."""
     app = Celery("rollq", broker=broker_url(redis_url), set_as_current=False)
     app.conf.update(
         accept_content=["json"],
@@ -49,30 +51,39 @@ def task_name(stage: Stage) -> str:
     return f"rollq.{stage}"
 
 
-def queue_name(stage: Stage, worker: str, vllm: bool = False) -> str:
-    """An update goes to the worker that holds the optimiser, and any other unit to its stage."""
-    return f"rollq.update.{worker}" if stage == "update" else f"rollq.{stage}{'.vllm' * vllm}"
+def queue_name(stage: Stage, worker: str, *, vllm: bool = False) -> str:
+    """Returns the name of a stage's queue. Only that of the updates is private to the worker."""
+    if stage == "update":
+        return f"rollq.update.{worker}"
+    return f"rollq.{stage}.vllm" if vllm else f"rollq.{stage}"
 
 
 def queue_for(state: JobState, unit: Unit) -> str:
+    """Returns the queue for a unit's message: the holder's for an update, or else its stage's."""
     holder = state.holder.worker if state.holder else ""
-    return queue_name(unit.stage, holder, unit.stage in state.vllm_stages)
+    return queue_name(unit.stage, holder, vllm=unit.stage in state.vllm_stages)
 
 
 def broker_url(redis_url: str) -> str:
-    """The same Redis in Celery's spelling, which is not redis-py's."""
+    """Returns the URL of the same Redis in Celery's spelling, which is not redis-py's."""
     parts = urlsplit(redis_url)
-    scheme, query = parts.scheme, dict(parse_qsl(parts.query))
-    path, netloc = parts.path, parts.netloc
+    scheme = parts.scheme
+    netloc = parts.netloc
+    path = parts.path
+    query = dict(parse_qsl(parts.query))
     if "password" in query:
-        # Where Celery looks for it, and masks it in its logs.
-        login = [quote(query.pop(key, ""), safe="") for key in ("username", "password")]
-        netloc = f"{':'.join(login)}@{netloc.rpartition('@')[2]}"
+        # It moves to where Celery looks for it, and masks it in its logs.
+        username = quote(query.pop("username", ""), safe="")
+        password = quote(query.pop("password"), safe="")
+        _login, _, host = netloc.rpartition("@")
+        netloc = f"{username}:{password}@{host}"
     if scheme == "unix":
-        scheme, query["virtual_host"] = "redis+socket", query.pop("db", "0")
+        scheme = "redis+socket"
+        query["virtual_host"] = query.pop("db", "0")
     elif "db" in query:
         path = f"/{query.pop('db')}"
     if scheme == "rediss":
         # Without this Celery accepts any certificate.
         query.setdefault("ssl_cert_reqs", "required")
-    return f"{scheme}://{netloc}{path}" + (f"?{urlencode(query)}" if query else "")
+    url = f"{scheme}://{netloc}{path}"
+    return f"{url}?{urlencode(query)}" if query else url

@@ -4,13 +4,11 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
-
-from celery import Celery
+from collections.abc import Callable, Iterable
 
 from rollq.schemas.errors import RollqError, describe
 from rollq.schemas.metrics import LOADING_STAGES
-from rollq.workers.daemon.dispatcher import dispatch
+from rollq.workers.daemon.dispatcher import Dispatcher
 from rollq.workers.execution.runner import Runner
 from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import OPEN, QUEUED, RedisLedger
@@ -30,124 +28,181 @@ logger = logging.getLogger(__name__)
 QUEUED_JOBS_SEEN = 100
 # A job that changes its updater is queued for a moment, and its models should stay meanwhile.
 KEEP_QUEUED_SECONDS = 30.0
+# One worker in the pool dispatches in each turn. It is under a tick, so that no tick is missed.
+DISPATCH_TURN_TICKS = 0.9
 
 
 class Chores:
+    """A worker's chores, each of which but `tidy` is repeated by a thread of its own."""
+
     def __init__(
         self,
         ledger: RedisLedger,
         store: Store,
-        app: Celery,
+        dispatcher: Dispatcher,
         runner: Runner,
         advert: Advert,
         outbox: Outbox,
     ) -> None:
-        self._ledger, self._store, self._app = ledger, store, app
-        self._runner, self._advert, self._outbox = runner, advert, outbox
-        self._tick = tick_seconds(runner.lease_seconds)
+        self._ledger = ledger
+        self._store = store
+        self._dispatcher = dispatcher
+        self._runner = runner
+        self._advert = advert
+        self._outbox = outbox
+        self._turn_seconds = DISPATCH_TURN_TICKS * tick_seconds(runner.lease_seconds)
+        # For each loaded job, the time after which it is to be unloaded.
         self._wanted_until: dict[str, float] = {}
-        self._usage, self._usage_due = Usage(), 0.0
+        self._usage = Usage()
+        self._usage_due = 0.0
+        # As `plan` last read them, which spares the other chores a read of their own.
         self._open_jobs: list[JobState] = []
         self.takes_jobs = "update" in advert.stages
-        # By what it has seen, so that a time in which it could not look never counts as idle.
-        self.idle_seconds, self._idle_since = 0.0, math.inf
+        # It grows only when `plan` looks, so a time in which it could not never counts as idle.
+        self.idle_seconds = 0.0
+        self._idle_since = math.inf
 
     def plan(self) -> None:
-        jobs = self._open_jobs = self._ledger.jobs(OPEN)
-        queued = self._ledger.jobs(QUEUED, QUEUED_JOBS_SEEN if self.takes_jobs else 1)
-        has_work = queued or any(
-            job.is_active or job.holder or not job.tracking.error for job in jobs
-        )
-        self._idle_since = math.inf if has_work else min(self._idle_since, time.monotonic())
-        self.idle_seconds = max(0.0, time.monotonic() - self._idle_since)
-        if jobs and self._ledger.take_turn("dispatch", 0.9 * self._tick):
-            _for_each(jobs, lambda job: dispatch(self._ledger, self._app, job.id, self._tick))
-        self._free_memory({job.id: job for job in jobs})
+        """Reads the jobs, dispatches their units, frees memory, and takes or yields a job."""
+        open_jobs = self._ledger.jobs(OPEN)
+        self._open_jobs = open_jobs
+        queued_jobs = self._ledger.jobs(QUEUED, QUEUED_JOBS_SEEN if self.takes_jobs else 1)
+        self._count_idle_time(open_jobs, queued_jobs)
+        if open_jobs and self._ledger.take_turn("dispatch", self._turn_seconds):
+            _for_each(open_jobs, lambda job: self._dispatcher.dispatch(job.id))
+        self._note_wanted_jobs(open_jobs)
+        self._tidy_unless_busy()
         if self.takes_jobs:
-            self._take_or_yield(list({job.id: job for job in [*queued, *jobs]}.values()))
+            # A job may be in both lists.
+            jobs_by_id = {job.id: job for job in [*queued_jobs, *open_jobs]}
+            self._take_or_yield(list(jobs_by_id.values()))
 
     def archive(self) -> None:
+        """Copies the newly published steps of the held job to the store."""
+        job_id = self._runner.held_job
+        if not job_id:
+            return
         with contextlib.suppress(UnknownJob):
-            job_id = self._runner.held_job
-            if job_id and (state := self._ledger.read(job_id)).archived_step < state.published_step:
+            state = self._ledger.read(job_id)
+            if state.archived_step < state.published_step:
                 archive(self._ledger, JobStore(self._store, job_id), job_id)
 
     def prefetch(self) -> None:
-        """Has the latest version on this disk by the time that a unit needs it."""
-        if set(self._advert.stages) & set(LOADING_STAGES):
-            for state in self._open_jobs:
-                if state.holder and (work := self._runner.jobs.get(state.id)):
-                    # The unit will meet the same error, and report it.
-                    with contextlib.suppress(RollqError, OSError):
-                        work.versions.prefetch(state)
+        """Fetches the latest version of each loaded job, so it is here when a unit needs it."""
+        if not any(stage in LOADING_STAGES for stage in self._advert.stages):
+            return
+        for state in self._open_jobs:
+            work = self._runner.jobs.get(state.id)
+            if work and state.holder:
+                # The unit will meet the same error, and record it.
+                with contextlib.suppress(RollqError, OSError):
+                    work.versions.prefetch(state)
 
     def log(self) -> None:
-        jobs, now = self._open_jobs, time.monotonic()
-        if any(not job.is_logged for job in jobs) or (jobs and now >= self._usage_due):
+        """Sends MLflow what the jobs have committed, and the workers' system metrics."""
+        jobs = self._open_jobs
+        now = time.monotonic()
+        is_behind = any(not job.is_logged for job in jobs)
+        if is_behind or (jobs and now >= self._usage_due):
             self._usage_due = now + READING_SECONDS
             workers = self._ledger.live_workers()
             _for_each(jobs, lambda job: self._log(job, workers))
 
     def measure(self) -> None:
+        """Puts a reading of this worker's system metrics in its advert."""
         self._advert.usage = self._usage.read()
 
-    def _log(self, job: JobState, workers: list[Advert]) -> None:
-        # Drawing histograms would hold up a model, so a worker without one does it if there is any.
-        able = [worker for worker in workers if not worker.runs_policy] or workers
-        # Only the first, which spares the others MLflow's memory, unless that one cannot reach it.
-        if self._advert.worker in [w.worker for w in (able if job.tracking.error else able[:1])]:
-            if not job.is_logged:
-                self._outbox.drain(job.id)
-            usage = {w.worker: w.usage for w in workers if job.id in (w.held_job, *w.loaded_jobs)}
-            self._outbox.log_usage(job, usage)
-
-    def _take_or_yield(self, jobs: list[JobState]) -> None:
-        runner, workers, now = self._runner, self._ledger.live_workers(), self._ledger.now()
-        if job_id := runner.held_job:
-            if other := scheduling.must_yield(runner.worker, jobs, workers, now):
-                cause = f"{other.id} has a higher priority"
-                self._ledger.change(job_id, control.yield_optimiser, runner.worker, cause)
-            return
-
-        def take(job: JobState) -> None:
-            if not runner.held_job and runner.take(job.id, scheduling.default_engine_of(workers)):
-                dispatch(self._ledger, self._app, job.id, self._tick)
-
-        # Also one that the ledger says it holds: the reply to taking it may have been lost.
-        own = [job for job in jobs if control.holds_optimiser(job, runner.worker)]
-        _for_each([*own, *scheduling.startable(jobs, workers, now)], take)
-
-    def _free_memory(self, known: Mapping[str, JobState]) -> None:
-        runner, now = self._runner, time.monotonic()
-        for job_id in runner.jobs.ids:
-            try:
-                state: JobState | None = known.get(job_id) or self._ledger.read(job_id)
-            except UnknownJob:
-                state = None
-            if state and state.holder:
-                self._wanted_until[job_id] = now + KEEP_QUEUED_SECONDS
-            elif not (state and state.is_active and job_id in self._wanted_until):
-                self._wanted_until[job_id] = 0.0
-        if runner.busy.acquire(blocking=False):
-            try:
-                self.tidy()
-            finally:
-                runner.busy.release()
-
     def tidy(self) -> None:
-        """Lets go of what is no longer needed. The caller holds the runner's lock."""
-        runner, now = self._runner, time.monotonic()
+        """Frees the models and optimisers that are not needed. The caller has the runner's lock."""
+        runner = self._runner
+        now = time.monotonic()
+        # From a copy, as another thread may be writing to it.
         unwanted = {job_id for job_id, until in list(self._wanted_until.items()) if until < now}
         runner.jobs.free(lambda job_id: job_id in unwanted and job_id != runner.held_job)
         for job_id in unwanted:
             self._wanted_until.pop(job_id, None)
         for job_id in runner.jobs.ids:
-            if job_id != runner.held_job and (work := runner.jobs.get(job_id)):
+            work = runner.jobs.get(job_id)
+            if work and job_id != runner.held_job:
                 work.drop_training_state()
+
+    def _count_idle_time(self, open_jobs: list[JobState], queued_jobs: list[JobState]) -> None:
+        # A job that only waits for MLflow to come back is no reason to stay.
+        has_work = bool(queued_jobs) or any(
+            job.is_active or job.holder or not job.tracking.error for job in open_jobs
+        )
+        now = time.monotonic()
+        self._idle_since = math.inf if has_work else min(self._idle_since, now)
+        self.idle_seconds = max(0.0, now - self._idle_since)
+
+    def _log(self, job: JobState, workers: list[Advert]) -> None:
+        if self._advert.worker not in _who_logs(job, workers):
+            return
+        if not job.is_logged:
+            self._outbox.drain(job.id)
+        usage_by_worker = {
+            advert.worker: advert.usage
+            for advert in workers
+            if job.id == advert.held_job or job.id in advert.loaded_jobs
+        }
+        self._outbox.log_usage(job, usage_by_worker)
+
+    def _take_or_yield(self, jobs: list[JobState]) -> None:
+        """Takes the best job that wants a holder, or yields the held one to a better."""
+        runner = self._runner
+        workers = self._ledger.live_workers()
+        now = self._ledger.now()
+        held_job = runner.held_job
+        if held_job:
+            better = scheduling.must_yield(runner.worker, jobs, workers, now)
+            if better:
+                cause = f"{better.id} has a higher priority"
+                self._ledger.change(held_job, control.yield_optimiser, runner.worker, cause)
+            return
+
+        def take(job: JobState) -> None:
+            if not runner.held_job and runner.take(job.id, scheduling.default_engine_of(workers)):
+                self._dispatcher.dispatch(job.id)
+
+        # Also one that the ledger says it holds: the reply to taking it may have been lost.
+        own = [job for job in jobs if control.holds_optimiser(job, runner.worker)]
+        _for_each([*own, *scheduling.startable(jobs, workers, now)], take)
+
+    def _note_wanted_jobs(self, open_jobs: list[JobState]) -> None:
+        """Decides for how much longer each loaded job is to stay loaded."""
+        known = {job.id: job for job in open_jobs}
+        now = time.monotonic()
+        for job_id in self._runner.jobs.ids:
+            try:
+                state = known.get(job_id) or self._ledger.read(job_id)
+            except UnknownJob:
+                self._wanted_until[job_id] = 0.0
+                continue
+            is_between_holders = state.is_active and job_id in self._wanted_until
+            if state.holder:
+                self._wanted_until[job_id] = now + KEEP_QUEUED_SECONDS
+            elif not is_between_holders:
+                self._wanted_until[job_id] = 0.0
+
+    def _tidy_unless_busy(self) -> None:
+        if self._runner.busy.acquire(blocking=False):
+            try:
+                self.tidy()
+            finally:
+                self._runner.busy.release()
+
+
+def _who_logs(job: JobState, workers: list[Advert]) -> list[str]:
+    """Returns the names of the workers that are to log the job to MLflow."""
+    # Drawing histograms would delay a model, so a worker without one does it if there is any.
+    able = [advert for advert in workers if not advert.runs_policy] or workers
+    # Only the first, which spares the others MLflow's memory, unless that one cannot reach it.
+    chosen = able if job.tracking.error else able[:1]
+    return [advert.worker for advert in chosen]
 
 
 def _for_each(jobs: Iterable[JobState], chore: Callable[[JobState], object]) -> None:
-    """One job's trouble must not stop the others."""
+    """Does a chore for each job, so that one job's trouble does not stop the others."""
     for job in jobs:
         try:
             chore(job)

@@ -9,6 +9,7 @@ import signal
 import socket
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from celery import signals as celery_signals
 from celery.worker import state as celery_state
@@ -23,7 +24,7 @@ from rollq.schemas.metrics import LOADING_STAGES
 from rollq.workers.background import Repeating
 from rollq.workers.daemon.celery_app import create_app, queue_name
 from rollq.workers.daemon.chores import Chores
-from rollq.workers.daemon.dispatcher import dispatch
+from rollq.workers.daemon.dispatcher import Dispatcher
 from rollq.workers.daemon.watchdog import Watchdog
 from rollq.workers.execution.claims import Interrupted
 from rollq.workers.execution.job_work import Ranks
@@ -36,7 +37,8 @@ from rollq.workers.lifecycle.archive import archive
 from rollq.workers.plan import control
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.leases import tick_seconds
-from rollq.workers.plan.state import JobState, Unit
+from rollq.workers.plan.state import JobState
+from rollq.workers.plan.units import Unit
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
@@ -44,38 +46,35 @@ from rollq.workers.tracking.outbox import Outbox
 
 logger = logging.getLogger(__name__)
 
+PREFETCH_SECONDS = 0.25
+HEALTH_SECONDS = 1.0
+# How long a leaving worker waits for each of its threads.
+THREAD_STOP_SECONDS = 2
+
 
 class Worker:
+    """A worker process. Its main thread runs units, and other threads do its leases and chores."""
+
     def __init__(
         self, settings: Settings, stages: Sequence[Stage], threads: int | None, nodes: Nodes
     ) -> None:
-        redis_url, host = settings.require_redis_url(), socket.gethostname()
-        self._ledger = RedisLedger(redis_url, keep_waiting=lambda: not self._runner.is_leaving)
-        self._store = Store(settings.store_url)
-        self._advert = advert = Advert(
-            worker=f"{host}-{secrets.token_hex(4)}",
-            stages=list(stages),
-            host=host,
-            pid=os.getpid(),
-            ranks=nodes.size,
-            has_vllm=has_vllm(),
-            versions=package_versions(),
-            store_id=self._store.identity(),
+        redis_url = settings.require_redis_url()
+        lease_seconds = settings.lease_seconds
+        ledger = RedisLedger(redis_url, keep_waiting=lambda: not self._runner.is_leaving)
+        store = Store(settings.store_url)
+        advert = _first_advert(stages, nodes, store)
+        jobs = LoadedJobs(store, runs_policy=advert.runs_policy, ranks=_ranks_on(nodes))
+        self._ledger = ledger
+        self._store = store
+        self._advert = advert
+        self._runner: Runner = Runner(
+            ledger, store, advert.worker, jobs, peers=self, lease_seconds=lease_seconds
         )
-        jobs = LoadedJobs(self._store, advert.runs_policy, _ranks_on(nodes))
-        self._runner = Runner(
-            self._ledger,
-            self._store,
-            advert.worker,
-            jobs,
-            peers=self,
-            lease_seconds=settings.lease_seconds,
-        )
-        self._tick = tick_seconds(settings.lease_seconds)
-        self._watchdog = Watchdog(self._ledger, self._runner)
+        self._watchdog = Watchdog(ledger, self._runner)
         self._app = create_app(redis_url, self._run_unit)
-        outbox = Outbox(self._ledger, self._store, settings, advert.worker)
-        self._chores = Chores(self._ledger, self._store, self._app, self._runner, advert, outbox)
+        self._dispatcher = Dispatcher(ledger, self._app, lease_seconds)
+        outbox = Outbox(ledger, store, settings, advert.worker)
+        self._chores = Chores(ledger, store, self._dispatcher, self._runner, advert, outbox)
         if advert.runs_policy:
             # Before any lease is taken: a long import starves the thread that renews them.
             from rollq.pipeline.models.loading import use_threads
@@ -83,57 +82,51 @@ class Worker:
             use_threads(threads)
             advert.default_engine = default_engine()
         else:
-            # Now, while the others start, and not when it would take a core from the first step.
+            # While the others start, and not when it would take a core from the first step.
             outbox.warm_up()
         imports_are_done()
 
     def serve(self, idle_seconds: float | None = None, health_file: Path | None = None) -> int:
-        """Returns an exit status after a signal, or after so long without any job to run."""
-        name, stages = self._advert.worker, self._advert.stages
-        queues = {queue_name(s, name, vllm) for s in stages for vllm in (False, has_vllm())}
-        consumer = self._app.Worker(
-            hostname=f"rollq@{name}",
-            queues=sorted(queues),
-            # Prefork forbids child processes, and threads forbid signal handlers.
-            pool="solo",
-            concurrency=1,
-            without_mingle=True,
-            without_gossip=True,
-            without_heartbeat=True,
-            quiet=True,
-            loglevel="WARNING",
-        )
+        """Runs units until a signal, or until `idle_seconds` pass with no job to run.
+
+        It then hands back the job that it holds, and returns an exit status.
+        """
+        name = self._advert.worker
+        consumer = self._create_consumer()
         celery_signals.worker_ready.connect(self._replace_signal_handlers)
-        logger.info("Worker %s serves %s.", name, ", ".join(stages))
+        logger.info("Worker %s serves %s.", name, ", ".join(self._advert.stages))
+        tick = tick_seconds(self._runner.lease_seconds)
         # A thread each, so that neither a slow store nor a slow MLflow delays a lease.
-        leases = Repeating(lambda: self._renew(idle_seconds), self._tick)
+        heartbeat = Repeating(lambda: self._beat(idle_seconds), tick)
         chores = [
-            Repeating(self._chores.plan, self._tick),
-            Repeating(self._chores.archive, self._tick),
-            Repeating(self._chores.log, self._tick),
-            Repeating(self._chores.prefetch, 0.25),
-            Repeating(self._chores.measure, self._tick),
+            Repeating(self._chores.plan, tick),
+            Repeating(self._chores.archive, tick),
+            Repeating(self._chores.log, tick),
+            Repeating(self._chores.prefetch, PREFETCH_SECONDS),
+            Repeating(self._chores.measure, tick),
         ]
         if health_file:
             # It goes on through an outage and a last checkpoint, which a restart would not help.
-            Repeating(health_file.touch, 1.0)
+            Repeating(health_file.touch, HEALTH_SECONDS)
         try:
             consumer.start()
         finally:
-            self._runner.is_leaving, self._chores.takes_jobs = True, False
+            self._refuse_new_work()
             with contextlib.suppress(Outage, UnknownJob, Interrupted):
                 for chore in chores:
-                    chore.stop(wait_seconds=2)
+                    chore.stop(wait_seconds=THREAD_STOP_SECONDS)
                 self._hand_back_job()
-                leases.stop(wait_seconds=2)
+                heartbeat.stop(wait_seconds=THREAD_STOP_SECONDS)
                 self._ledger.withdraw(name)
             self._runner.jobs.free(lambda job_id: True)
         return int(consumer.exitcode or 0)
 
     def wake(self, job_id: str) -> None:
-        dispatch(self._ledger, self._app, job_id, self._tick)
+        """Tells the workers of the job's units that are ready."""
+        self._dispatcher.dispatch(job_id)
 
     def unshared_stages(self, state: JobState) -> list[Stage]:
+        """Returns the stages that only this worker serves, with the model that it trains."""
         advert = self._advert
         others = [other for other in self._ledger.live_workers() if other.worker != advert.worker]
         return [
@@ -145,47 +138,76 @@ class Worker:
             and not any(other.serves(state, stage) for other in others)
         ]
 
+    def _create_consumer(self) -> Any:
+        """Returns Celery's worker, set to take the messages of this worker's stages."""
+        name = self._advert.worker
+        stages = self._advert.stages
+        queues = {queue_name(stage, name) for stage in stages}
+        if has_vllm():
+            queues.update(queue_name(stage, name, vllm=True) for stage in stages)
+        return self._app.Worker(
+            hostname=f"rollq@{name}",
+            queues=sorted(queues),
+            # Prefork forbids child processes, and threads forbid signal handlers.
+            pool="solo",
+            concurrency=1,
+            without_mingle=True,
+            without_gossip=True,
+            without_heartbeat=True,
+            quiet=True,
+            loglevel="WARNING",
+        )
+
     def _run_unit(self, job_id: str, unit: Unit) -> None:
+        """Acts on a message: runs its unit, and wakes workers for the units that follow."""
         if self._runner.is_leaving:
             return
-        runner = self._runner
-        with runner.busy:
+        with self._runner.busy:
             self._chores.tidy()
         try:
-            try:
-                runner.run(job_id, unit)
-            except Interrupted:
-                logger.info("%s %s was stopped.", job_id, unit.key)
-                if not self._runner.is_leaving:
-                    # Its engine or reward process may still be at the work.
-                    with runner.busy:
-                        runner.jobs.free(lambda other: other == job_id)
+            self._run_until_interrupted(job_id, unit)
             self.wake(job_id)
         except UnknownJob:
             logger.info("Dropped a message for %s, which is not in the ledger.", job_id)
 
-    def _renew(self, idle_seconds: float | None) -> None:
-        runner, advert = self._runner, self._advert
+    def _run_until_interrupted(self, job_id: str, unit: Unit) -> None:
+        runner = self._runner
+        try:
+            runner.run(job_id, unit)
+        except Interrupted:
+            logger.info("%s %s was stopped.", job_id, unit.key)
+            if not runner.is_leaving:
+                # Its engine or reward process may still be at the work.
+                with runner.busy:
+                    runner.jobs.free(lambda other: other == job_id)
+
+    def _beat(self, idle_seconds: float | None) -> None:
+        """Renews the worker's leases and its advert, and leaves if it has idled for too long."""
+        runner = self._runner
+        advert = self._advert
         self._watchdog.look()
-        claim = next(iter(runner.claims), runner.publishing)
-        advert.held_job, advert.loaded_jobs = runner.held_job, runner.jobs.ids
+        claims = runner.claims
+        claim = claims[0] if claims else runner.publishing
+        advert.held_job = runner.held_job
+        advert.loaded_jobs = runner.jobs.ids
         advert.unit = f"{claim.job_id} {claim.unit.key}" if claim else None
         self._ledger.advertise(advert, runner.lease_seconds)
-        idle = self._chores.idle_seconds
-        if (
-            idle_seconds is not None
-            and idle > idle_seconds
-            and not (claim or self._runner.is_leaving)
-        ):
-            logger.info("No job for %.0f s, so this worker exits.", idle)
+        idle_for = self._chores.idle_seconds
+        has_idled_too_long = idle_seconds is not None and idle_for > idle_seconds
+        if has_idled_too_long and not claim and not runner.is_leaving:
+            logger.info("No job for %.0f s, so this worker exits.", idle_for)
             self._leave()
 
     def _replace_signal_handlers(self, **unused: object) -> None:
-        """Celery's would let any unit run to its end, for which there may be no time."""
+        """Takes SIGTERM and SIGINT over from Celery.
+
+        Its handlers would let any unit run to its end, for which there may be no time.
+        """
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: object) -> None:
+        """Starts to leave and interrupts the running unit. A second Ctrl-C exits at once."""
         if self._runner.is_leaving and number == signal.SIGINT:
             os._exit(130)
         self._leave()
@@ -196,15 +218,24 @@ class Worker:
                 raise Interrupted
 
     def _leave(self) -> None:
-        self._runner.is_leaving, self._chores.takes_jobs = True, False
+        """Has the consumer stop after its present message, with exit status 0."""
+        self._refuse_new_work()
         celery_state.should_stop = 0
 
+    def _refuse_new_work(self) -> None:
+        self._runner.is_leaving = True
+        self._chores.takes_jobs = False
+
     def _hand_back_job(self) -> None:
-        runner, ledger = self._runner, self._ledger
-        if (job_id := runner.held_job) is None:
+        """Releases the held job, after a checkpoint if the optimiser here is up to date."""
+        runner = self._runner
+        ledger = self._ledger
+        job_id = runner.held_job
+        if job_id is None:
             return
         step = ledger.read(job_id).step
-        if (work := runner.jobs.get(job_id)) and work.is_trained_to(step):
+        work = runner.jobs.get(job_id)
+        if work and work.is_trained_to(step):
             work.finish_publishing()
             logger.info("Writing a checkpoint of %s at step %d.", job_id, step)
             ledger.change(job_id, control.yield_optimiser, runner.worker, "it was told to stop")
@@ -213,7 +244,23 @@ class Worker:
         archive(ledger, JobStore(self._store, job_id), job_id)
 
 
+def _first_advert(stages: Sequence[Stage], nodes: Nodes, store: Store) -> Advert:
+    """Returns the advert of a worker that has just started, under a new name."""
+    host = socket.gethostname()
+    return Advert(
+        worker=f"{host}-{secrets.token_hex(4)}",
+        stages=list(stages),
+        host=host,
+        pid=os.getpid(),
+        ranks=nodes.size,
+        has_vllm=has_vllm(),
+        versions=package_versions(),
+        store_id=store.identity(),
+    )
+
+
 def _ranks_on(nodes: Nodes) -> Ranks | None:
+    """Returns what makes a job's trainer on these nodes, or None for a worker of one rank."""
     if nodes.size == 1:
         return None
     from rollq.pipeline.training.ranks.group import RankGroup

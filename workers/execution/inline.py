@@ -13,18 +13,24 @@ from rollq.workers.plan.planner import ready_units
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 
+OUTAGE_WAIT_SECONDS = 1.0
+
 
 def run_inline(ledger: Ledger, store: Store, job_id: str) -> Iterator[None]:
-    """Runs the job to its end, pausing after each unit so that the caller can show progress."""
+    """Runs the job to its end, yielding after each unit so that the caller can show progress."""
     runner = Runner(ledger, store, worker="inline")
     try:
-        while (state := ledger.read(job_id)).is_active or state.holder:
+        while True:
+            state = ledger.read(job_id)
+            if not state.is_active and not state.holder:
+                return
             if state.outage:
-                time.sleep(1)
+                time.sleep(OUTAGE_WAIT_SECONDS)
             if not state.holder:
                 runner.take(job_id, default_engine())
                 continue
-            runner.run(job_id, unit := ready_units(state)[0])
+            unit = ready_units(state)[0]
+            runner.run(job_id, unit)
             if unit.stage == "update":
                 # On a full disk the next unit pauses the job, with the cause.
                 with contextlib.suppress(NoRoom, Outage, OSError):

@@ -18,7 +18,9 @@ from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch
 from rollq.workers.faults import Corrupt
 from rollq.workers.plan.planner import needs_unpublished, sampling_version, units_of, version_of
-from rollq.workers.plan.state import JobState, Manifest, Record, StepRecord, Unit
+from rollq.workers.plan.records import Manifest, Record, StepRecord
+from rollq.workers.plan.state import JobState
+from rollq.workers.plan.units import Unit
 from rollq.workers.settings import cache_folder
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.version_store import Published, VersionStore
@@ -32,8 +34,10 @@ Ranks = Callable[[str, Inputs], Trainer]
 
 
 class JobWork(contextlib.ExitStack):
+    """A job as a worker has it loaded: its inputs, stages and optimiser. `close` frees them."""
+
     def __init__(
-        self, job_store: JobStore, state: JobState, runs_policy: bool, ranks: Ranks | None = None
+        self, job_store: JobStore, state: JobState, *, runs_policy: bool, ranks: Ranks | None = None
     ) -> None:
         super().__init__()
         self._job_store = job_store
@@ -45,31 +49,34 @@ class JobWork(contextlib.ExitStack):
         self._trainer = ranks(state.id, inputs) if ranks else LocalTrainer(self.stages)
         # The step that the optimiser here has last been through.
         self._trained: StepRecord | None = None
-        # While it writes those weights, they must stay as they are.
+        # The thread that publishes that step's version. Meanwhile the weights must not change.
         self.publisher: threading.Thread | None = None
         self.callback(self.drop_training_state)
 
-    def batch(
-        self, state: JobState, unit: Unit, sources: list[pa.Table], report: Report, later: "Later"
+    def run_stage(
+        self, state: JobState, unit: Unit, inputs: list[pa.Table], report: Report, later: "Later"
     ) -> pa.Table:
+        """Runs a generate, reward or logprob unit, and returns its batch."""
         if unit.stage == "reward":
-            return self.stages.reward(sources[0], report)
+            return self.stages.reward(inputs[0], report)
         if needs_unpublished(state, unit) and not self.is_trained_to(state.step):
+            # Only the optimiser can give the weights that it needs.
             self._caught_up(state, report, lambda: None)
         version = self.versions.version(state, version_of(state, unit))
         if unit.stage == "generate":
             is_eval = unit.kind == "eval"
             batch = self.stages.generate(unit.step, unit.batch, version, report, is_eval, later)
         else:
-            batch = self.stages.logprob(sources[0], version, report)
+            batch = self.stages.logprob(inputs[0], version, report)
         report.load_bytes = self.versions.take_read_bytes()
         return batch
 
-    def step(
+    def train_step(
         self, state: JobState, unit: Unit, fence: str, rollouts: pa.Table, report: Report
     ) -> StepRecord:
         """Trains on the next step, and writes its rollouts to the store."""
-        step, reports = unit.step, _reports_before(state, unit)
+        step = unit.step
+        reports = _reports_before(state, unit)
         report.warnings |= check_failures(reports, self.job)
         trained = self._caught_up(
             state, report, lambda: self._trainer.update(rollouts, report, state.steps)
@@ -84,65 +91,73 @@ class JobWork(contextlib.ExitStack):
         self._mark_trained(record)
         return record
 
-    def version(self, state: JobState, fence: str, report: Report) -> Callable[[], Published]:
-        """Returns what publishes the last step's version, which `publisher` may call."""
+    def prepare_version(
+        self, state: JobState, fence: str, report: Report
+    ) -> Callable[[], Published]:
+        """Copies the last step's weights, and returns what publishes them, from any thread."""
         save = self._caught_up(state, report, self._trainer.copy_weights)
         return lambda: self.versions.publish(state, fence, save)
 
     def finish_publishing(self) -> None:
+        """Waits for the thread that publishes a version, if there is one."""
         if self.publisher:
             self.publisher.join()
 
-    def evaluation(
+    def gather_evaluation(
         self, state: JobState, unit: Unit, fence: str, rollouts: pa.Table, report: Report
     ) -> Record:
+        """Writes an evaluation's rollouts to the store, and returns its record."""
         report.warnings |= check_failures(_reports_before(state, unit), self.job)
         stored = self._job_store.write_rollouts(unit.step, fence, rollouts)
         metrics = evaluation_metrics(rollouts, self.job)
         return Record(step=unit.step, fence=fence, rollouts=stored, metrics=metrics)
 
-    def checkpoint(self, state: JobState, fence: str, report: Report) -> Manifest:
-        job_store, save = self._job_store, self._trainer.save_checkpoint
+    def write_checkpoint(self, state: JobState, fence: str, report: Report) -> Manifest:
+        """Writes the state of training after the last step to the store, to outlast a crash."""
+        job_store = self._job_store
+        save = self._trainer.save_checkpoint
         manifest = self._caught_up(
             state, report, lambda: job_store.write_folder("checkpoints", state.step, fence, save)
         )
         self._mark_trained(state.records[state.step])
-        steps = range(max(1, sampling_version(state, state.step + 1)), state.step + 1)
-        for folder in {manifest.folder}.union(*(state.records[n].version_folders for n in steps)):
+        # Going on from it also takes the versions that sample the next steps.
+        folders = {manifest.folder}
+        oldest = max(1, sampling_version(state, state.step + 1))
+        for step in range(oldest, state.step + 1):
+            folders.update(state.records[step].version_folders)
+        for folder in folders:
             job_store.flush(folder)
         return manifest
 
     def is_trained_to(self, step: int) -> bool:
+        """Returns whether the optimiser here has been through this step and no later one."""
         return self._trained is not None and self._trained.step == step
 
     def drop_training_state(self) -> None:
-        """For weights that hold an update, or part of one, that the ledger does not."""
+        """Drops the optimiser and its weights, as after an update that the ledger lacks."""
         self.finish_publishing()
         self._trainer.stop()
         self._trained = None
 
     def _caught_up(self, state: JobState, report: Report, work: Callable[[], Result]) -> Result:
+        """Brings the optimiser up to date and then calls `work`, both again after a StartOver."""
         self.finish_publishing()
         while True:
             try:
                 self._catch_up(state, report)
                 return work()
             except BaseException as error:
-                # It may hold half an update.
+                # The weights may have half an update in them.
                 self.drop_training_state()
                 if not isinstance(error, StartOver):
                     raise
 
     def _catch_up(self, state: JobState, report: Report) -> None:
         """Brings the optimiser to the last finished step, from a checkpoint and by replay."""
-        # After the ledger went back, the step that is held may not be in it.
-        is_astray = (held := self._trained) and (
-            held.step > state.step
-            or self._job_store.read_record(state, held.step).fence != held.fence
-        )
-        if is_astray or not self._trainer.is_alive:
+        if self._is_astray(state) or not self._trainer.is_alive:
             self.drop_training_state()
-        done = self._load_checkpoint(state, self._trained.step if self._trained else 0, report)
+        trained_step = self._trained.step if self._trained else 0
+        done = self._load_checkpoint(state, trained_step, report)
         for step in range(done + 1, state.step + 1):
             record = self._job_store.read_record(state, step)
             self._trainer.update(
@@ -150,15 +165,25 @@ class JobWork(contextlib.ExitStack):
             )
             self._mark_trained(record)
 
+    def _is_astray(self, state: JobState) -> bool:
+        """Returns whether the step trained here is not in the ledger, as after that went back."""
+        trained = self._trained
+        if trained is None:
+            return False
+        if trained.step > state.step:
+            return True
+        return self._job_store.read_record(state, trained.step).fence != trained.fence
+
     def _load_checkpoint(self, state: JobState, done: int, report: Report) -> int:
-        """Loads the latest whole one after step `done`, and returns the step that is then held."""
-        for step in sorted((step for step in state.checkpoints if step > done), reverse=True):
+        """Loads the latest sound checkpoint after step `done`, and returns the step reached."""
+        later_steps = [step for step in state.checkpoints if step > done]
+        for step in sorted(later_steps, reverse=True):
             try:
                 with self._job_store.open(state.checkpoints[step].manifest) as folder:
                     self._trainer.load_checkpoint(folder)
             except Corrupt as error:
                 if step == state.first_step:
-                    raise
+                    raise  # A branch has no earlier steps to replay.
                 report.warnings[f"checkpoint_{step}"] = f"{error} Its steps were replayed instead."
                 continue
             self._mark_trained(self._job_store.read_record(state, step))
@@ -171,5 +196,6 @@ class JobWork(contextlib.ExitStack):
 
 
 def _reports_before(state: JobState, unit: Unit) -> list[Report]:
-    entries = [state.units[other.key] for other in units_of(state, unit.step, unit.kind)]
+    """Returns the reports of the units that led up to this update."""
+    entries = [state.units[other] for other in units_of(state, unit.step, unit.kind)]
     return [entry.report for entry in entries if entry.report]

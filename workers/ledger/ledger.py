@@ -14,15 +14,20 @@ Transition = Callable[Concatenate[JobState, float, Arguments], Result]
 
 
 class UnknownJob(LookupError):
-    pass
+    """The ledger has no job of this id."""
 
 
 class Ledger(Protocol):
-    def create(self, state: JobState) -> None: ...
+    """The place that keeps each job's state, and the batches that pass between its units."""
 
-    def delete(self, job_id: str) -> None: ...
+    def create(self, state: JobState) -> None:
+        """Enters a copy of a job's state."""
 
-    def read(self, job_id: str) -> JobState: ...
+    def delete(self, job_id: str) -> None:
+        """Removes a job."""
+
+    def read(self, job_id: str) -> JobState:
+        """Returns a copy of the job's state, or raises UnknownJob."""
 
     def change(
         self,
@@ -34,30 +39,41 @@ class Ledger(Protocol):
         """Applies a transition atomically, and drops the batches that it made needless."""
 
     def write_batch(self, job_id: str, fence: str, payload: bytes) -> None:
-        """Nobody reads the batch unless a commit with this fence follows."""
+        """Keeps a batch under a claim's fence. Nobody reads it unless that claim is committed."""
 
-    def read_batch(self, job_id: str, fence: str) -> bytes: ...
+    def read_batch(self, job_id: str, fence: str) -> bytes:
+        """Returns the batch that was written under this fence."""
 
     def drop_batch(self, job_id: str, fence: str) -> None:
-        """One that was not committed."""
+        """Removes a batch that was not committed."""
+
+
+def parse_state(job_id: str, text: str | bytes | None) -> JobState:
+    """Returns the state in a ledger's document, or raises UnknownJob if there is no document."""
+    if not text:
+        raise UnknownJob(job_id)
+    return JobState.parse(text, f"the ledger's entry for {job_id}")
 
 
 class MemoryLedger:
+    """The ledger of an inline run.
+
+    It keeps each state as JSON, so that what would not survive Redis does not survive here either.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._states: dict[str, JobState] = {}
+        self._documents: dict[str, str] = {}
         self._batches: dict[str, bytes] = {}
 
     def create(self, state: JobState) -> None:
-        self._states[state.id] = state
+        self._documents[state.id] = state.model_dump_json()
 
     def delete(self, job_id: str) -> None:
-        del self._states[job_id]
+        del self._documents[job_id]
 
     def read(self, job_id: str) -> JobState:
-        if job_id not in self._states:
-            raise UnknownJob(job_id)
-        return self._states[job_id].model_copy(deep=True)
+        return parse_state(job_id, self._documents.get(job_id))
 
     def change(
         self,
@@ -68,10 +84,10 @@ class MemoryLedger:
     ) -> Result:
         with self._lock:
             state = self.read(job_id)
-            before = live_batches(state)
+            live_before = live_batches(state)
             result = transition(state, time.time(), *args, **kwargs)
-            self._states[job_id] = state
-            for fence in before - live_batches(state):
+            self._documents[job_id] = state.model_dump_json()
+            for fence in live_before - live_batches(state):
                 self.drop_batch(job_id, fence)
             return result
 

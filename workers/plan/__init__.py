@@ -1,1 +1,7 @@
-"""A job's state, and the rules by which it changes. Nothing here does I/O."""
+"""A job's state, and the rules by which it changes. Nothing here does I/O.
+
+A transition is a function of a job's state and the time, which edits the state in place. The
+ledger applies one atomically, and applies it again if the reply was lost, so each is safe to
+repeat. A unit goes through those of `dispatching`, `claiming` and `committing`, in that order.
+Those of the job as a whole are in `control`.
+"""

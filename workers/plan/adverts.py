@@ -1,4 +1,4 @@
-"""What a worker says about itself, once a second."""
+"""The advert by which a worker makes itself known to the others."""
 
 from pydantic import BaseModel
 
@@ -8,6 +8,8 @@ from rollq.workers.plan.state import JobState
 
 
 class Advert(BaseModel):
+    """What a worker says about itself at every tick. One whose advert runs out counts as gone."""
+
     worker: str
     stages: list[Stage]
     host: str = ""
@@ -18,17 +20,20 @@ class Advert(BaseModel):
     versions: dict[str, str] = {}
     # Differs between two stores, whatever they are called on each machine.
     store_id: str = ""
-    # The job whose optimiser it holds, those whose models it holds, and the unit that it is on.
+    # The job whose optimiser it holds, the jobs that it has loaded, and the unit that it is on.
     held_job: str | None = None
     loaded_jobs: list[str] = []
     unit: str | None = None
-    # Its latest system metrics.
+    # The latest reading of its system metrics.
     usage: dict[str, float] = {}
     expires: float = 0.0
 
     @property
     def runs_policy(self) -> bool:
+        """Whether any of the worker's stages needs the policy."""
         return self.stages != ["reward"]
 
     def serves(self, state: JobState, stage: Stage) -> bool:
-        return stage in self.stages and (self.has_vllm or stage not in state.vllm_stages)
+        """Returns whether the worker can run this stage of the job."""
+        needs_vllm = stage in state.vllm_stages
+        return stage in self.stages and (self.has_vllm or not needs_vllm)

@@ -1,64 +1,70 @@
-"""The transitions of a job as a whole: who holds it, and whether it runs.
+"""The transitions of a job as a whole: who holds its optimiser, and whether it runs."""
 
-Like those of its units, each edits the state in place, with no I/O, and is safe to repeat.
-"""
-
-from rollq.workers.plan.leases import LEASE_SECONDS, is_free
+from rollq.workers.plan.leases import LEASE_SECONDS, Lease, is_free
 from rollq.workers.plan.planner import awaits_checkpoint, awaits_evaluation, ready_units
 from rollq.workers.plan.silence import allow_for_silence, mark_seen
-from rollq.workers.plan.state import Ending, Event, JobState, Lease, Runtime, State, Unit, UnitState
+from rollq.workers.plan.state import Ending, Event, JobState, Runtime, State
+from rollq.workers.plan.units import Unit, UnitState
 
-MAX_EVENTS, MAX_EVENT_LENGTH = 50, 3000
+MAX_EVENTS = 50
+MAX_EVENT_LENGTH = 3000
 
 
 def note(state: JobState, now: float, text: str) -> None:
-    state.events = [*state.events[1 - MAX_EVENTS :], Event(time=now, text=text[:MAX_EVENT_LENGTH])]
+    """Adds an event to the job's history, which keeps only the latest ones."""
+    event = Event(time=now, text=text[:MAX_EVENT_LENGTH])
+    state.events = [*state.events, event][-MAX_EVENTS:]
 
 
 def note_outage(state: JobState, now: float, worker: str, cause: str) -> None:
+    """Records why a worker cannot get on with the job, unless an outage is already known."""
     if not state.outage:
         state.outage = f"{worker}: {cause}"
         note(state, now, state.outage)
 
 
 def holds_optimiser(state: JobState, worker: str) -> bool:
+    """Returns whether the worker is the job's holder, as it is until another replaces it."""
     return state.holder is not None and state.holder.worker == worker
 
 
 def take_optimiser(
     state: JobState, now: float, worker: str, runtime: Runtime, lease_seconds: float = LEASE_SECONDS
 ) -> bool:
-    """The first worker to take it starts the job."""
+    """Makes the worker the job's holder if the job wants one, and returns whether it is.
+
+    The first worker to take the optimiser starts the job, and its `runtime` is kept for good.
+    """
     allow_for_silence(state, now)
     if holds_optimiser(state, worker):
         return True
     if not state.is_active or not is_free(state.holder, now):
         return False
     if state.runtime is None:
-        state.runtime, state.checkpointed_at = runtime, now
+        state.runtime = runtime
+        state.checkpointed_at = now
         if runtime.engine == "vllm" and "generate" not in state.vllm_stages:
             state.vllm_stages = [*state.vllm_stages, "generate"]
     if state.holder:
         note(state, now, f"{state.holder.worker} stopped answering.")
     if state.state == "queued":
-        _become(state, "running")
-        state.progressed_at = now
-        for entry in state.units.values():
-            entry.ready_at, entry.dispatched_at = now, None
+        _start_running(state, now)
     note(state, now, f"{worker} holds the optimiser, from step {state.step + 1}.")
     state.holder = Lease(worker=worker, expires=now + lease_seconds, seconds=lease_seconds)
-    mark_seen(state, now)
     state.yielding = False
     state.unshared = []
+    mark_seen(state, now)
     move_on(state, now)
     return True
 
 
 def keep_optimiser(state: JobState, now: float, worker: str) -> bool:
+    """Renews the worker's lease on the optimiser, and returns whether it still holds it."""
     allow_for_silence(state, now)
-    if state.holder and holds_optimiser(state, worker):
-        state.holder.expires = now + state.holder.seconds
-    return holds_optimiser(state, worker)
+    if state.holder is None or state.holder.worker != worker:
+        return False
+    state.holder.expires = now + state.holder.seconds
+    return True
 
 
 def yield_optimiser(state: JobState, now: float, worker: str, cause: str) -> None:
@@ -70,71 +76,114 @@ def yield_optimiser(state: JobState, now: float, worker: str, cause: str) -> Non
 
 
 def release_optimiser(state: JobState, now: float, worker: str) -> None:
-    """At once, with no checkpoint."""
-    if holds_optimiser(state, worker):
-        state.holder, state.yielding = None, False
-        for key, entry in state.units.items():
-            if key.endswith(".update"):
-                entry.lease = entry.dispatched_at = None
-        # A change even if it stays paused, so that the store hears of its checkpoint.
-        _become(state, "queued" if state.state == "running" else state.state, state.error)
+    """Takes the optimiser from the worker at once, with no checkpoint."""
+    if not holds_optimiser(state, worker):
+        return
+    state.holder = None
+    state.yielding = False
+    for unit, entry in state.units.items():
+        if unit.stage == "update":
+            entry.lease = None
+            entry.dispatched_at = None
+    # It counts as a change even if the job stays paused, so that the store hears of its checkpoint.
+    new_state = "queued" if state.state == "running" else state.state
+    _become(state, new_state, state.error)
 
 
 def pause(state: JobState, now: float, fault: str | None = None) -> None:
-    """Committed batches stay. After a fault there may be no room for a checkpoint."""
-    if state.is_active or (fault and state.yielding):
-        note(state, now, f"Paused: {fault}" if fault else "Paused.")
-        _become(state, "paused", fault)
-        state.yielding = state.holder is not None
-        if fault and state.holder:
-            release_optimiser(state, now, state.holder.worker)
-        move_on(state, now)
+    """Pauses the job and keeps its committed batches.
+
+    The holder writes a checkpoint first, except after a fault, when there may be no room for one.
+    """
+    if not (state.is_active or (fault and state.yielding)):
+        return
+    note(state, now, f"Paused: {fault}" if fault else "Paused.")
+    _become(state, "paused", fault)
+    state.yielding = state.holder is not None
+    if fault and state.holder:
+        release_optimiser(state, now, state.holder.worker)
+    move_on(state, now)
 
 
 def pause_for(state: JobState, now: float, cause: str) -> None:
-    """With a checkpoint. Unfinished steps start afresh, as their scores may be the trouble."""
-    if state.is_active or state.yielding:
-        note(state, now, f"Paused: {cause}")
-        _become(state, "paused", cause)
-        state.yielding, state.units = state.holder is not None, {}
-        move_on(state, now)
+    """Pauses the job with a checkpoint, for a cause that the user must see to.
+
+    Unfinished steps start afresh, as their scores may be the trouble.
+    """
+    if not (state.is_active or state.yielding):
+        return
+    note(state, now, f"Paused: {cause}")
+    _become(state, "paused", cause)
+    state.yielding = state.holder is not None
+    state.units = {}
+    move_on(state, now)
 
 
 def resume(state: JobState, now: float, steps: int) -> None:
-    """`steps` must be at least the job's present length."""
+    """Lets a job go on, up to `steps` in all, which must be at least its present length."""
     if steps > state.steps:
         note(state, now, f"Extended from {state.steps} to {steps} steps.")
         state.steps = steps
         state.changes += 1
-    if not state.is_active and (state.state != "succeeded" or state.step < steps):
+    has_work_left = state.state != "succeeded" or state.step < steps
+    if not state.is_active and has_work_left:
         note(state, now, "Resumed.")
         _become(state, "running" if state.holder else "queued")
-        state.yielding, state.stopped = False, None
+        state.yielding = False
+        state.stopped = None
     move_on(state, now)
 
 
 def end(state: JobState, now: float, ending: Ending, error: str | None = None) -> None:
-    if not state.has_ended:
-        note(state, now, f"{ending.capitalize()}. {error or ''}".strip())
-        _become(state, ending, error)
-        state.holder, state.yielding, state.units = None, False, {}
+    """Ends the job and drops its holder and its units, unless it has ended already."""
+    if state.has_ended:
+        return
+    note(state, now, f"{ending.capitalize()}. {error or ''}".strip())
+    _become(state, ending, error)
+    state.holder = None
+    state.yielding = False
+    state.units = {}
 
 
 def move_on(state: JobState, now: float) -> None:
-    """Draws the consequences of any change."""
-    remaining = state.published_step < state.last_step
-    remaining = remaining or awaits_evaluation(state) or awaits_checkpoint(state)
-    if state.holder and not remaining:
+    """Draws the consequences of a change to the job.
+
+    It ends a job that is done, lets a yielding holder go, and enters the units that are ready.
+    """
+    if state.holder and _is_done(state):
         end(state, now, "succeeded")
     if state.holder and state.yielding:
-        update = state.units.get(Unit("update", state.step + 1).key)
-        is_busy = awaits_checkpoint(state) or (update and not is_free(update.lease, now))
-        if not is_busy or is_free(state.holder, now):
+        is_holder_gone = is_free(state.holder, now)
+        if is_holder_gone or not _has_work_to_save(state, now):
             release_optimiser(state, now, state.holder.worker)
     for unit in ready_units(state):
-        state.units.setdefault(unit.key, UnitState(ready_at=now))
+        if unit not in state.units:
+            state.units[unit] = UnitState(ready_at=now)
 
 
-def _become(state: JobState, new: State, error: str | None = None) -> None:
-    state.state, state.error = new, error
+def _is_done(state: JobState) -> bool:
+    if state.published_step < state.last_step:
+        return False
+    return not awaits_evaluation(state) and not awaits_checkpoint(state)
+
+
+def _has_work_to_save(state: JobState, now: float) -> bool:
+    """Returns whether the holder has a checkpoint to write, or is in the middle of an update."""
+    update = state.units.get(Unit("update", state.step + 1))
+    is_updating = update is not None and not is_free(update.lease, now)
+    return awaits_checkpoint(state) or is_updating
+
+
+def _start_running(state: JobState, now: float) -> None:
+    """Takes the job out of the queue. Its time there counts for no step and no unit."""
+    _become(state, "running")
+    state.progressed_at = now
+    for entry in state.units.values():
+        entry.ready_at = now
+        entry.dispatched_at = None
+
+
+def _become(state: JobState, new_state: State, error: str | None = None) -> None:
+    state.state = new_state
+    state.error = error
     state.changes += 1

@@ -1,4 +1,4 @@
-"""What each stage of a step cost, merged over its units."""
+"""Works out what each stage of a step cost, from the reports of its units."""
 
 from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import LOADING_STAGES, Metrics
@@ -7,9 +7,10 @@ from rollq.workers.plan.state import JobState
 
 
 def cost_metrics(state: JobState, step: int, tokens: int, now: float) -> Metrics:
+    """Returns the time, memory and retries that a step took, by stage."""
     metrics: Metrics = {"step/seconds": now - state.progressed_at}
     for stage in STAGES:
-        entries = [state.units[unit.key] for unit in units_of(state, step) if unit.stage == stage]
+        entries = [state.units[unit] for unit in units_of(state, step) if unit.stage == stage]
         reports = [entry.report for entry in entries if entry.report]
         seconds = sum(report.seconds for report in reports)
         metrics |= {
@@ -28,12 +29,20 @@ def cost_metrics(state: JobState, step: int, tokens: int, now: float) -> Metrics
 
 
 def evaluation_costs(state: JobState, step: int) -> Metrics:
-    reports = [state.units[unit.key].report for unit in units_of(state, step, "eval")]
+    """Returns the time that the units of a step's evaluation took in all."""
+    reports = [state.units[unit].report for unit in units_of(state, step, "eval")]
     return {"eval/seconds": sum(report.seconds for report in reports if report)}
 
 
 def _workers_on(state: JobState, stage: Stage) -> int:
-    """On any step, since with staleness one worker may have this step and another the next."""
-    leases = [entry.lease for key, entry in state.units.items() if key.endswith(stage)]
+    """Counts the workers that have run the stage since the last step ended, or are running it.
+
+    Any step counts, since with staleness one worker may have this step and another the next.
+    """
+    if stage == "update":
+        return 1
     workers = {span.worker for span in state.spans if span.unit.stage == stage}
-    return 1 if stage == "update" else max(1, len(workers | {at.worker for at in leases if at}))
+    for unit, entry in state.units.items():
+        if unit.stage == stage and entry.lease:
+            workers.add(entry.lease.worker)
+    return max(1, len(workers))

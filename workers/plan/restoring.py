@@ -5,23 +5,30 @@ from rollq.workers.plan.state import JobState
 
 
 def is_ahead(stored: JobState, state: JobState) -> bool:
-    def place(copy: JobState) -> tuple[int, int, int]:
-        return copy.restores, copy.step, copy.published_step
-
-    return place(stored) > place(state)
+    """Returns whether the store's copy of a job has got further than the ledger's."""
+    return _progress(stored) > _progress(state)
 
 
 def restored(stored: JobState, now: float) -> JobState:
-    """The job as the store has it: without its batches, claims and holder."""
+    """Returns the job as the store has it: without its batches, claims and holder."""
     state = stored.model_copy(deep=True)
-    state.units, state.holder, state.yielding, state.tracking.lease = {}, None, False, None
-    state.state = "queued" if state.state == "running" else state.state
+    state.units = {}
+    state.holder = None
+    state.yielding = False
+    state.tracking.lease = None
+    if state.state == "running":
+        state.state = "queued"
     state.restores += 1
     note(state, now, f"Read from the store, at step {state.step}.")
     return state
 
 
 def restore(state: JobState, now: float, stored: JobState) -> None:
+    """Replaces the job's state with the store's copy, if that is ahead."""
     if is_ahead(stored, state):
         for name, value in restored(stored, now):
             setattr(state, name, value)
+
+
+def _progress(state: JobState) -> tuple[int, int, int]:
+    return state.restores, state.step, state.published_step

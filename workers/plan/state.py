@@ -1,138 +1,66 @@
 """All that the ledger knows about a job. Times are seconds on the ledger's clock."""
 
-from typing import Literal, NamedTuple, Self
+# Pydantic copies mutable defaults, but ruff cannot see that `Stored` is one of its models.
+# ruff: noqa: RUF012
 
-from pydantic import BaseModel, Field, TypeAdapter, field_serializer
+import functools
+import re
+from typing import Annotated, Literal, cast, get_args
+
+from pydantic import BaseModel, ConfigDict, PlainValidator, TypeAdapter, field_serializer
 
 from rollq.pipeline.metrics.symptoms import History
-from rollq.schemas.errors import RollqError
-from rollq.schemas.job import Stage
-from rollq.schemas.metrics import Metrics
-from rollq.schemas.report import Report
+from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.section import Dtype, EngineName
 from rollq.schemas.sections.watching import StopRule, Symptom
-from rollq.workers.faults import Corrupt
-from rollq.workers.plan.leases import Fenced
-from rollq.workers.plan.leases import Lease as Lease
+from rollq.workers.plan.leases import Lease
+from rollq.workers.plan.records import Checkpoint, Delta, Manifest, Record, StepRecord, Stored
+from rollq.workers.plan.units import Kind, Span, Unit, UnitState
 
-FORMAT = 1
+__all__ = [
+    "Checkpoint",
+    "Delta",
+    "Ending",
+    "Event",
+    "JobState",
+    "Kind",
+    "Lease",
+    "Manifest",
+    "Owner",
+    "Record",
+    "Runtime",
+    "Span",
+    "State",
+    "StepRecord",
+    "Stored",
+    "Tracking",
+    "Unit",
+    "UnitState",
+]
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 State = Literal["queued", "running", "paused", Ending]
-# Besides training, an update unit gathers an evaluation, or writes a version or a checkpoint.
-Kind = Literal["train", "eval", "version", "checkpoint"]
+
+_STORED_UNITS = TypeAdapter(dict[str, UnitState])
+_STORED_KEY = re.compile(rf"({'|'.join(get_args(Kind))})?(\d+)\.(\d+)\.({'|'.join(STAGES)})")
 
 
-class _Format(BaseModel):
-    format: int
-
-
-class Stored(BaseModel):
-    """A JSON document that carries its format's version."""
-
-    format: int = FORMAT
-
-    @classmethod
-    def parse(cls, text: str | bytes, origin: str) -> Self:
-        try:
-            if (number := _Format.model_validate_json(text).format) > FORMAT:
-                raise RollqError(f"{origin} has format {number}. Upgrade rollq to read it.")
-            return cls.model_validate_json(text)
-        except ValueError as error:
-            raise Corrupt(f"{origin} is corrupt. Restore it from a backup.") from error
-
-
-class Unit(NamedTuple):
-    stage: Stage
-    step: int
-    # Always 0 for the update, which takes every batch of its step.
-    batch: int = 0
-    kind: Kind = "train"
-
-    @property
-    def key(self) -> str:
-        return f"{'' if self.kind == 'train' else self.kind}{self.step}.{self.batch}.{self.stage}"
-
-
-class UnitState(BaseModel):
-    ready_at: float
-    dispatched_at: float | None = None
-    lease: Lease | None = None
-    wait_seconds: float = 0.0
-    retries: int = 0
-    # Set by the commit. `output` is the fence under which the batch was written.
-    output: str | None = None
-    report: Report | None = None
-
-
-_UNITS = TypeAdapter(dict[str, UnitState])
-
-
-class Manifest(BaseModel):
-    """A folder in the store, with the checksum of each of its files."""
-
-    folder: str
-    files: dict[str, str]
-
-
-class Record(Stored, Fenced):
-    """A finished evaluation, and what a finished step has in common with one."""
-
-    step: int
-    fence: str = Field(alias="token")
-    ended_at: float = 0.0
-    rollouts: Manifest
-    metrics: Metrics
-
-
-class Delta(BaseModel):
-    """What the store has in place of a version's own files: their changes since the one before."""
-
-    manifest: Manifest
-    # The folders that it builds on, one for each step before it, from a snapshot on.
-    bases: list[str]
-
-
-class Span(NamedTuple):
-    """The time that a worker spent on a unit."""
-
-    unit: Unit
-    worker: str
-    start: float
-    end: float
-
-
-class StepRecord(Record):
-    # None until it is published. That can only be so for the last finished step.
-    version: Manifest | None = None
-    delta: Delta | None = None
-    # The units that ended since the step before. The ledger drops them once the store has them.
-    spans: list[Span] = []
-    # The job's length then, on which the learning rate depended. A replay must use the same.
-    planned_steps: int = 0
-
-    @property
-    def stored_version(self) -> Manifest:
-        assert self.version
-        return self.delta.manifest if self.delta else self.version
-
-    @property
-    def version_folders(self) -> list[str]:
-        """All that its version needs of the store."""
-        own = [self.version.folder] if self.version else []
-        return [*(self.delta.bases if self.delta else []), *own]
-
-
-class Checkpoint(BaseModel):
-    manifest: Manifest
-    # The folders of the versions that sample the steps after it, which stay as long as it does.
-    versions: list[str]
-    permanent: bool = False
+# Cached, as the ledger reads the same keys again at every change.
+@functools.lru_cache(maxsize=2**14)
+def _unit_of_key(key: str | Unit) -> Unit:
+    """Returns the unit that is stored under this key. Nothing else takes a key apart."""
+    if isinstance(key, Unit):
+        return key
+    match = _STORED_KEY.fullmatch(key)
+    if not match:
+        raise ValueError(f"{key!r} is not the key of a unit")
+    kind, step, batch, stage = match.groups()
+    return Unit(cast(Stage, stage), int(step), int(batch), cast(Kind, kind or "train"))
 
 
 class Runtime(BaseModel):
-    """What `auto` came to mean when the job first started."""
+    """The dtype and the engine of a job, with `auto` resolved when it first started."""
 
     dtype: Dtype
     engine: EngineName
@@ -144,17 +72,19 @@ class Owner(BaseModel):
     host: str
     pid: int
     created: float
-    # Of its private Redis, unless it runs inline.
+    # The URL of its private Redis. None if it runs inline.
     redis_url: str | None = None
 
 
 class Event(BaseModel):
+    """A line of a job's history, for the user to read."""
+
     time: float
     text: str
 
 
 class Tracking(BaseModel):
-    """How far MLflow has got. What the job has committed beyond that is its outbox."""
+    """How far MLflow has got with a job. What the job has committed beyond that is its outbox."""
 
     step: int = 0
     evaluated_step: int = -1
@@ -163,19 +93,24 @@ class Tracking(BaseModel):
     run_id: str | None = None
     lease: Lease | None = None
     error: str | None = None
-    # When the workers' system metrics were last logged.
+    # When a reading of the workers' system metrics was last logged.
     sampled_at: float = 0.0
 
 
 class JobState(Stored):
+    """The document that the ledger keeps for a job, and that every transition edits."""
+
+    # By default a NaN in `history` would be written as null, which could not be read back.
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
     id: str
     name: str
     priority: int = 0
     submitted_at: float = 0.0
     owner: Owner | None = None
-    # As typed at submit, for the name of its run.
+    # The KEY=VALUE arguments as typed at submit, for the name of its MLflow run.
     overrides: list[str] = []
-    # For a branch: ID@STEP, and that step.
+    # The ID@STEP that a branch starts from, and that step.
     parent: str | None = None
     first_step: int = 0
 
@@ -206,7 +141,7 @@ class JobState(Stored):
     warnings: dict[str, str] = {}
     # The first and the latest values of the metrics that warnings go by.
     history: History = {}
-    # For each stop rule that has not fired, by position, how often in a row it has held.
+    # For each stop rule that has not fired, by position, how often in a row it has been met.
     streaks: dict[int, int] = {}
     # Why the job ends at the present step, before its last.
     stopped: str | None = None
@@ -220,15 +155,16 @@ class JobState(Stored):
     # The worker that holds the optimiser, and whether it is to checkpoint and let go.
     holder: Lease | None = None
     yielding: bool = False
-    # The stages that only it serves, from its own memory: they need not wait for a version.
+    # The stages that only the holder serves, from its memory. They need not wait for a version.
     unshared: list[Stage] = []
-    # The last finished step, and the units of later ones by key.
+    # The last finished step, and the units that have become ready and are still needed.
     step: int = 0
-    units: dict[str, UnitState] = {}
+    units: dict[Annotated[Unit, PlainValidator(_unit_of_key)], UnitState] = {}
     # The latest finished steps: those whose version is still needed or whose record is not stored.
     records: dict[int, StepRecord] = {}
+    # The last step whose record is in the store.
     archived_step: int = 0
-    # Of the units that ended since the last finished step.
+    # The spans of the units that ended since the last finished step.
     spans: list[Span] = []
     # The latest evaluation, and earlier ones whose record is not stored.
     evaluations: dict[int, Record] = {}
@@ -240,39 +176,53 @@ class JobState(Stored):
     tracking: Tracking = Tracking()
 
     @field_serializer("units")
-    def _without_defaults(self, units: dict[str, UnitState]) -> object:
-        """The whole document is sent at every change, and most of it is these."""
-        return _UNITS.dump_python(units, exclude_defaults=True, by_alias=True)
+    def _store_units(self, units: dict[Unit, UnitState]) -> object:
+        """Writes each unit under its key, without the fields that have their defaults.
+
+        The whole document is sent at every change, and most of it is the units.
+        """
+        by_key = {unit.key: entry for unit, entry in units.items()}
+        return _STORED_UNITS.dump_python(by_key, exclude_defaults=True, by_alias=True)
 
     @property
     def evaluated_step(self) -> int:
+        """The last step that has been evaluated, or -1."""
         return max(self.evaluations, default=-1)
 
     @property
     def published_step(self) -> int:
         """The last step whose version is in the store."""
-        return self.step - (self.step in self.records and self.records[self.step].version is None)
+        record = self.records.get(self.step)
+        is_unpublished = record is not None and record.version is None
+        return self.step - 1 if is_unpublished else self.step
 
     @property
     def best_step(self) -> int | None:
-        return self.best[0] if self.best else None
+        """The trained step with the best evaluation, if there is one."""
+        if self.best is None:
+            return None
+        step, _mean = self.best
+        return step
 
     @property
     def kept_steps(self) -> list[int]:
-        """Those whose version can be exported."""
+        """The steps whose version can be exported."""
         steps = {*self.checkpoints, self.best_step or 0, self.published_step}
         return sorted(step for step in steps if self.first_step < step <= self.published_step)
 
     @property
     def last_step(self) -> int:
+        """The step at which the job is to end, which a stop rule may have brought forward."""
         return self.step if self.stopped else self.steps
 
     @property
     def is_active(self) -> bool:
+        """Whether the job is queued or running."""
         return self.state in ("queued", "running")
 
     @property
     def has_ended(self) -> bool:
+        """Whether the job has succeeded, failed or been cancelled."""
         return not self.is_active and self.state != "paused"
 
     @property
@@ -284,5 +234,5 @@ class JobState(Stored):
 
     @property
     def is_at_rest(self) -> bool:
-        """Whether it needs nothing of any worker but, if it is queued, to be taken."""
+        """Whether the job needs nothing of any worker but, if it is queued, to be taken."""
         return self.state != "running" and self.holder is None and self.is_logged

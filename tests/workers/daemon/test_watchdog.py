@@ -6,28 +6,33 @@ import sys
 import pytest
 
 PROGRAM = """
-import sys, time
+import signal, sys, time
 from types import SimpleNamespace
 from rollq.workers.daemon import watchdog
-from rollq.workers.ledger.ledger import MemoryLedger
 from rollq.workers.execution.claims import Claim
-from rollq.workers.plan.state import JobState, Lease, Unit, UnitState
+from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.plan.leases import Lease
+from rollq.workers.plan.state import JobState
+from rollq.workers.plan.units import Unit, UnitState
 
-unit, ledger = Unit("generate", 1), MemoryLedger()
-state = JobState(id="j", name="j", steps=1, batches_per_step=1, staleness=0, state=sys.argv[1])
+job_state, how = sys.argv[1:]
+unit = Unit("generate", 1)
+state = JobState(id="j", name="j", steps=1, batches_per_step=1, staleness=0, state=job_state)
 if state.is_active:
-    state.units[unit.key] = UnitState(ready_at=0, lease=Lease(worker="w", fence="t", expires=0))
+    state.units[unit] = UnitState(ready_at=0, lease=Lease(worker="w", fence="t", expires=0))
+ledger = MemoryLedger()
 ledger.create(state)
+
+claim = Claim("j", unit, "t", timeout_seconds=0.1, is_computing=how == "running")
+runner = SimpleNamespace(held_job=None, lease_seconds=10, claims=[], publishing=None)
+if claim.is_computing:
+    runner.claims = [claim]
+else:
+    runner.publishing = claim
+
 watchdog.UNSTICK_SECONDS = 0.1
-claim = Claim("j", unit, "t", 0.1, is_computing=sys.argv[2] == "running")
-claims = {"claims": [claim], "publishing": None}
-runner = SimpleNamespace(
-    held_job=None,
-    lease_seconds=10,
-    **(claims if claim.is_computing else {"claims": [], "publishing": claim})
-)
 looking = watchdog.Watchdog(ledger, runner)
-watchdog.signal.signal(watchdog.signal.SIGALRM, watchdog.signal.SIG_IGN)
+signal.signal(signal.SIGALRM, signal.SIG_IGN)
 for _ in range(100):
     looking.look()
     time.sleep(0.05)

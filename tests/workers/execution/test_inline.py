@@ -12,7 +12,7 @@ from rollq.schemas.job_file import load_job
 from rollq.workers.execution.runner import Runner
 from rollq.workers.ledger.ledger import MemoryLedger
 from rollq.workers.lifecycle.submit import store_job
-from rollq.workers.plan.state import Unit
+from rollq.workers.plan.units import Unit
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.drivers import submit_inline, train
@@ -21,7 +21,9 @@ from tests.tiny import write_job
 
 @pytest.fixture
 def loads(monkeypatch):
-    paths, load_policy = [], full_weights.load_policy
+    """The paths from which a policy has been loaded so far."""
+    paths = []
+    load_policy = full_weights.load_policy
     monkeypatch.setattr(
         full_weights,
         "load_policy",
@@ -39,9 +41,7 @@ def test_grpo_learns_a_toy_task(tmp_path, model):
 @pytest.mark.parametrize(
     ("overrides", "count"), [((), 1), (("algorithm.beta=0.1",), 2), (("model.dtype=bfloat16",), 2)]
 )
-def test_stages_in_one_process_load_nothing_that_they_hold(
-    tmp_path, model, loads, overrides, count
-):
+def test_stages_in_one_process_load_nothing_twice(tmp_path, model, loads, overrides, count):
     train(write_job(tmp_path, model), *overrides)
     assert len(loads) == count
 
@@ -58,7 +58,9 @@ def test_bfloat16_samples_and_trains_with_the_latest_weights(tmp_path, model, de
 
 
 def test_a_worker_that_serves_two_jobs_in_turn_loads_each_once(tmp_path, model, loads):
-    job, ledger, store = write_job(tmp_path, model), MemoryLedger(), Store(str(tmp_path / "store"))
+    job = write_job(tmp_path, model)
+    ledger = MemoryLedger()
+    store = Store(str(tmp_path / "store"))
     loaded = load_job(job, ["generate.prompts_per_batch=1"])
     ids = [store_job(loaded, store, enqueue=ledger.create).id for _ in range(2)]
     assert all(Runner(ledger, store, job_id).take(job_id, "transformers") for job_id in ids)
@@ -66,7 +68,7 @@ def test_a_worker_that_serves_two_jobs_in_turn_loads_each_once(tmp_path, model, 
     for batch in range(4):
         for job_id in ids:
             sampler.run(job_id, Unit("generate", 1, batch))
-            assert ledger.read(job_id).units[f"1.{batch}.generate"].output
+            assert ledger.read(job_id).units[Unit("generate", 1, batch)].output
     assert len(loads) == 2
 
 
@@ -78,7 +80,9 @@ def test_a_stale_step_is_sampled_and_recomputed_by_its_own_version(tmp_path, mod
 
 
 def test_an_update_that_fails_after_changing_the_weights_counts_once(tmp_path, model, monkeypatch):
-    job, write_rollouts, faults = write_job(tmp_path, model), JobStore.write_rollouts, {3}
+    job = write_job(tmp_path, model)
+    write_rollouts = JobStore.write_rollouts
+    faults = {3}
     undisturbed = train(job)
 
     def flaky(self, step, *rest):

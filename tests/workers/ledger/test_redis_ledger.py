@@ -1,4 +1,5 @@
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,9 +8,9 @@ import redis
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.daemon.celery_app import broker_url
 from rollq.workers.ledger.redis_ledger import CHUNK_BYTES, RedisLedger
-from rollq.workers.plan import transitions
-from rollq.workers.plan.state import Unit
-from tests.workers.plan.test_transitions import commit, started
+from rollq.workers.plan import claiming
+from rollq.workers.plan.units import Unit
+from tests.workers.plan.states import commit, started
 
 
 def test_of_many_racing_claims_one_wins_each_unit(redis_url):
@@ -17,9 +18,7 @@ def test_of_many_racing_claims_one_wins_each_unit(redis_url):
     ledger.create(started(batches=5))
 
     def claim(number):
-        return ledger.change(
-            "j", transitions.claim, Unit("generate", 1, number % 5), "w", str(number)
-        )
+        return ledger.change("j", claiming.claim, Unit("generate", 1, number % 5), "w", str(number))
 
     with ThreadPoolExecutor(16) as threads:
         winners = [number for number, won in enumerate(threads.map(claim, range(60))) if won]
@@ -28,7 +27,9 @@ def test_of_many_racing_claims_one_wins_each_unit(redis_url):
 
 
 def test_a_batch_is_chunked_kept_by_its_commit_and_dropped_after_use(redis_url):
-    ledger, raw, key = RedisLedger(redis_url), redis.from_url(redis_url), "rollq:job:j:batch:a"
+    ledger = RedisLedger(redis_url)
+    raw = redis.from_url(redis_url)
+    key = "rollq:job:j:batch:a"
     ledger.create(started())
     payload = random.Random(0).randbytes(2 * CHUNK_BYTES + 5)
     ledger.write_batch("j", "a", payload)
@@ -36,11 +37,29 @@ def test_a_batch_is_chunked_kept_by_its_commit_and_dropped_after_use(redis_url):
     assert raw.ttl(key) > 0
     for stage, fence in (("generate", "a"), ("reward", "b")):
         assert ledger.read_batch("j", "a") == payload
-        ledger.change("j", transitions.claim, Unit(stage, 1), "w", fence)
+        ledger.change("j", claiming.claim, Unit(stage, 1), "w", fence)
         ledger.change("j", commit, Unit(stage, 1), fence)
         assert raw.ttl(key) == {"a": -1, "b": -2}[fence]
     with pytest.raises(RollqError, match="noeviction"):
         ledger.read_batch("j", "a")
+
+
+def test_the_waits_for_a_lock_double_up_to_a_limit(redis_url, monkeypatch):
+    ledger = RedisLedger(redis_url)
+    ledger.create(started())
+    raw = redis.from_url(redis_url)
+    raw.set("rollq:lock:j", 1)
+    waits = []
+
+    def sleep(seconds):
+        waits.append(seconds)
+        if len(waits) == 8:
+            raw.delete("rollq:lock:j")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", sleep)
+        assert ledger.change("j", claiming.claim, Unit("generate", 1), "w", "a")
+    assert waits == [0.004, 0.008, 0.016, 0.032, 0.064, 0.128, 0.15, 0.15]
 
 
 def test_a_redis_that_is_not_there_is_named_without_its_password(tmp_path):

@@ -1,10 +1,13 @@
 """Makes a job's state and drives it through its transitions, with no worker and no ledger."""
 
+import math
+
 from rollq.schemas.report import Report
-from rollq.workers.plan import control, transitions
+from rollq.workers.plan import claiming, committing, control, dispatching
 from rollq.workers.plan.leases import LEASE_SECONDS
 from rollq.workers.plan.planner import ready_units
-from rollq.workers.plan.state import JobState, Manifest, Record, Runtime, StepRecord
+from rollq.workers.plan.records import Manifest, Record, StepRecord
+from rollq.workers.plan.state import JobState, Runtime
 
 RUNTIME = Runtime(dtype="float32", engine="transformers")
 
@@ -19,22 +22,35 @@ def started(steps=2, batches=1, staleness=0, lease_seconds=LEASE_SECONDS, **fiel
     return state
 
 
+def dispatch(state, now, lost_after=math.inf):
+    """Returns the units that get a message, if every one that is `lost_after` old is lost."""
+    first = dispatching.dispatch(state, now, lost_after)
+    return dispatching.dispatch_again(state, now, first.overdue).due + first.due
+
+
+def run_up_to(state, last):
+    """Has `w` claim and commit units at time 0, until `last` is the first that is ready."""
+    while (unit := ready_units(state)[0]) != last:
+        assert claiming.claim(state, 0, unit, "w", unit.key)
+        assert commit(state, 0, unit, unit.key)
+
+
 def commit(state, now, unit, fence, report=None):
     """Commits a unit of any kind with a made-up result."""
     report = report or Report()
     if unit.stage != "update":
-        return transitions.commit_batch(state, now, unit, fence, report)
+        return committing.commit_batch(state, now, unit, fence, report)
     manifest = Manifest(folder=fence, files={})
     if unit.kind == "checkpoint":
-        return transitions.commit_checkpoint(state, now, unit, fence, manifest, report)
+        return committing.commit_checkpoint(state, now, unit, fence, manifest, report)
     if unit.kind == "version":
         trained = state.records.get(unit.step)
         if not trained:
             return False
-        return transitions.commit_version(state, now, trained, fence, manifest, None, report)
+        return committing.commit_version(state, now, trained, fence, manifest, None, report)
     if unit.kind == "eval":
         record = Record(step=unit.step, fence=fence, rollouts=manifest, metrics={})
-        return transitions.commit_evaluation(state, now, record, report)
+        return committing.commit_evaluation(state, now, record, report)
     record = StepRecord(step=unit.step, fence=fence, rollouts=manifest, metrics={})
     unshared = ["generate"] if unit.step % 2 else []
-    return transitions.commit_step(state, now, record, report, 120, unshared)
+    return committing.commit_step(state, now, record, report, 120, unshared)

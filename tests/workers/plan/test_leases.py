@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from rollq.schemas.errors import InputError
-from rollq.workers.plan import control, transitions
+from rollq.workers.plan import claiming, control
 from rollq.workers.plan.leases import LEASE_SECONDS, Lease, tick_seconds
-from rollq.workers.plan.state import Unit
+from rollq.workers.plan.units import Unit
 from rollq.workers.settings import Settings
 from tests.workers.plan.states import RUNTIME, started
 
@@ -40,11 +40,11 @@ def test_a_stored_lease_without_a_length_has_the_default_one():
 @pytest.mark.parametrize(("own", "other"), list(itertools.product(LENGTHS, repeat=2)))
 def test_a_lease_lasts_as_long_as_its_own_worker_said(own, other):
     state = started(lease_seconds=own)
-    assert transitions.claim(state, 0, GENERATE, "w", "first", own)
-    assert transitions.renew(state, 0.5, GENERATE, "first")
+    assert claiming.claim(state, 0, GENERATE, "w", "first", own)
+    assert claiming.renew(state, 0.5, GENERATE, "first")
     assert control.keep_optimiser(state, 0.5, "w")
     for now, is_over in [(own + 0.4, False), (own + 0.5, True)]:
-        assert transitions.claim(state, now, GENERATE, "v", "second", other) == is_over
+        assert claiming.claim(state, now, GENERATE, "v", "second", other) == is_over
         assert control.take_optimiser(state, now, "v", RUNTIME, other) == is_over
 
 

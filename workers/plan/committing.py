@@ -1,0 +1,204 @@
+"""The transitions that accept a unit's result, and that forget it once the store has it.
+
+Each commit returns whether the ledger has that very result, so a repeat gives the same answer.
+"""
+
+from collections.abc import Callable, Sequence
+
+from rollq.pipeline.metrics.symptoms import watch
+from rollq.schemas.job import Stage
+from rollq.schemas.metrics import Metrics
+from rollq.schemas.report import Report
+from rollq.workers.plan.claiming import claimed
+from rollq.workers.plan.control import move_on, note
+from rollq.workers.plan.costs import cost_metrics, evaluation_costs
+from rollq.workers.plan.planner import sampling_version
+from rollq.workers.plan.records import Checkpoint, Delta, Manifest, Record, StepRecord
+from rollq.workers.plan.state import JobState
+from rollq.workers.plan.stopping import apply_stop_rules
+from rollq.workers.plan.units import Span, Unit
+
+# How many of the latest checkpoints are kept, besides the permanent ones.
+ROLLING_CHECKPOINTS = 2
+
+
+def commit_batch(state: JobState, now: float, unit: Unit, fence: str, report: Report) -> bool:
+    """Accepts the batch that was written under this fence as the unit's output."""
+    if claimed(state, unit, fence):
+        _end_attempt(state, now, unit, report)
+        state.units[unit].output = fence
+        _after_commit(state, now, report.warnings)
+    return unit in state.units and state.units[unit].output == fence
+
+
+def commit_step(
+    state: JobState,
+    now: float,
+    record: StepRecord,
+    report: Report,
+    tokens: int,
+    unshared: Sequence[Stage] = (),
+) -> bool:
+    """Accepts a step's update, which finishes the step. Its version follows as another unit."""
+    step = record.step
+    update = Unit("update", step)
+    if claimed(state, update, record.fence):
+        _end_attempt(state, now, update, report)
+        metrics = record.metrics | cost_metrics(state, step, tokens, now)
+        additions = {"metrics": metrics, "ended_at": now, "spans": state.spans}
+        state.records[step] = record.model_copy(update=additions)
+        state.step = step
+        state.progressed_at = now
+        state.spans = []
+        state.unshared = list(unshared)
+        state.checkpoint_due = _checkpoint_is_due(state, now)
+        warnings = report.warnings | _watch_for_symptoms(state, metrics)
+        apply_stop_rules(state, now, metrics)
+        _drop_units(state, lambda unit: unit.kind == "train" and unit.step == step)
+        # A checkpoint that was begun for a pause is of no use once the job has gone on.
+        _drop_units(state, lambda unit: unit.kind == "checkpoint")
+        _after_commit(state, now, warnings)
+    return step in state.records and state.records[step].fence == record.fence
+
+
+def commit_version(
+    state: JobState,
+    now: float,
+    trained: StepRecord,
+    fence: str,
+    version: Manifest,
+    delta: Delta | None,
+    report: Report,
+) -> bool:
+    """Accepts the published version of a finished step.
+
+    It needs no claim: any worker's copy of that step will do, even once the job is cancelled.
+    """
+    record = state.records.get(trained.step)
+    if record is None:
+        return False
+    if record.fence == trained.fence and record.version is None:
+        publishing = Unit("update", trained.step, kind="version")
+        if claimed(state, publishing, fence):
+            _end_attempt(state, now, publishing, report)
+        costs = report.metrics | {"update/publish_seconds": report.seconds}
+        record.version = version
+        record.delta = delta
+        record.metrics = record.metrics | costs
+        apply_stop_rules(state, now, costs)
+        _drop_units(state, lambda unit: unit.kind == "version")
+        _after_commit(state, now, report.warnings)
+    return record.version == version
+
+
+def commit_evaluation(state: JobState, now: float, record: Record, report: Report) -> bool:
+    """Accepts the evaluation of a step, which may make that step the best."""
+    step = record.step
+    gathering = Unit("update", step, kind="eval")
+    if claimed(state, gathering, record.fence):
+        _end_attempt(state, now, gathering, report)
+        metrics = record.metrics | evaluation_costs(state, step)
+        state.evaluations[step] = record.model_copy(update={"metrics": metrics, "ended_at": now})
+        if step > state.first_step:
+            mean = metrics.get("eval/reward_mean")
+            if mean is not None and _beats_the_best(state, mean):
+                state.best = step, mean
+            apply_stop_rules(state, now, metrics)
+        _drop_units(state, lambda unit: unit.kind == "eval")
+        _after_commit(state, now, report.warnings)
+    return step in state.evaluations and state.evaluations[step].fence == record.fence
+
+
+def commit_checkpoint(
+    state: JobState, now: float, unit: Unit, fence: str, manifest: Manifest, report: Report
+) -> bool:
+    """Accepts a checkpoint, and forgets the older ones that it replaces."""
+    if claimed(state, unit, fence):
+        _end_attempt(state, now, unit, report)
+        oldest = sampling_version(state, unit.step + 1)
+        needed = [record for step, record in state.records.items() if step >= oldest]
+        state.checkpoints[unit.step] = Checkpoint(
+            manifest=manifest,
+            versions=sorted({folder for record in needed for folder in record.version_folders}),
+            permanent=_is_multiple(unit.step, state.checkpoint.keep_every),
+        )
+        latest = sorted(state.checkpoints)[-ROLLING_CHECKPOINTS:]
+        state.checkpoints = {
+            step: checkpoint
+            for step, checkpoint in state.checkpoints.items()
+            if checkpoint.permanent or step in latest
+        }
+        state.checkpoint_due = False
+        state.checkpointed_at = now
+        _drop_units(state, lambda other: other.kind == "checkpoint")
+        _after_commit(state, now, report.warnings)
+    return unit.step in state.checkpoints and state.checkpoints[unit.step].manifest == manifest
+
+
+def mark_archived(state: JobState, now: float, step: int, evaluated_step: int = -1) -> None:
+    """Notes that the store has the records up to these steps, and drops those not needed here."""
+    state.evaluations = {
+        number: record for number, record in state.evaluations.items() if number >= evaluated_step
+    }
+    state.archived_step = max(state.archived_step, min(step, state.published_step))
+    # One more than the planner needs, whose version an export may be copying.
+    oldest_needed = sampling_version(state, state.step + 1) - 1
+    oldest_kept = min(state.archived_step, oldest_needed)
+    state.records = {
+        number: record
+        for number, record in state.records.items()
+        if number >= oldest_kept or number == state.best_step
+    }
+    for record in state.records.values():
+        if record.step <= state.archived_step:
+            record.spans = []
+
+
+def _end_attempt(state: JobState, now: float, unit: Unit, report: Report) -> None:
+    """Ends the lease of a unit that succeeded, and keeps its report and its span."""
+    entry = state.units[unit]
+    assert entry.lease
+    span = Span(unit, entry.lease.worker, start=round(now - report.seconds, 3), end=round(now, 3))
+    state.spans = [*state.spans, span]
+    entry.lease = None
+    entry.report = report
+
+
+def _drop_units(state: JobState, is_finished: Callable[[Unit], bool]) -> None:
+    state.units = {unit: entry for unit, entry in state.units.items() if not is_finished(unit)}
+
+
+def _after_commit(state: JobState, now: float, warnings: dict[str, str]) -> None:
+    """Keeps the first warning of each kind, ends any outage, and moves the job on."""
+    for kind in warnings.keys() - state.warnings.keys():
+        note(state, now, f"Warning: {warnings[kind]}")
+    state.warnings = warnings | state.warnings
+    state.outage = None
+    move_on(state, now)
+
+
+def _watch_for_symptoms(state: JobState, metrics: Metrics) -> dict[str, str]:
+    """Adds the last finished step to the job's history, and returns its unmuted warnings."""
+    length = state.steps - state.first_step
+    symptoms = watch(state.history, state.step, metrics, length, in_groups=state.in_groups)
+    return {kind: text for kind, text in symptoms.items() if kind not in state.mute}
+
+
+def _beats_the_best(state: JobState, mean: float) -> bool:
+    if state.best is None:
+        return True
+    _step, best_mean = state.best
+    return mean > best_mean
+
+
+def _checkpoint_is_due(state: JobState, now: float) -> bool:
+    config = state.checkpoint
+    by_time = not config.every and now - state.checkpointed_at >= 60 * config.minutes
+    by_step = _is_multiple(state.step, config.every) or _is_multiple(state.step, config.keep_every)
+    # The last is for whoever extends the job or branches from it.
+    is_last = state.step == state.steps
+    return by_time or by_step or is_last
+
+
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0

@@ -1,0 +1,95 @@
+"""The records of what a job has written to the store: steps, evaluations and checkpoints."""
+
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from rollq.schemas.errors import RollqError
+from rollq.schemas.metrics import Metrics
+from rollq.workers.faults import Corrupt
+from rollq.workers.plan.leases import Fenced
+from rollq.workers.plan.units import Span
+
+FORMAT = 1
+
+
+class _Format(BaseModel):
+    """The one field that a document of any format has."""
+
+    format: int
+
+
+class Stored(BaseModel):
+    """A JSON document that carries the number of its format."""
+
+    format: int = FORMAT
+
+    @classmethod
+    def parse(cls, text: str | bytes, origin: str) -> Self:
+        """Reads the document, and names its `origin` in the error if it is corrupt or too new."""
+        try:
+            number = _Format.model_validate_json(text).format
+            if number > FORMAT:
+                raise RollqError(f"{origin} has format {number}. Upgrade rollq to read it.")
+            return cls.model_validate_json(text)
+        except ValueError as error:
+            raise Corrupt(f"{origin} is corrupt. Restore it from a backup.") from error
+
+
+class Manifest(BaseModel):
+    """A folder in the store, with the checksum of each of its files."""
+
+    folder: str
+    files: dict[str, str]
+
+
+class Record(Stored, Fenced):
+    """A finished evaluation, and what a finished step has in common with one."""
+
+    step: int
+    fence: str = Field(alias="token")
+    ended_at: float = 0.0
+    rollouts: Manifest
+    metrics: Metrics
+
+
+class Delta(BaseModel):
+    """What the store has in place of a version's own files: their changes since the one before."""
+
+    manifest: Manifest
+    # The folders that it builds on, one for each step before it, from a snapshot on.
+    bases: list[str]
+
+
+class StepRecord(Record):
+    """A finished step of training, with all that a replay of it needs."""
+
+    # None until it is published. That can only be so for the last finished step.
+    version: Manifest | None = None
+    delta: Delta | None = None
+    # The units that ended since the step before. The ledger drops them once the store has them.
+    spans: list[Span] = []
+    # The job's length then, on which the learning rate depended. A replay must use the same.
+    planned_steps: int = 0
+
+    @property
+    def stored_version(self) -> Manifest:
+        """The folder that was written for the step's version: its delta, or else its snapshot."""
+        assert self.version
+        return self.delta.manifest if self.delta else self.version
+
+    @property
+    def version_folders(self) -> list[str]:
+        """Every folder in the store that is needed to read the step's version."""
+        bases = self.delta.bases if self.delta else []
+        own = [self.version.folder] if self.version else []
+        return [*bases, *own]
+
+
+class Checkpoint(BaseModel):
+    """The state of training after a step, from which the job can go on."""
+
+    manifest: Manifest
+    # The folders of the versions that sample the steps after it, which stay as long as it does.
+    versions: list[str]
+    permanent: bool = False
