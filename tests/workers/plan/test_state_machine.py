@@ -1,0 +1,394 @@
+"""Whatever happens to a job, and in any order, every step commits once and the job can finish."""
+
+import itertools
+import sys
+from typing import NamedTuple
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from rollq.schemas.report import Report
+from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
+from rollq.workers.plan import claiming, committing, control, dispatching, restoring
+from rollq.workers.plan.leases import is_free
+from rollq.workers.plan.planner import inputs_of, live_batches, ready_units, version_of
+from rollq.workers.plan.state import JobState
+from rollq.workers.plan.units import Unit
+from tests.workers.plan.states import RUNTIME, commit, started
+
+STEPS = [1, 2, 3, 4]
+# The two workers disagree on the length of a lease.
+LEASE_SECONDS = {"w": 10, "v": 3}
+OVERDUE_SECONDS = 3
+
+workers = st.sampled_from(list(LEASE_SECONDS))
+# Which of the messages, claims or copies a rule picks, modulo their number.
+picks = st.integers(0, 11)
+
+
+class Claim(NamedTuple):
+    unit: Unit
+    worker: str
+    fence: str
+
+
+class Copy(NamedTuple):
+    """The job's document at some time, with the commits that had been accepted by then."""
+
+    document: str
+    committed: list[Unit]
+
+
+def informative_groups(step, batch):
+    return (step + batch) % 2
+
+
+def progress(state):
+    return state.restores, state.step, state.published_step
+
+
+def take(items, pick):
+    return items.pop(pick % len(items))
+
+
+class Job(RuleBasedStateMachine):
+    """A job of four steps, with two workers, a broker and a ledger that all let it down."""
+
+    state = None
+
+    @initialize(staleness=st.integers(0, 2), batches=st.integers(1, 3), rounds=st.integers(1, 3))
+    def submit(self, staleness, batches, rounds):
+        self.state = started(
+            steps=len(STEPS),
+            batches=batches,
+            staleness=staleness,
+            sampling_rounds=rounds,
+            prompts_per_step=2,
+            eval_every=3,
+            eval_batches=2,
+            unit=UnitConfig(attempts=10**6),
+            checkpoint=CheckpointConfig(every=2),
+            seen_at=0,
+        )
+        self.now = 0.0
+        self.fences = map(str, itertools.count())
+        self.messages = []
+        # What the workers believe they are doing, which the ledger may have taken from them.
+        self.claims = []
+        # The units whose results count, in order.
+        self.committed = []
+        # What a Redis that loses its latest writes might go back to.
+        self.copies = [self.copy()]
+
+    # The ledger.
+
+    def change(self, transition, *args, **kwargs):
+        """Applies a transition twice, as if the first reply was lost, each time through JSON."""
+        result, document = self.apply(transition, *args, **kwargs)
+        assert self.apply(transition, *args, **kwargs) == (result, document)
+        return result
+
+    def change_dispatch(self, transition, *args):
+        """Applies a dispatch twice. The repeat must change nothing, and so send nothing."""
+        outcome, document = self.apply(transition, *args)
+        repeat, repeat_document = self.apply(transition, *args)
+        assert (repeat.due, repeat_document) == ([], document)
+        return outcome
+
+    def apply(self, transition, *args, **kwargs):
+        result = transition(self.state, self.now, *args, **kwargs)
+        document = self.state.model_dump_json()
+        self.state = JobState.model_validate_json(document)
+        return result, document
+
+    def copy(self):
+        return Copy(self.state.model_dump_json(), list(self.committed))
+
+    def forget_unfinished_batches(self):
+        """Strikes off the batches that the job is meant to sample again."""
+        last_finished = {"train": self.state.step, "eval": self.state.evaluated_step}
+        self.committed = [
+            unit
+            for unit in self.committed
+            if unit.stage == "update" or unit.step <= last_finished[unit.kind]
+        ]
+
+    # What a worker does.
+
+    def is_valid(self, claim):
+        entry = self.state.units.get(claim.unit)
+        return bool(entry and entry.lease and entry.lease.fence == claim.fence)
+
+    def dispatch(self):
+        """Returns the units that get a message. One is lost if the broker does not have it."""
+        first = self.change_dispatch(dispatching.dispatch, OVERDUE_SECONDS)
+        lost = [message for message in first.overdue if message.unit not in self.messages]
+        if not lost:
+            return first.due
+        return self.change_dispatch(dispatching.dispatch_again, lost).due + first.due
+
+    def claim(self, unit, worker):
+        """Returns the worker's claim on the unit, or None if it is refused."""
+        claim = Claim(unit, worker, next(self.fences))
+        if not self.change(claiming.claim, *claim, LEASE_SECONDS[worker]):
+            return None
+        state = self.state
+        outputs = {state.units[source].output for source in inputs_of(state, unit)}
+        assert outputs <= live_batches(state)
+        version = version_of(state, unit)
+        if unit.stage == "update":
+            assert state.holder.worker == worker
+        else:
+            assert version in {0, *state.records}
+        if unit.stage in ("generate", "logprob") and version:
+            assert state.records[version].version or state.holder.worker == worker
+        return claim
+
+    def commit(self, claim):
+        unit = claim.unit
+        was_valid = self.is_valid(claim)
+        report = Report(informative_groups=informative_groups(unit.step, unit.batch))
+        is_accepted = self.change(commit, unit, claim.fence, report)
+        if is_accepted:
+            self.committed.append(unit)
+        # Only a version is accepted without its claim.
+        assert is_accepted == was_valid or (is_accepted and unit.kind == "version")
+
+    def work_a_round(self, worker):
+        """Has a healthy worker run each unit that has a message."""
+        self.take_optimiser(worker)
+        self.change(control.keep_optimiser, worker)
+        messages = self.messages + self.dispatch()
+        self.messages = []
+        for unit in messages:
+            claim = self.claim(unit, worker)
+            if claim:
+                self.commit(claim)
+        self.archive()
+
+    @rule(worker=workers)
+    def take_optimiser(self, worker):
+        holder = self.state.holder
+        is_taken = self.change(control.take_optimiser, worker, RUNTIME, LEASE_SECONDS[worker])
+        if is_taken and holder and holder.worker != worker:
+            assert is_free(holder, self.now)
+
+    @rule(rounds=st.integers(1, 8))
+    def work(self, rounds):
+        """Gets the job on, so that the faults also meet its later steps."""
+        for _ in range(rounds):
+            self.work_a_round(self.state.holder.worker if self.state.holder else "w")
+            self.now += 0.25
+
+    @rule(copies=st.lists(st.integers(0, 2), min_size=1, max_size=3))
+    def send_messages(self, copies):
+        """Dispatches through a broker that loses some messages and repeats others."""
+        for unit, count in zip(self.dispatch(), itertools.cycle(copies)):
+            self.messages += [unit] * count
+
+    @precondition(lambda self: self.messages)
+    @rule(pick=picks, worker=workers)
+    def receive_message(self, pick, worker):
+        self.start(take(self.messages, pick), worker)
+
+    @rule(worker=workers)
+    def start_all_that_is_ready(self, worker):
+        for unit in ready_units(self.state):
+            self.start(unit, worker)
+
+    def start(self, unit, worker):
+        entry = self.state.units.get(unit)
+        lease = entry and entry.lease
+        claim = self.claim(unit, worker)
+        if claim:
+            assert is_free(lease, self.now)
+            self.claims.append(claim)
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks)
+    def finish(self, pick):
+        self.commit(take(self.claims, pick))
+
+    @rule(worker=workers)
+    def renew(self, worker):
+        full_lease = self.now + LEASE_SECONDS[worker]
+        if self.change(control.keep_optimiser, worker):
+            assert (self.state.holder.worker, self.state.holder.expires) == (worker, full_lease)
+        for claim in self.claims:
+            if claim.worker == worker:
+                assert self.change(claiming.renew, claim.unit, claim.fence) == self.is_valid(claim)
+                if self.is_valid(claim):
+                    assert self.state.units[claim.unit].lease.expires == full_lease
+
+    @rule()
+    def archive(self):
+        self.change(committing.mark_archived, self.state.step, self.state.evaluated_step)
+
+    # What goes wrong.
+
+    @rule(seconds=st.sampled_from([1, 4, 11]))
+    def wait(self, seconds):
+        """Lets time pass in which the job is looked at, and no lease is renewed."""
+        for _ in range(seconds):
+            self.now += 1
+            self.messages += self.dispatch()
+
+    @rule(seconds=st.sampled_from([20, 1000]))
+    def fall_silent(self, seconds):
+        """Lets time pass in which no worker gets through, which must cost none its lease."""
+        # Up to three seconds may go by before silence is noticed.
+        safe_until = self.now + 4
+        leases = {unit: entry.lease for unit, entry in self.state.units.items()}
+        safe = {unit: lease for unit, lease in leases.items() if not is_free(lease, safe_until)}
+        holder = self.state.holder
+        is_holder_safe = not is_free(holder, safe_until)
+        self.now += seconds
+        if is_holder_safe:
+            assert not self.change(control.take_optimiser, "newcomer", RUNTIME)
+        for unit, lease in safe.items():
+            assert not self.claim(unit, lease.worker)
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks)
+    def die(self, pick):
+        take(self.claims, pick)
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks)
+    def fail(self, pick):
+        claim = take(self.claims, pick)
+        self.change(claiming.give_up, claim.unit, claim.fence, "a test", retry=True)
+        assert not self.is_valid(claim)
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks, outage=st.sampled_from([None, "the store is away"]))
+    def hand_back(self, pick, outage):
+        claim = take(self.claims, pick)
+        unit = claim.unit
+        before = self.state.model_copy(deep=True)
+        was_valid = self.is_valid(claim)
+        self.change(claiming.hand_back, unit, claim.fence, outage)
+        if not was_valid:
+            assert self.state == before
+            return
+        assert self.state.units[unit].lease is None
+        assert self.state.units[unit].retries == before.units[unit].retries
+        if outage:
+            assert self.state.outage
+        if outage and unit.stage == "update":
+            assert not control.holds_optimiser(self.state, claim.worker)
+
+    @rule(fault=st.sampled_from([None, "the disk is full"]))
+    def pause(self, fault):
+        was_active = self.state.is_active
+        batches = live_batches(self.state)
+        self.change(control.pause, fault)
+        assert not self.state.is_active
+        if not self.state.has_ended:
+            assert live_batches(self.state) == batches
+        if was_active and fault:
+            assert (self.state.holder, self.state.error) == (None, fault)
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks)
+    def pause_for_a_failing_reward(self, pick):
+        claim = take(self.claims, pick)
+        may_pause = self.is_valid(claim) and (self.state.is_active or self.state.yielding)
+        self.change(claiming.pause_at, claim.unit, claim.fence, "the reward fails")
+        if may_pause:
+            assert not self.state.is_active
+            assert not live_batches(self.state)
+            self.forget_unfinished_batches()
+
+    @precondition(lambda self: self.state.holder)
+    @rule()
+    def yield_optimiser(self):
+        holder = self.state.holder
+        self.change(control.yield_optimiser, holder.worker, "a test")
+        if self.state.holder:
+            assert self.state.yielding
+        elif not is_free(holder, self.now):
+            assert self.state.step == max(self.state.checkpoints, default=0)
+
+    @precondition(lambda self: self.state.state == "paused")
+    @rule()
+    def resume(self):
+        self.change(control.resume, len(STEPS))
+        assert self.state.is_active or self.state.state == "succeeded"
+
+    @rule()
+    def save_redis(self):
+        self.copies.append(self.copy())
+
+    @rule(pick=picks)
+    def lose_writes_and_restore(self, pick):
+        """Takes the ledger back to an earlier copy, while the store has the present state."""
+        stored = self.state
+        earlier = self.copies[pick % len(self.copies)]
+        self.state = JobState.model_validate_json(earlier.document)
+        is_behind = progress(self.state) < progress(stored)
+        self.change(restoring.restore, stored)
+        if is_behind:
+            assert (self.state.step, self.state.restores) == (stored.step, stored.restores + 1)
+            assert (self.state.holder, self.state.units) == (None, {})
+            self.forget_unfinished_batches()
+        else:
+            assert self.state.model_dump_json() == earlier.document
+            self.committed = list(earlier.committed)
+            self.copies = self.copies[: self.copies.index(earlier) + 1]
+
+    # What must be so.
+
+    @invariant()
+    def nothing_commits_twice(self):
+        assert len(set(self.committed)) == len(self.committed)
+
+    @invariant()
+    def only_a_job_with_a_holder_runs_or_yields(self):
+        if self.state.state == "running" or self.state.yielding:
+            assert self.state.holder
+
+    @invariant()
+    def a_paused_or_yielding_job_only_saves_its_work(self):
+        if self.state.state != "running" or self.state.yielding:
+            assert {unit.kind for unit in ready_units(self.state)} <= {"version", "checkpoint"}
+
+    def teardown(self):
+        """Has one healthy worker finish the job, and checks all that was committed."""
+        if self.state is None or sys.exception():
+            return
+        self.change(control.resume, len(STEPS))
+        for _ in range(200):
+            if self.state.has_ended:
+                break
+            self.work_a_round("w")
+            self.now += 1
+        assert (self.state.state, live_batches(self.state)) == ("succeeded", set())
+        self.nothing_commits_twice()
+        assert self.steps_updated("train") == STEPS
+        assert self.steps_updated("version") == STEPS
+        assert self.steps_updated("eval") == [0, 3, 4]
+        assert {2, 4} <= set(self.steps_updated("checkpoint"))
+        for step in STEPS:
+            sampled = [
+                unit
+                for unit in self.committed
+                if (unit.stage, unit.step, unit.kind) == ("generate", step, "train")
+            ]
+            assert len(sampled) == self.batches_needed(step)
+
+    def steps_updated(self, kind):
+        return [unit.step for unit in self.committed if (unit.stage, unit.kind) == ("update", kind)]
+
+    def batches_needed(self, step):
+        """Returns the batches of the fewest rounds that give the step two informative groups."""
+        for rounds in range(1, self.state.sampling_rounds + 1):
+            batches = rounds * self.state.batches_per_step
+            if sum(informative_groups(step, batch) for batch in range(batches)) >= 2:
+                break
+        return batches
+
+
+TestJob = Job.TestCase
+TestJob.settings = settings(max_examples=60, stateful_step_count=50)
