@@ -10,7 +10,10 @@ from rollq.workers.store.job_store import JobStore
 
 
 def archive(ledger: Ledger, job_store: JobStore, job_id: str) -> JobState:
-    """Any process may call this at any time. The store then holds the state that is returned."""
+    """Copies what the job has committed to the store, and returns the state that is then there.
+
+    Any process may call this at any time.
+    """
     state = reconcile(ledger, job_store, job_id)
     for step in range(state.archived_step + 1, state.step + 1):
         job_store.flush(state.records[step].rollouts.folder)
@@ -19,22 +22,20 @@ def archive(ledger: Ledger, job_store: JobStore, job_id: str) -> JobState:
     for evaluation in state.evaluations.values():
         job_store.write_evaluation(evaluation)
     ledger.change(job_id, transitions.mark_archived, state.published_step, state.evaluated_step)
-    # Two writers may race, so the copy is written until it is seen to be the latest.
-    written = None
-    while _progress(state := ledger.read(job_id)) != written:
-        job_store.write_state(state)
-        written = _progress(state)
+    state = _write_latest_state(ledger, job_store, job_id)
     _delete_unneeded(job_store, state)
     return state
 
 
 def reconcile(ledger: Ledger, job_store: JobStore, job_id: str) -> JobState:
-    """The job's state, once a ledger that has lost its latest writes has caught up."""
-    # In this order, so that the store's copy can only be ahead if the ledger has gone back.
+    """Catches the ledger up with the store if it lost its latest writes, and returns the state."""
     try:
-        stored, state = job_store.read_state(), ledger.read(job_id)
+        # In this order, so that the store's copy can only be ahead if the ledger has gone back.
+        stored = job_store.read_state()
+        state = ledger.read(job_id)
     except Corrupt:
-        job_store.write_state(state := ledger.read(job_id))
+        state = ledger.read(job_id)
+        job_store.write_state(state)
         return state
     if not is_ahead(stored, state):
         return state
@@ -45,18 +46,55 @@ def reconcile(ledger: Ledger, job_store: JobStore, job_id: str) -> JobState:
     return ledger.read(job_id)
 
 
-def _delete_unneeded(job_store: JobStore, state: JobState) -> None:
-    """Never past this step, as the state may be old by now and the job far ahead."""
-    oldest = min(sampling_version(state, state.step + 1) - state.is_active, state.published_step)
-    needed = [r for step, r in state.records.items() if step >= oldest or step == state.best_step]
-    kept = {folder for record in needed for folder in record.version_folders}
-    for checkpoint in state.checkpoints.values():
-        kept |= {checkpoint.manifest.folder, *checkpoint.versions}
-    job_store.delete_folders("versions", state.published_step, kept)
-    # This step's may be on its way.
-    job_store.delete_folders("checkpoints", state.step - 1, kept)
+def _write_latest_state(ledger: Ledger, job_store: JobStore, job_id: str) -> JobState:
+    """Copies the ledger's state to the store, and returns it.
+
+    Two writers may race, so the copy is written until it is seen to be the latest.
+    """
+    written = None
+    while True:
+        state = ledger.read(job_id)
+        if _progress(state) == written:
+            return state
+        job_store.write_state(state)
+        written = _progress(state)
 
 
 def _progress(state: JobState) -> tuple[object, ...]:
-    finished = state.step, state.published_step, state.evaluated_step, list(state.checkpoints)
-    return finished, state.changes, state.tracking.run_id, state.tracking.changes
+    """Picks the parts of a state in which the store's copy must not lag."""
+    return (
+        state.step,
+        state.published_step,
+        state.evaluated_step,
+        list(state.checkpoints),
+        state.changes,
+        state.tracking.run_id,
+        state.tracking.changes,
+    )
+
+
+def _delete_unneeded(job_store: JobStore, state: JobState) -> None:
+    """Deletes the versions and checkpoints that nothing needs.
+
+    It never goes past the state's step, as the state may be old and the job far ahead.
+    """
+    kept = _needed_folders(state)
+    job_store.delete_folders("versions", up_to=state.published_step, keep=kept)
+    # This step's checkpoint may be on its way.
+    job_store.delete_folders("checkpoints", up_to=state.step - 1, keep=kept)
+
+
+def _needed_folders(state: JobState) -> set[str]:
+    """Collects the folders of the versions in use, of the best one, and of the checkpoints."""
+    oldest = sampling_version(state, state.step + 1)
+    if state.is_active:
+        oldest -= 1  # A version stays for one step after its last use.
+    oldest = min(oldest, state.published_step)
+    folders: set[str] = set()
+    for step, record in state.records.items():
+        if step >= oldest or step == state.best_step:
+            folders.update(record.version_folders)
+    for checkpoint in state.checkpoints.values():
+        folders.add(checkpoint.manifest.folder)
+        folders.update(checkpoint.versions)
+    return folders

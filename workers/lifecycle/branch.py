@@ -14,37 +14,52 @@ from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 
 # The keys of a reward or algorithm that decide what is copied for it, or checked against the data.
-SOURCE_KEYS = {"type", "function", "include", "model", "revision", "answer_column"}
-SOURCE_KEYS |= {"when", "template", "convention"}
+SOURCE_KEYS = {
+    "type",
+    "function",
+    "include",
+    "model",
+    "revision",
+    "answer_column",
+    "when",
+    "template",
+    "convention",
+}
+# The keys of `data` that decide which rows are copied.
 DATA_KEYS = {"train", "eval", "eval_split", "format", "encoding", "prompt_column"}
 
 
 class Branch:
-    def __init__(self, job_store: JobStore, parent: JobState, step: int, new_files: bool) -> None:
-        """With `new_files` the data and code are read afresh, and else they are the parent's."""
+    """The checkpoint of a parent job from which a new job is to start.
+
+    With `new_files` the data and code are read afresh, and else they are the parent's.
+    """
+
+    def __init__(
+        self, parent_store: JobStore, parent: JobState, step: int, *, new_files: bool
+    ) -> None:
         if step not in parent.checkpoints:
             kept = ", ".join(map(str, sorted(parent.checkpoints))) or "none yet"
             raise InputError(
                 f"--from: {parent.id} has no checkpoint at step {step}. It has: {kept}. Pausing "
                 "a job makes one, and checkpoint.keep_every keeps more."
             )
-        self._job_store, self._parent, self._step, self._new_files = (
-            job_store,
-            parent,
-            step,
-            new_files,
-        )
-        self.parent_job = job_store.read_job(parent)
+        self._parent_store = parent_store
+        self._parent = parent
+        self._step = step
+        self._new_files = new_files
+        self.parent_job = parent_store.read_job(parent)
 
     def gather(self, job: Job, folder: Path) -> Job:
+        """Checks the new job, writes its inputs into the folder, and returns it resolved."""
         parent = self.parent_job
         self._check(job)
-        # The prompts go on where the parent's stopped, even if a step now takes more of them.
+        # The prompts go on where the parent's stopped, even if a step takes more or fewer of them.
         gap = self._step * (parent.train.prompts_per_step - job.train.prompts_per_step)
         job = job.replace(
             model=parent.model.model_dump(), data={"offset": parent.data.offset + gap}
         )
-        with self._job_store.inputs(self._parent) as inherited:
+        with self._parent_store.inputs(self._parent) as inherited:
             if self._new_files:
                 return gather_inputs(job, folder, policy_from=inherited)
             shutil.copytree(
@@ -53,6 +68,7 @@ class Branch:
         return check_and_resolve(Inputs(job, folder))
 
     def start(self, state: JobState, job_store: JobStore) -> None:
+        """Moves the new job's state to the parent's step, and copies what it needs from there."""
         step = self._step
         state.parent = f"{self._parent.id}@{step}"
         state.step = state.first_step = state.archived_step = state.tracking.step = step
@@ -60,7 +76,8 @@ class Branch:
         checkpoint = self._parent.checkpoints[step].model_copy(update={"permanent": True})
         state.checkpoints = {step: checkpoint}
         try:
-            self._copy(state, job_store)
+            job_store.copy_folder(self._parent_store, checkpoint.manifest)
+            self._copy_versions(state, job_store)
         except Corrupt as error:
             if self._parent.is_active and not self._parent.checkpoints[step].permanent:
                 raise InputError(
@@ -68,21 +85,27 @@ class Branch:
                 ) from error
             raise
 
-    def _copy(self, state: JobState, job_store: JobStore) -> None:
-        step = self._step
-        job_store.copy_folder(self._job_store, state.checkpoints[step].manifest)
-        oldest = max(1, sampling_version(self._parent, step + 1))
-        folders = self._job_store.read_record(self._parent, oldest).version_folders
-        for number in range(oldest + 1 - len(folders), step + 1):
-            state.records[number] = record = self._job_store.read_record(self._parent, number)
-            job_store.copy_folder(self._job_store, record.stored_version)
+    def _copy_versions(self, state: JobState, job_store: JobStore) -> None:
+        """Copies the versions that sample the next steps, and those that their deltas build on."""
+        oldest_needed = max(1, sampling_version(self._parent, self._step + 1))
+        folders = self._parent_store.read_record(self._parent, oldest_needed).version_folders
+        snapshot_step = oldest_needed + 1 - len(folders)
+        for step in range(snapshot_step, self._step + 1):
+            record = self._parent_store.read_record(self._parent, step)
+            state.records[step] = record
+            job_store.copy_folder(self._parent_store, record.stored_version)
             job_store.write_record(record)
 
     def _check(self, job: Job) -> None:
+        """Refuses a job that cannot go on from the parent's checkpoint."""
         parent = self.parent_job
-        same_model = job.model.path == parent.model.path and job.lora == parent.lora
-        same_model &= job.model.revision in (None, parent.model.revision)
-        if not same_model or job.model.dtype not in ("auto", parent.model.dtype):
+        has_same_model = (
+            job.model.path == parent.model.path
+            and job.model.revision in (None, parent.model.revision)
+            and job.model.dtype in ("auto", parent.model.dtype)
+            and job.lora == parent.lora
+        )
+        if not has_same_model:
             raise InputError(
                 f"model, lora: a branch goes on training the model of {self._parent.id}, which "
                 f"is {parent.model.path}. Leave both as they are in that job."
@@ -103,6 +126,13 @@ class Branch:
 
 
 def _sources(job: Job) -> list[object]:
-    own = [job.algorithm] if ":" in job.algorithm.type else []
-    code = [section.model_dump(include=SOURCE_KEYS) for section in (*job.rewards, *own)]
-    return [job.data.model_dump(include=DATA_KEYS), fields_of(job.data.prompt_template), *code]
+    """Lists the settings that decide which data and code are copied for a job."""
+    sources: list[object] = [
+        job.data.model_dump(include=DATA_KEYS),
+        fields_of(job.data.prompt_template),
+        *(reward.model_dump(include=SOURCE_KEYS) for reward in job.rewards),
+    ]
+    has_own_algorithm = ":" in job.algorithm.type
+    if has_own_algorithm:
+        sources.append(job.algorithm.model_dump(include=SOURCE_KEYS))
+    return sources

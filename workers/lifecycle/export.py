@@ -19,12 +19,13 @@ PARTS = ("model", "adapter", "rollouts", "eval", "metrics.jsonl", "job.yaml")
 
 
 def check_target(folder: Path) -> None:
+    """Refuses a folder that already has a part of an export, or that cannot be written."""
     for part in PARTS:
         if (folder / part).exists():
             raise InputError(f"{folder / part} already exists. Export to another folder.")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest_existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
-        tempfile.TemporaryDirectory(dir=nearest).cleanup()
+        tempfile.TemporaryDirectory(dir=nearest_existing).cleanup()
     except OSError as error:
         raise InputError(
             f"cannot write to {folder}: {error.strerror}. Choose another folder."
@@ -35,10 +36,14 @@ def export_job(
     job_store: JobStore,
     state: JobState,
     folder: Path,
+    *,
     adapter_only: bool = False,
     step: int | Literal["best"] | None = None,
 ) -> int:
-    """Exports up to that step, and returns it. Nothing appears in the folder unless all does."""
+    """Writes the job's results as of a step into the folder, and returns that step.
+
+    Nothing appears in the folder unless all does.
+    """
     last = _chosen_step(state, step)
     check_target(folder)
     job = job_store.read_job(state)
@@ -47,17 +52,13 @@ def export_job(
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".rollq-") as name:
         scratch = Path(name)
-        write_model(job_store, state, last, scratch, adapter_only)
+        write_model(job_store, state, last, scratch, adapter_only=adapter_only)
         steps = range(state.first_step + 1, last + 1)
         records = [job_store.read_record(state, number) for number in steps]
         evaluations = [entry for entry in job_store.read_evaluations(state) if entry.step <= last]
         _export_rollouts(job_store, records, scratch / "rollouts")
         _export_rollouts(job_store, evaluations, scratch / "eval")
-        by_step: dict[int, Metrics] = {}
-        for record in [*records, *evaluations]:
-            by_step.setdefault(record.step, {}).update(record.metrics)
-        lines = [json.dumps({"step": n, **by_step[n]}) + "\n" for n in sorted(by_step)]
-        (scratch / "metrics.jsonl").write_text("".join(lines), encoding="utf-8")
+        _export_metrics([*records, *evaluations], scratch / "metrics.jsonl")
         (scratch / "job.yaml").write_text(dump_job(job), encoding="utf-8")
         for part in list(scratch.iterdir()):
             part.rename(folder / part.name)
@@ -65,21 +66,37 @@ def export_job(
 
 
 def _export_rollouts(job_store: JobStore, records: Sequence[Record], target: Path) -> None:
+    """Writes a Parquet file for each record. With no records, there is no folder either."""
     for record in records:
         target.mkdir(exist_ok=True)
         pq.write_table(job_store.read_rollouts(record), target / f"step-{record.step:06}.parquet")
 
 
+def _export_metrics(records: Sequence[Record], target: Path) -> None:
+    """Writes a line of JSON for each step, with the metrics of its training and its evaluation."""
+    by_step: dict[int, Metrics] = {}
+    for record in records:
+        by_step.setdefault(record.step, {}).update(record.metrics)
+    lines = [json.dumps({"step": step, **by_step[step]}) + "\n" for step in sorted(by_step)]
+    target.write_text("".join(lines), encoding="utf-8")
+
+
 def _chosen_step(state: JobState, step: int | Literal["best"] | None) -> int:
+    """Returns the number of the step that the user asked for, if its version is kept."""
     if not state.kept_steps:
         raise InputError(f"{state.id} has finished no step, so there is nothing to export.")
-    if step == "best" and state.best_step is None:
+    if step is None:
+        chosen = state.published_step
+    elif step != "best":
+        chosen = step
+    elif state.best_step is not None:
+        chosen = state.best_step
+    else:
         raise InputError(
             f"{state.id} has no evaluation of a trained step, so none is the best. Export the "
             "last, and give the next job data.eval or data.eval_split."
         )
-    chosen = state.best_step if step == "best" else state.published_step if step is None else step
-    if chosen is None or chosen not in state.kept_steps:
+    if chosen not in state.kept_steps:
         raise InputError(
             f"{state.id} has not kept version {chosen}. It has: "
             f"{', '.join(map(str, state.kept_steps))}. checkpoint.keep_every keeps more."

@@ -10,36 +10,44 @@ from rollq.schemas.metrics import Metrics
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 
-SHOWN = re.compile(
+SHOWN_METRICS = re.compile(
     r"reward/mean|generate/response_len_mean|logprob/response_kl|eval/(reward_mean|pass_at_\d+)"
 )
 
 
 def model_card(job_store: JobStore, state: JobState, step: int) -> str:
+    """Returns the card of a step's version: facts about its job, and a table of metrics."""
     job = job_store.read_job(state)
-    steps = sorted({state.first_step + 1, step})
-    columns = {number: dict(job_store.read_record(state, number).metrics) for number in steps}
-    evaluations = [entry for entry in job_store.read_evaluations(state) if entry.step <= step]
-    for evaluation in evaluations[:1] + evaluations[-1:]:
-        columns.setdefault(evaluation.step, {}).update(evaluation.metrics)
-    # The hub reads this block. JSON is YAML, and needs no care with quotes.
+    facts = [f"- {label}: {text}" for label, text in _facts(job, state).items() if text]
+    table = _table(_first_and_last_metrics(job_store, state, step))
+    paragraphs = [
+        _hub_header(job),
+        f"# {_code(job.name)}",
+        f"Step {step} of the rollq job {_code(state.id)}.",
+        "\n".join(facts),
+        "\n".join(table),
+        "Rewards are on the job's own prompts. `job.yaml` has every setting.",
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _hub_header(job: Job) -> str:
+    """Makes the block of YAML that the hub reads at the top of a card."""
     header = {"library_name": "transformers", "tags": ["rollq", "reinforcement-learning"]}
-    header |= {"base_model": job.model.path} if job.model.revision else {}
-    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---", ""]
-    lines += [f"# {_code(job.name)}", "", f"Step {step} of the rollq job {_code(state.id)}.", ""]
-    lines += [f"- {label}: {text}" for label, text in _facts(job, state).items() if text]
-    lines += ["", *_table(dict(sorted(columns.items()))), ""]
-    lines += ["Rewards are on the job's own prompts. `job.yaml` has every setting.", ""]
-    return "\n".join(lines)
+    if job.model.revision:  # Only a model from the hub has one.
+        header["base_model"] = job.model.path
+    # JSON is YAML, and needs no care with quotes.
+    lines = [f"{key}: {json.dumps(value)}" for key, value in header.items()]
+    return "\n".join(["---", *lines, "---"])
 
 
 def _facts(job: Job, state: JobState) -> dict[str, str | None]:
-    """Files by their names alone, as a card gets shared."""
-    model, sources = job.model, job.data.train
+    """Describes the job, by label. A file goes by its name alone, as a card gets shared."""
+    model = job.model
     start = f"{model.path}@{model.revision}" if model.revision else PurePath(model.path).name
+    sources = job.data.train if isinstance(job.data.train, list) else [job.data.train]
     data = [
-        PurePath(source).name if isinstance(source, str) else source.dataset
-        for source in (sources if isinstance(sources, list) else [sources])
+        PurePath(source).name if isinstance(source, str) else source.dataset for source in sources
     ]
     weights = "a LoRA adapter" if job.lora else "all weights"
     return {
@@ -54,17 +62,31 @@ def _facts(job: Job, state: JobState) -> dict[str, str | None]:
     }
 
 
-def _table(columns: dict[int, Metrics]) -> list[str]:
-    names = sorted(
-        {name for metrics in columns.values() for name in filter(SHOWN.fullmatch, metrics)}
-    )
-    rows = [["metric", *(f"step {step}" for step in columns)], ["---"] * (len(columns) + 1)]
-    for name in names:
-        values = [metrics.get(name) for metrics in columns.values()]
-        rows.append([f"`{name}`", *("" if value is None else f"{value:.4g}" for value in values)])
+def _first_and_last_metrics(job_store: JobStore, state: JobState, last: int) -> dict[int, Metrics]:
+    """Reads the metrics of the first and the last step, and of the first and last evaluation."""
+    steps = sorted({state.first_step + 1, last})
+    by_step = {step: dict(job_store.read_record(state, step).metrics) for step in steps}
+    evaluations = [entry for entry in job_store.read_evaluations(state) if entry.step <= last]
+    if evaluations:
+        for evaluation in (evaluations[0], evaluations[-1]):
+            by_step.setdefault(evaluation.step, {}).update(evaluation.metrics)
+    return by_step
+
+
+def _table(by_step: dict[int, Metrics]) -> list[str]:
+    """Makes the lines of a table with a row for each metric shown and a column for each step."""
+    steps = sorted(by_step)
+    names = {name for metrics in by_step.values() for name in metrics}
+    heading = ["metric", *(f"step {step}" for step in steps)]
+    rows = [heading, ["---"] * len(heading)]
+    for name in sorted(filter(SHOWN_METRICS.fullmatch, names)):
+        values = [by_step[step].get(name) for step in steps]
+        cells = ["" if value is None else f"{value:.4g}" for value in values]
+        rows.append([f"`{name}`", *cells])
     return [f"| {' | '.join(row)} |" for row in rows]
 
 
 def _code(text: str) -> str:
-    """Inside backticks nothing is markup."""
-    return f"`{' '.join(printable(text).replace('`', ' ').split())}`"
+    """Puts a user's text on one line between backticks, inside which nothing is markup."""
+    words = printable(text).replace("`", " ").split()
+    return f"`{' '.join(words)}`"

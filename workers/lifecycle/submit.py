@@ -19,6 +19,7 @@ from rollq.workers.store.store import Store
 
 MAX_PRIORITY = 100
 MAX_OVERRIDE_LENGTH = 200
+MAX_SLUG_LENGTH = 40
 
 
 def store_job(
@@ -30,11 +31,13 @@ def store_job(
     enqueue: Callable[[JobState], None] = lambda state: None,
     overrides: Sequence[str] = (),
 ) -> JobState:
-    """Leaves nothing in the store unless `enqueue` too succeeds."""
+    """Stores a job with its inputs, gives its first state to `enqueue`, and returns that state.
+
+    Nothing is left in the store unless `enqueue` too succeeds.
+    """
     if abs(priority) > MAX_PRIORITY:
         raise InputError(f"priority: choose from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
-    slug = "-".join(re.findall(r"[a-z0-9]+", job.name.lower()))[:40] or "job"
-    job_id = f"{slug}-{secrets.token_hex(4)}"
+    job_id = _new_id(job.name)
     job_store = JobStore(store, job_id)
     notes: dict[str, str] = {}
 
@@ -45,8 +48,11 @@ def store_job(
 
     try:
         with job_store.creating():
-            state = _first_state(job_store.write_job(gather), job_id)
-            state.owner, state.priority, state.warnings = owner, priority, notes
+            resolved = job_store.write_job(gather)
+            state = _first_state(resolved, job_id)
+            state.owner = owner
+            state.priority = priority
+            state.warnings = notes
             state.overrides = [redact(override)[:MAX_OVERRIDE_LENGTH] for override in overrides]
             if branch:
                 branch.start(state, job_store)
@@ -62,7 +68,15 @@ def store_job(
     return state
 
 
+def _new_id(name: str) -> str:
+    """Makes a job's id from the words of its name and a random ending."""
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    slug = "-".join(words)[:MAX_SLUG_LENGTH] or "job"
+    return f"{slug}-{secrets.token_hex(4)}"
+
+
 def _first_state(job: Job, job_id: str) -> JobState:
+    """Makes the state of a queued job, with what the planner needs of the job file."""
     return JobState(
         id=job_id,
         name=job.name,

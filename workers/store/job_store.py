@@ -1,9 +1,10 @@
-"""One job's files in the store. docs/architecture.md shows the layout."""
+"""Reads and writes one job's files in the store. docs/architecture.md shows the layout."""
 
 import contextlib
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,24 +18,33 @@ from rollq.workers.store.store import Store
 
 ROLLOUTS_FILE = "rollouts.parquet"
 
+Document = TypeVar("Document", bound=Stored)
+
 
 class StoredJob(Stored):
+    """The content of job.json: the resolved job, and the checksums of its inputs."""
+
     job: Job
     inputs: Manifest
 
 
 def folder_name(kind: str, step: int, fence: str) -> str:
+    """Names the folder that a claim writes. With the fence in it, no two claims share one."""
     return f"{kind}/{step:06}-{fence}"
 
 
 class JobStore:
+    """One job's part of the store: its documents, and its folders with their checksums."""
+
     def __init__(self, store: Store, job_id: str) -> None:
-        self._store, self._root = store, f"jobs/{job_id}"
-        self.job_id, self.is_local = job_id, store.local_folder is not None
+        self._store = store
+        self._root = f"jobs/{job_id}"
+        self.job_id = job_id
+        self.is_local = store.local_folder is not None
 
     @contextlib.contextmanager
     def creating(self) -> Iterator[None]:
-        """Nothing is left in the store if the block raises."""
+        """Deletes the job from the store if the block raises."""
         try:
             yield
         except BaseException:
@@ -58,8 +68,9 @@ class JobStore:
         self._store.delete(self._root)
 
     def read_job(self, state: JobState) -> Job:
-        """The job as submitted, with its length now and the dtype and engine that it got."""
-        job = StoredJob.parse(*self._read("job.json")).job.replace(train={"steps": state.steps})
+        """Reads the job as submitted, with its present length and its dtype and engine."""
+        submitted = self._read(StoredJob, "job.json").job
+        job = submitted.replace(train={"steps": state.steps})
         if state.runtime is None:
             return job
         return job.replace(
@@ -67,12 +78,16 @@ class JobStore:
         )
 
     @contextlib.contextmanager
-    def inputs(self, state: JobState, weights: bool = True) -> Iterator[Inputs]:
-        """Without `weights`, those of a local policy are neither fetched nor verified."""
-        manifest = StoredJob.parse(*self._read("job.json")).inputs
-        for name in [] if weights else list(manifest.files):
-            if name.startswith("model/") and name.endswith(".safetensors"):
-                del manifest.files[name]
+    def inputs(self, state: JobState, *, weights: bool = True) -> Iterator[Inputs]:
+        """Yields the job's inputs on this disk, with every checksum verified.
+
+        Without `weights`, the weights of a local policy are neither fetched nor verified.
+        """
+        manifest = self._read(StoredJob, "job.json").inputs
+        if not weights:
+            for name in list(manifest.files):
+                if name.startswith("model/") and name.endswith(".safetensors"):
+                    del manifest.files[name]
         with self.open(manifest) as folder:
             yield Inputs(self.read_job(state), folder)
 
@@ -80,28 +95,31 @@ class JobStore:
         self._write("state.json", state)
 
     def read_state(self) -> JobState:
-        return JobState.parse(*self._read("state.json"))
+        return self._read(JobState, "state.json")
 
     def write_record(self, record: StepRecord) -> None:
         self._write(f"steps/{record.step:06}.json", record)
 
     def read_record(self, state: JobState, step: int) -> StepRecord:
+        """Returns a finished step's record: the state's if it still has it, or else the store's."""
         return state.records.get(step) or self.read_archived(step)
 
     def read_archived(self, step: int) -> StepRecord:
-        return StepRecord.parse(*self._read(f"steps/{step:06}.json"))
+        """Reads a step's record from the store, where it always has its spans."""
+        return self._read(StepRecord, f"steps/{step:06}.json")
 
     def write_evaluation(self, record: Record) -> None:
         self._write(f"evaluations/{record.step:06}.json", record)
 
     def read_evaluations(self, state: JobState, after: int = -1) -> list[Record]:
+        """Returns the records of the evaluations after that step, oldest first."""
         if state.evaluated_step <= after:
             return []
         names = self._store.names_in(f"{self._root}/evaluations")
-        stored = {int(name.partition(".")[0]) for name in names if name[0].isdecimal()}
+        stored_steps = {int(name.partition(".")[0]) for name in names if name[0].isdecimal()}
         return [
-            state.evaluations.get(step) or Record.parse(*self._read(f"evaluations/{step:06}.json"))
-            for step in sorted(stored | set(state.evaluations))
+            state.evaluations.get(step) or self._read(Record, f"evaluations/{step:06}.json")
+            for step in sorted(stored_steps | set(state.evaluations))
             if after < step <= state.evaluated_step
         ]
 
@@ -118,12 +136,14 @@ class JobStore:
     def write_folder(
         self, kind: str, step: int, fence: str, save: Callable[[Path], None]
     ) -> Manifest:
+        """Stores what `save` writes as the folder of a claim, and returns its checksums."""
         path = folder_name(kind, step, fence)
         with self._store.writing(f"{self._root}/{path}") as folder:
             save(folder)
             return manifest_of(path, folder)
 
     def copy_folder(self, source: "JobStore", manifest: Manifest) -> None:
+        """Copies a folder of another job to the same place in this one."""
         with (
             source.open(manifest) as old,
             self._store.writing(f"{self._root}/{manifest.folder}") as new,
@@ -135,39 +155,44 @@ class JobStore:
         self._store.flush(f"{self._root}/{folder}")
 
     def delete_folders(self, kind: str, up_to: int, keep: Collection[str]) -> None:
+        """Deletes the folders of that kind up to and including a step, except those in `keep`."""
         for name in self._store.names_in(f"{self._root}/{kind}"):
-            number = name.partition("-")[0]
-            if number.isdecimal() and int(number) <= up_to and f"{kind}/{name}" not in keep:
-                self._store.delete(f"{self._root}/{kind}/{name}")
+            step = name.partition("-")[0]
+            folder = f"{kind}/{name}"
+            if step.isdecimal() and int(step) <= up_to and folder not in keep:
+                self._store.delete(f"{self._root}/{folder}")
 
     def upload(self, source: Path, folder: str) -> None:
         self._store.upload(source, f"{self._root}/{folder}")
 
     def download(self, manifest: Manifest, target: Path) -> None:
+        """Copies the manifest's folder into `target`, and verifies every checksum."""
         self._store.download(f"{self._root}/{manifest.folder}", manifest.files, target)
         self.verify(manifest, target)
 
     @contextlib.contextmanager
     def open(self, manifest: Manifest) -> Iterator[Path]:
-        """The folder on this disk, with every checksum verified."""
+        """Yields the manifest's folder on this disk, with every checksum verified."""
         with self._store.reading(f"{self._root}/{manifest.folder}", manifest.files) as folder:
             self.verify(manifest, folder)
             yield folder
 
     def verify(self, manifest: Manifest, folder: Path) -> None:
-        if damage := find_damage(manifest, folder):
+        """Raises `Corrupt` unless the folder on this disk is what the manifest says."""
+        damage = find_damage(manifest, folder)
+        if damage:
             raise Corrupt(
-                f"{self._root}/{manifest.folder}/{damage[0]} in the store is {damage[1]}. "
+                f"{self._root}/{manifest.folder}/{damage.name} in the store is {damage.problem}. "
                 "Restore it from a backup."
             )
 
     def _write(self, name: str, document: Stored) -> None:
         self._store.write(f"{self._root}/{name}", document.model_dump_json().encode())
 
-    def _read(self, name: str) -> tuple[bytes, str]:
+    def _read(self, schema: type[Document], name: str) -> Document:
         origin = f"{self._root}/{name} in the store"
         try:
-            return self._store.read(f"{self._root}/{name}"), origin
+            text = self._store.read(f"{self._root}/{name}")
         except FileNotFoundError:
             if self.exists():
                 raise Corrupt(f"{origin} is missing. Restore it from a backup.") from None
@@ -175,3 +200,4 @@ class JobStore:
             raise Outage(
                 f"there is no {origin}. Give every worker and client the same ROLLQ_STORE."
             ) from None
+        return schema.parse(text, origin)

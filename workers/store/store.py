@@ -1,4 +1,4 @@
-"""Files in a folder or behind an fsspec URL."""
+"""Reads and writes files in a local folder or behind an fsspec URL."""
 
 import contextlib
 import os
@@ -17,6 +17,8 @@ from rollq.workers.faults import STORE_FULL, NoRoom, Outage, is_disk_full
 
 
 class Store:
+    """The files that all workers and clients share. Paths are relative to its root."""
+
     def __init__(self, url: str) -> None:
         try:
             # Other processes write here, so a remembered listing would be wrong.
@@ -30,15 +32,17 @@ class Store:
 
     @property
     def local_folder(self) -> Path | None:
+        """The store's root if it is a folder on this machine, and else None."""
         return Path(self._root) if self._is_local else None
 
     def identity(self) -> str:
-        """A random name that it is given when first asked. If several ask at once, it has more."""
+        """Returns the store's random name, and gives it one if it has none yet."""
         if not self.identities():
             self.write(f"identity/{secrets.token_hex(8)}", b"rollq")
         return self.identities()[0]
 
     def identities(self) -> list[str]:
+        """Lists the store's names. It has several if processes gave it one at the same time."""
         return self.names_in("identity")
 
     def read(self, path: str) -> bytes:
@@ -46,7 +50,7 @@ class Store:
             return bytes(self._fs.cat_file(self._full(path)))
 
     def write(self, path: str, content: bytes) -> None:
-        """A reader finds all of the file or none of it."""
+        """Writes a file, of which a reader finds all or nothing."""
         if not self._is_local:
             with self._reaching(writes=True):
                 self._fs.pipe_file(self._full(path), content)
@@ -64,10 +68,12 @@ class Store:
     def flush(self, folder: str) -> None:
         """Makes a folder outlast a power cut. An object store has done so already."""
         if self._is_local:
-            for path in [*Path(self._full(folder)).rglob("*"), Path(self._full(folder))]:
+            local = Path(self._full(folder))
+            for path in [*local.rglob("*"), local]:
                 _flush(path)
 
     def names_in(self, folder: str) -> list[str]:
+        """Lists what is in a folder, sorted and without hidden files. A missing one is empty."""
         try:
             with self._reaching():
                 paths = self._fs.ls(self._full(folder), detail=False)
@@ -77,16 +83,18 @@ class Store:
         return sorted(name for name in names if not name.startswith("."))
 
     def delete(self, path: str) -> None:
+        """Deletes a file or a whole folder, if it exists."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._reaching():
             self._fs.rm(self._full(path), recursive=True)
 
     @contextlib.contextmanager
     def writing(self, folder: str) -> Iterator[Path]:
-        """A new folder on this disk, which is in the store once the block ends without an error."""
+        """Yields a new folder on this disk, which is in the store once the block succeeds."""
         if self._is_local:
+            local = Path(self._full(folder))
             with self._creating(folder):
-                Path(self._full(folder)).mkdir(parents=True)
-                yield Path(self._full(folder))
+                local.mkdir(parents=True)
+                yield local
             return
         with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
             yield Path(scratch)
@@ -94,7 +102,7 @@ class Store:
 
     @contextlib.contextmanager
     def reading(self, folder: str, names: Iterable[str]) -> Iterator[Path]:
-        """The folder on this disk for as long as the block lasts, with those files that exist."""
+        """Yields the folder on this disk, with those of the named files that exist."""
         if self._is_local:
             yield Path(self._full(folder))
             return
@@ -103,7 +111,10 @@ class Store:
             yield Path(scratch)
 
     def upload(self, source: Path, folder: str) -> None:
-        """The source's files must never change, as the store may have links to them."""
+        """Copies a folder on this disk into the store.
+
+        The source's files must never change afterwards, as the store may have links to them.
+        """
 
         def put(file: Path) -> None:
             target = self._full(f"{folder}/{file.relative_to(source)}")
@@ -121,7 +132,7 @@ class Store:
             in_parallel(put, filter(Path.is_file, source.rglob("*")))
 
     def download(self, folder: str, names: Iterable[str], target: Path) -> None:
-        """Those of the files that exist."""
+        """Copies the named files of a folder into `target`, and skips any that are missing."""
 
         def get(name: str) -> None:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -132,6 +143,7 @@ class Store:
 
     @contextlib.contextmanager
     def _creating(self, folder: str) -> Iterator[None]:
+        """Deletes the half-written folder if the block raises, unless the store is away."""
         try:
             yield
         except Outage:
@@ -142,8 +154,11 @@ class Store:
             raise
 
     @contextlib.contextmanager
-    def _reaching(self, writes: bool = False) -> Iterator[None]:
-        """Each kind of store has errors of its own for a server that does not answer."""
+    def _reaching(self, *, writes: bool = False) -> Iterator[None]:
+        """Turns what a remote store raises into an `Outage`, or `NoRoom` for a refused write.
+
+        Each kind of store has errors of its own for a server that does not answer.
+        """
         try:
             yield
         except Exception as error:
@@ -159,6 +174,7 @@ class Store:
             ) from None
 
     def _full(self, path: str) -> str:
+        """Puts the store's root before a path."""
         return f"{self._root.rstrip('/')}/{path}"
 
 

@@ -14,8 +14,10 @@ MAX_BINS = 25
 
 
 def bin_edges(values: Sequence[float]) -> NDArray[np.float64]:
-    low, high = min(values, default=0), max(values, default=0)
-    if all(isinstance(value, int) for value in values):
+    """Chooses bins that cover all values, even if there are none or all are equal."""
+    low = min(values, default=0)
+    high = max(values, default=0)
+    if _are_integers(values):
         # Every bin spans the same number of whole values, or the bars would show a false comb.
         width = math.ceil((high - low + 1) / MAX_BINS)
         return np.arange(low - 0.5 - width, high + 2 * width, width, dtype=np.float64)
@@ -27,9 +29,10 @@ def draw_histogram(values: Sequence[float], label: str) -> Image.Image:
     # Small with large labels, as MLflow shows a square thumbnail and cuts off its lowest third.
     figure = Figure(figsize=(4, 4), dpi=100)
     axes = figure.add_axes((0.16, 0.44, 0.79, 0.46))
-    axes.stairs(*np.histogram(values, bin_edges(values)), fill=True, color="#2272b4")
+    counts, edges = np.histogram(values, bin_edges(values))
+    axes.stairs(counts, edges, fill=True, color="#2272b4")
     axes.set_title(f"{label} (n = {len(values)})", fontsize=17)
-    axes.xaxis.set_major_locator(MaxNLocator(4, integer=all(isinstance(v, int) for v in values)))
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=_are_integers(values)))
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.tick_params(labelsize=16)
     axes.spines[["top", "right"]].set_visible(False)
@@ -39,4 +42,9 @@ def draw_histogram(values: Sequence[float], label: str) -> Image.Image:
 def as_image(figure: Figure) -> Image.Image:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()  # type: ignore[no-untyped-call]
-    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")  # type: ignore[no-untyped-call]
+    pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+    return Image.fromarray(pixels).convert("RGB")
+
+
+def _are_integers(values: Sequence[float]) -> bool:
+    return all(isinstance(value, int) for value in values)

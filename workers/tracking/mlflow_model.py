@@ -12,42 +12,61 @@ from rollq.workers.lifecycle.model_folder import write_model
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 
-STEP_TAG, PATH_TAG = "rollq.model_step", "rollq.model"
+# The run's tags that say which step's model was logged last, and where.
+STEP_TAG = "rollq.model_step"
+PATH_TAG = "rollq.model"
 REQUIREMENTS = ("torch", "transformers")
 
 
 def log_model(client: MlflowClient, run_id: str, job_store: JobStore, state: JobState) -> None:
-    step, tags = str(state.step), client.get_run(run_id).data.tags
+    """Uploads the model of the job's last step, and registers it if the job asks for that."""
+    step = str(state.step)
+    tags = client.get_run(run_id).data.tags
     if tags.get(STEP_TAG) != step:
         # A job that was extended must not change the model that is already registered.
         path = f"model-{step}" if STEP_TAG in tags else "model"
-        with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-            write_model(job_store, state, state.step, Path(scratch))
-            mlflow.transformers.save_model(
-                str(Path(scratch, "model")),
-                str(logged := Path(scratch, "logged")),
-                task="text-generation",
-                pip_requirements=[_pinned(name) for name in REQUIREMENTS],
-            )
-            client.log_artifacts(run_id, str(logged), path)
+        _upload(client, run_id, job_store, state, path)
         client.set_tag(run_id, PATH_TAG, f"runs:/{run_id}/{path}")
         client.set_tag(run_id, STEP_TAG, step)
-    if name := job_store.read_job(state).mlflow.register_as:
+    name = job_store.read_job(state).mlflow.register_as
+    if name:
         _register(client, run_id, name, step)
 
 
+def _upload(
+    client: MlflowClient, run_id: str, job_store: JobStore, state: JobState, path: str
+) -> None:
+    """Writes the model in MLflow's own form, and copies that to `path` in the run's artifacts."""
+    with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
+        write_model(job_store, state, state.step, Path(scratch))
+        exported = str(Path(scratch, "model"))
+        logged = str(Path(scratch, "logged"))
+        mlflow.transformers.save_model(
+            exported,
+            logged,
+            task="text-generation",
+            pip_requirements=[_pinned(name) for name in REQUIREMENTS],
+        )
+        client.log_artifacts(run_id, logged, path)
+
+
 def _register(client: MlflowClient, run_id: str, name: str, step: str) -> None:
+    """Adds the run's latest model to the registry under that name, unless it is there."""
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
     versions = client.search_model_versions(f"run_id = '{run_id}'")
-    if not any((found.name, found.tags.get(STEP_TAG)) == (name, step) for found in versions):
-        run = client.get_run(run_id)
-        source = f"{run.info.artifact_uri}/{run.data.tags[PATH_TAG].rpartition('/')[2]}"
-        client.create_model_version(name, source, run_id, tags={STEP_TAG: step})
+    if any(version.name == name and version.tags.get(STEP_TAG) == step for version in versions):
+        return
+    run = client.get_run(run_id)
+    path = run.data.tags[PATH_TAG].rpartition("/")[2]
+    source = f"{run.info.artifact_uri}/{path}"
+    client.create_model_version(name, source, run_id, tags={STEP_TAG: step})
 
 
 def _pinned(package: str) -> str:
-    return f"{package}=={metadata.version(package).partition('+')[0]}"
+    """Makes a requirement for the installed version of a package, without a part like `+cpu`."""
+    version = metadata.version(package).partition("+")[0]
+    return f"{package}=={version}"

@@ -24,51 +24,55 @@ from rollq.workers.tracking.run_name import run_name
 from rollq.workers.tracking.timeline import draw_timeline
 from rollq.workers.tracking.usage import ByWorker
 
+# MLflow's status for a job's state. A job that is queued or paused is SCHEDULED.
 STATUS = {"running": "RUNNING", "succeeded": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
 MAX_VALUE_LENGTH = 5000
 MAX_TAG_LENGTH = 8000
-# MLflow shows a file as a table only if it is listed in one tag.
-LATEST_TABLES = EARLIER_TABLES = 60
-LATEST_EVALUATION = "samples/eval.json"
+# MLflow shows a file as a table only if it is listed in one tag, which has room for this many.
+LATEST_TABLES = 60
+EARLIER_TABLES = 60
+EVALUATION_TABLE = "samples/eval.json"
 
 
 class MlflowRun:
+    """A job's run in MLflow, which is found or else started when this is made."""
+
     def __init__(self, settings: Settings, state: JobState, job: Job) -> None:
-        self._settings, self._client, self._job = settings, connect(settings), job
-        self.experiment_id = state.tracking.experiment_id or self._find_experiment()
-        self.run_id = state.tracking.run_id or self._start_run(state)
+        self._settings = settings
+        self._client = connect(settings)
+        self._job = job
+        self.experiment_id = state.tracking.experiment_id or self._find_or_create_experiment()
+        self.run_id = state.tracking.run_id or self._find_or_start_run(state)
 
     def log_step(self, record: Record, rollouts: pa.Table) -> None:
-        step, timestamp = record.step, self._log_metrics(record)
-        for name, column in HISTOGRAMS.items():
-            image = draw_histogram(values_of(rollouts, column), name.replace("_", " "))
-            # The names that `log_image(key=…)` makes, less the random part that duplicates a retry.
-            path = f"images/{name}+step+{step}+timestamp+{timestamp}+{record.fence}"
-            for suffix in (".png", "+compressed.webp"):
-                self._client.log_image(self.run_id, image, artifact_file=path + suffix)
-        self._log_table(rollouts, _samples_path(step))
-        paths = [
-            *map(_samples_path, listed_steps(step)),
-            *[LATEST_EVALUATION] * bool(self._job.eval),
-        ]
+        """Logs a step's metrics, its histograms and the table of its rollouts."""
+        self._log_metrics(record)
+        self._log_histograms(record, rollouts)
+        self._log_table(rollouts, _table_path(record.step))
+        paths = [_table_path(step) for step in listed_steps(record.step)]
+        if self._job.eval:
+            paths.append(EVALUATION_TABLE)
         tables = [{"path": path, "type": "table"} for path in paths]
         self._set_tags(
             {"mlflow.loggedImages": "True", "mlflow.loggedArtifacts": json.dumps(tables)}
         )
 
     def log_evaluation(self, record: Record, rollouts: pa.Table) -> None:
+        """Logs an evaluation's metrics, and its rollouts in place of the previous one's."""
         self._log_metrics(record)
-        self._log_table(rollouts, LATEST_EVALUATION)
+        self._log_table(rollouts, EVALUATION_TABLE)
 
     def log_timeline(self, spans: Sequence[Span]) -> None:
         self._client.log_image(self.run_id, draw_timeline(spans), artifact_file="timeline.png")
 
     def log_card(self, card: str) -> None:
+        """Logs the model card as a file, and without the hub's block as the run's description."""
         self._client.log_text(self.run_id, card, "model-card.md")
-        # Without the block for the hub, it is the run's description.
-        self._set_tags({"mlflow.note.content": card.partition("\n---\n")[2].strip()})
+        description = card.partition("\n---\n")[2].strip()
+        self._set_tags({"mlflow.note.content": description})
 
     def log_model(self, job_store: JobStore, state: JobState) -> None:
+        """Logs the final model, if the job asks for that."""
         if self._job.mlflow.log_model or self._job.mlflow.register_as:
             from rollq.workers.tracking.mlflow_model import log_model
 
@@ -78,12 +82,17 @@ class MlflowRun:
         self._set_tags({f"rollq.warning.{kind}": text for kind, text in warnings.items()})
 
     def log_state(self, state: JobState) -> None:
+        """Brings the run's job file, tags and status up to date with the job's state."""
         # Params cannot change, so a job that was extended has its new length only in these.
         self._client.log_text(self.run_id, dump_job(self._job), "job.yaml")
         tags = {"rollq.state": state.state, "rollq.steps": str(state.steps)}
-        tags |= {"rollq.stopped": state.stopped} if state.stopped else {}
-        tags |= {"rollq.parent": state.parent} if state.parent else {}
-        self._set_tags(tags | ({"rollq.error": state.error} if state.error else {}))
+        if state.stopped:
+            tags["rollq.stopped"] = state.stopped
+        if state.parent:
+            tags["rollq.parent"] = state.parent
+        if state.error:
+            tags["rollq.error"] = state.error
+        self._set_tags(tags)
         if not state.error and "rollq.error" in self._client.get_run(self.run_id).data.tags:
             self._client.delete_tag(self.run_id, "rollq.error")
         if state.has_ended:
@@ -91,60 +100,75 @@ class MlflowRun:
         else:
             self._client.update_run(self.run_id, STATUS.get(state.state, "SCHEDULED"))
 
-    def _log_metrics(self, record: Record) -> int:
+    def _log_metrics(self, record: Record) -> None:
         from mlflow.entities import Metric
 
-        # MLflow drops a repeated point only if its timestamp is the same too.
-        step, timestamp = record.step, int(record.ended_at * 1000)
-        points = [Metric(k, v, timestamp, step) for k, v in record.metrics.items() if v is not None]
+        timestamp = _timestamp(record)
+        points = [
+            Metric(name, value, timestamp, record.step)
+            for name, value in record.metrics.items()
+            if value is not None
+        ]
         self._client.log_batch(self.run_id, metrics=points, synchronous=True)
-        return timestamp
+
+    def _log_histograms(self, record: Record, rollouts: pa.Table) -> None:
+        timestamp = _timestamp(record)
+        for name, column in HISTOGRAMS.items():
+            image = draw_histogram(values_of(rollouts, column), name.replace("_", " "))
+            # The names that `log_image(key=…)` makes, less the random part that duplicates a retry.
+            path = f"images/{name}+step+{record.step}+timestamp+{timestamp}+{record.fence}"
+            for suffix in (".png", "+compressed.webp"):
+                self._client.log_image(self.run_id, image, artifact_file=path + suffix)
 
     def _log_table(self, rollouts: pa.Table, path: str) -> None:
+        """Logs the rollouts as a table, with each reward's score and details."""
         columns = [*ROLLOUT_TABLE_COLUMNS, *map(score_column, self._job.reward_names)]
         table = rollouts.select(columns).to_pydict()
-        for name in self._job.reward_names:
-            # As text: MLflow would take an object for a picture to load.
-            for key, values in details_of(rollouts, name).items():
-                table[f"{name}: {key}"] = ["" if v is None else text_of(v) for v in values]
+        for reward in self._job.reward_names:
+            for key, values in details_of(rollouts, reward).items():
+                # As text: MLflow would take an object for a picture to load.
+                texts = ["" if value is None else text_of(value) for value in values]
+                table[f"{reward}: {key}"] = texts
         rows = list(zip(*table.values(), strict=True))
         self._client.log_dict(self.run_id, {"columns": list(table), "data": rows}, path)
 
-    def _find_experiment(self) -> str:
-        local = local_folder(self._settings) / "artifacts"
-        # The name of a deleted experiment cannot be used again.
+    def _find_or_create_experiment(self) -> str:
+        """Returns the id of the job's experiment."""
         wanted = self._job.mlflow.experiment or self._job.name
-        for name in itertools.chain([wanted], (f"{wanted} {n}" for n in itertools.count(2))):
+        # The name of a deleted experiment cannot be used again, so the next one gets a number.
+        numbered = (f"{wanted} {number}" for number in itertools.count(2))
+        for name in itertools.chain([wanted], numbered):
             experiment = self._client.get_experiment_by_name(name)
-            if experiment is None or experiment.lifecycle_stage == "active":
+            if experiment is None:
                 break
-        if experiment:
-            return str(experiment.experiment_id)
-        location = None if self._settings.tracking_uri else local.as_uri()
+            if experiment.lifecycle_stage == "active":
+                return str(experiment.experiment_id)
+        local_artifacts = local_folder(self._settings) / "artifacts"
+        location = None if self._settings.tracking_uri else local_artifacts.as_uri()
         return self._client.create_experiment(name, location)
 
-    def _start_run(self, state: JobState) -> str:
+    def _find_or_start_run(self, state: JobState) -> str:
+        """Returns the id of the job's run, which then has the job's settings as its params."""
         from mlflow.entities import Param
 
-        tags = {
-            name: str(value)[:MAX_VALUE_LENGTH] for name, value in self._job.mlflow.tags.items()
-        }
-        tags |= {"rollq.job_id": state.id, "mlflow.source.name": "rollq"}
         # A run is already there if the process that made it died before it could say so.
         found = self._client.search_runs(
             [self.experiment_id], f"tags.`rollq.job_id` = '{state.id}'"
         )
-        run = (
-            found[0]
-            if found
-            else self._client.create_run(
-                self.experiment_id, run_name=run_name(self._job, state), tags=tags
-            )
-        )
+        if found:
+            run = found[0]
+        else:
+            own_tags = {name: _as_value(value) for name, value in self._job.mlflow.tags.items()}
+            tags = {**own_tags, "rollq.job_id": state.id, "mlflow.source.name": "rollq"}
+            name = run_name(self._job, state)
+            run = self._client.create_run(self.experiment_id, run_name=name, tags=tags)
         run_id = str(run.info.run_id)
-        params = [Param(k, str(v)[:MAX_VALUE_LENGTH]) for k, v in _flatten(self._job)]
-        new = [param for param in params if param.key not in run.data.params]
-        self._client.log_batch(run_id, params=new, synchronous=True)
+        missing = [
+            Param(key, _as_value(value))
+            for key, value in _flatten(self._job)
+            if key not in run.data.params
+        ]
+        self._client.log_batch(run_id, params=missing, synchronous=True)
         return run_id
 
     def _set_tags(self, tags: dict[str, str]) -> None:
@@ -158,37 +182,56 @@ class MlflowRun:
 
 
 def log_usage(settings: Settings, state: JobState, by_worker: ByWorker, now: float) -> None:
+    """Logs the workers' readings as system metrics, whose step is the seconds since submit."""
     from mlflow.entities import Metric
 
     assert state.tracking.run_id
-    timestamp, seconds = int(now * 1000), int(now - state.submitted_at)
-    points = [
-        Metric(f"system/{re.sub(r'[^A-Za-z0-9-]', '_', worker)}/{name}", value, timestamp, seconds)
-        for worker, readings in by_worker.items()
-        for name, value in readings.items()
-    ]
+    timestamp = int(now * 1000)
+    seconds = int(now - state.submitted_at)
+    points = []
+    for worker, readings in by_worker.items():
+        safe_worker = re.sub(r"[^A-Za-z0-9-]", "_", worker)
+        for name, value in readings.items():
+            points.append(Metric(f"system/{safe_worker}/{name}", value, timestamp, seconds))
     connect(settings).log_batch(state.tracking.run_id, metrics=points, synchronous=True)
 
 
 def listed_steps(step: int) -> list[int]:
-    """The steps whose samples show as tables: the latest, and earlier ones evenly spread."""
+    """Chooses the steps whose rollouts show as tables: the latest, and a spread of earlier ones."""
     first_latest = max(1, step - LATEST_TABLES + 1)
-    return [
-        *range(1, first_latest, first_latest // EARLIER_TABLES + 1),
-        *range(first_latest, step + 1),
-    ]
+    stride = first_latest // EARLIER_TABLES + 1
+    earlier = range(1, first_latest, stride)
+    latest = range(first_latest, step + 1)
+    return [*earlier, *latest]
 
 
-def _samples_path(step: int) -> str:
+def _table_path(step: int) -> str:
     return f"samples/step-{step:06}.json"
 
 
+def _timestamp(record: Record) -> int:
+    """Returns the millisecond at which a record's points are logged.
+
+    It is not the present, as MLflow drops a repeated point only if its timestamp is the same too.
+    """
+    return int(record.ended_at * 1000)
+
+
+def _as_value(value: object) -> str:
+    """Turns a setting into text that is short enough for a param or a tag."""
+    return str(value)[:MAX_VALUE_LENGTH]
+
+
 def _flatten(node: Any, key: str = "") -> Iterator[tuple[str, object]]:
-    """Only sections: the keys of the user's own dictionaries may be ones that MLflow refuses."""
-    if isinstance(node, Section) or (
-        isinstance(node, list) and any(isinstance(n, Section) for n in node)
-    ):
-        for part, child in node if isinstance(node, Section) else enumerate(node):
-            yield from _flatten(child, f"{key}.{part}" if key else str(part))
+    """Yields each setting of a job that has a value, under its dotted key.
+
+    It goes only into sections: MLflow may refuse the keys of the user's own dictionaries.
+    """
+    if isinstance(node, Section):
+        for name, child in node:
+            yield from _flatten(child, f"{key}.{name}" if key else name)
+    elif isinstance(node, list) and any(isinstance(child, Section) for child in node):
+        for index, child in enumerate(node):
+            yield from _flatten(child, f"{key}.{index}")
     elif node not in (None, [], {}):
         yield key, node

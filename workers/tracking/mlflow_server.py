@@ -14,13 +14,14 @@ from rollq.workers.tracking.mlflow_setup import (
 
 
 def main() -> None:
+    """Replaces this process with an MLflow server on the database in ROLLQ_HOME."""
     settings = Settings.from_environment()
     set_environment()
     create_local_database(settings)
-    # The job runner would be a dozen more processes, and with `docker` on PATH the server calls it.
-    os.environ.update(
-        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", PATH=str(Path(sys.executable).parent)
-    )
+    # MLflow's job runner would be a dozen more processes.
+    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+    # With `docker` on PATH, the server would call it.
+    os.environ["PATH"] = str(Path(sys.executable).parent)
     options = {
         "--backend-store-uri": local_database(settings),
         "--artifacts-destination": str(local_folder(settings) / "artifacts"),

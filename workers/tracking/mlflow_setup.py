@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 DATABASE = "mlflow.db"
+PARTIAL_DATABASE = "partial.db"
 
 # Defaults: a variable that the user has set stays as it is.
 ENVIRONMENT = {
@@ -31,36 +32,42 @@ def local_folder(settings: Settings) -> Path:
 
 
 def local_database(settings: Settings) -> str:
+    """Returns the URI of the SQLite database in ROLLQ_HOME."""
     return f"sqlite:///{local_folder(settings) / DATABASE}"
 
 
 def run_link(base_url: str, experiment_id: str, run_id: str) -> str:
-    """Opens on the run's charts, and not on MLflow's GenAI view."""
+    """Makes a link that opens on the run's charts, and not on MLflow's GenAI view."""
     page = f"#/experiments/{experiment_id}/runs/{run_id}/model-metrics"
     return f"{base_url.rstrip('/')}/{page}?workflowType=machine_learning"
 
 
 @functools.cache
 def connect(settings: Settings) -> "MlflowClient":
+    """Returns the process's one client of the MLflow that the settings name."""
     if not settings.tracking_uri:
         create_local_database(settings)
     return _client(settings.tracking_uri or local_database(settings))
 
 
 def create_local_database(settings: Settings) -> None:
+    """Creates the SQLite database and its tables, unless it exists."""
     folder = local_folder(settings)
     folder.mkdir(parents=True, exist_ok=True)
     # Two processes that create the tables at once both crash.
     with FileLock(folder / "create.lock"):
-        if not (folder / DATABASE).exists():
-            # Under another name, as a process that is killed here leaves it half migrated.
-            for leftover in folder.glob("partial.db*"):
-                leftover.unlink()
-            _client(f"sqlite:///{folder / 'partial.db'}").get_experiment("0")
-            (folder / "partial.db").rename(folder / DATABASE)
+        if (folder / DATABASE).exists():
+            return
+        # Under another name, as a process that is killed here leaves it half migrated.
+        partial = folder / PARTIAL_DATABASE
+        for leftover in folder.glob(f"{PARTIAL_DATABASE}*"):
+            leftover.unlink()
+        _client(f"sqlite:///{partial}").get_experiment("0")  # The first use creates the tables.
+        partial.rename(folder / DATABASE)
 
 
 def set_environment() -> None:
+    """Gives MLflow's environment variables rollq's defaults."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
 

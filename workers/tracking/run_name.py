@@ -6,19 +6,45 @@ from pathlib import PurePath
 from rollq.schemas.job import Job
 from rollq.workers.plan.state import JobState
 
-MAX_VALUE_LENGTH, MAX_LENGTH = 40, 250
+MAX_VALUE_LENGTH = 40
+MAX_NAME_LENGTH = 250
+# The overrides of these sections say nothing about how a job trains.
+UNSHOWN_SECTIONS = ("name", "mlflow")
 # Last parts of keys that mean little by themselves.
-VAGUE = {"type", "path", "train", "eval", "every", "rank", "weight", "function", "model"}
+VAGUE_ENDINGS = {"type", "path", "train", "eval", "every", "rank", "weight", "function", "model"}
 
 
 def run_name(job: Job, state: JobState) -> str:
-    settings = dict(override.partition("=")[::2] for override in state.overrides)
-    settings = {k: v for k, v in settings.items() if k.partition(".")[0] not in ("name", "mlflow")}
-    endings = Counter(key.rpartition(".")[2] for key in settings)
+    """Names a run by `mlflow.run_name` and the job's overrides, or else by the job's id."""
+    overrides = _shown_overrides(state.overrides)
+    ending_counts = Counter(_ending(key) for key in overrides)
     parts = [job.mlflow.run_name] if job.mlflow.run_name else []
-    for key, value in settings.items():
-        ending = key.rpartition(".")[2]
-        is_clear = endings[ending] == 1 and ending not in VAGUE and not ending.isdecimal()
-        shown = PurePath(value).name if value.startswith(("/", "./", "../", "~")) else value
-        parts.append(f"{ending if is_clear else key}={shown[:MAX_VALUE_LENGTH]}")
-    return " ".join(" ".join(parts).split())[:MAX_LENGTH] or state.id
+    for key, value in overrides.items():
+        ending = _ending(key)
+        is_vague = ending in VAGUE_ENDINGS or ending.isdecimal()
+        label = key if is_vague or ending_counts[ending] > 1 else ending
+        parts.append(f"{label}={_shortened(value)}")
+    one_line = " ".join(" ".join(parts).split())
+    return one_line[:MAX_NAME_LENGTH] or state.id
+
+
+def _shown_overrides(overrides: list[str]) -> dict[str, str]:
+    """Returns the last value that each key was given, for the keys that belong in a name."""
+    shown = {}
+    for override in overrides:
+        key, _, value = override.partition("=")
+        section = key.partition(".")[0]
+        if section not in UNSHOWN_SECTIONS:
+            shown[key] = value
+    return shown
+
+
+def _ending(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _shortened(value: str) -> str:
+    """Cuts a value to its beginning, and a path to its file's name."""
+    is_path = value.startswith(("/", "./", "../", "~"))
+    shown = PurePath(value).name if is_path else value
+    return shown[:MAX_VALUE_LENGTH]
