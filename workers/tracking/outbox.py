@@ -4,15 +4,16 @@ import contextlib
 import importlib
 import logging
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Concatenate
 
 from rollq.schemas.errors import describe
 from rollq.workers.background import Repeating
-from rollq.workers.ledger.ledger import Ledger
+from rollq.workers.ledger.ledger import Arguments, Ledger
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.lifecycle.model_card import model_card
-from rollq.workers.plan.leases import is_free
-from rollq.workers.plan.state import JobState, Lease, Span
+from rollq.workers.plan import tracking
+from rollq.workers.plan.state import JobState, Span
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
@@ -24,145 +25,160 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-LEASE_SECONDS = 20.0
-RETRY_SECONDS = 5.0
-# Then the other jobs get their turn.
+# After this many steps of one job, the other jobs get their turn.
 STEPS_A_TURN = 50
 # How many steps the timeline shows, and how often it is drawn again.
 TIMELINE_STEPS = 10
+MAX_ERROR_LENGTH = 300
 
 
 class _LeaseLost(Exception):
-    pass
+    """Another worker has taken over the logging of the job."""
 
 
 class Outbox:
+    """One worker's part in copying jobs to MLflow.
+
+    The worker that has a job's lease logs what is new, and marks each piece in the ledger.
+    """
+
     def __init__(self, ledger: Ledger, store: Store, settings: Settings, worker: str) -> None:
-        self._ledger, self._store, self._settings, self._worker = ledger, store, settings, worker
+        self._ledger = ledger
+        self._store = store
+        self._settings = settings
+        self._worker = worker
+        # Longer than a unit's, as it is mostly renewed only between calls to MLflow.
+        self._lease_seconds = 2 * settings.lease_seconds
+        self._renew_seconds = settings.lease_seconds / 2
+        self._retry_seconds = settings.lease_seconds / 2
+        # For each job whose logging failed, when to try again.
         self._retry_at: dict[str, float] = {}
 
     def warm_up(self) -> None:
+        """Imports MLflow and connects to it, so that the first `drain` does not wait for that."""
         importlib.import_module("rollq.workers.tracking.mlflow_run")
-        with contextlib.suppress(Exception):  # `drain` will meet the same error, and report it.
+        with contextlib.suppress(Exception):  # `drain` will meet the same error, and record it.
             connect(self._settings)
 
-    def drain(self, job_id: str, alone: bool = False) -> None:
-        """Logs what is new. `alone` says that no other process is left to hold the lease."""
+    def drain(self, job_id: str, *, alone: bool = False) -> None:
+        """Logs what is new of a job, unless another worker is doing so.
+
+        `alone` says that no other process is left. It then logs all there is, and waits for no
+        lease and no retry.
+        """
         if not alone and time.monotonic() < self._retry_at.get(job_id, 0):
             return
-        if not self._ledger.change(job_id, _take_lease, self._worker, alone):
+        has_lease = self._ledger.change(
+            job_id, tracking.take_lease, self._worker, self._lease_seconds, force=alone
+        )
+        if not has_lease:
             return
         job_store = JobStore(self._store, job_id)
         with contextlib.suppress(_LeaseLost):
             # Only what the store has: a step that was lost with Redis would be logged twice.
             state = archive(self._ledger, job_store, job_id)
-            try:
-                self._log(
-                    state, job_store, state.step if alone else state.tracking.step + STEPS_A_TURN
-                )
-                self._note(job_id, error=None, lease=None)
-            except _LeaseLost:
-                raise
-            except Exception as error:
-                logger.info("%s: MLflow is behind: %s", job_id, describe(error))
-                self._retry_at[job_id] = time.monotonic() + RETRY_SECONDS
-                self._note(job_id, error=type(error).__name__, lease=None)
+            up_to = state.step if alone else state.tracking.step + STEPS_A_TURN
+            self._log_and_release(state, job_store, up_to)
             if state.tracking.changes != state.changes:
                 archive(self._ledger, job_store, job_id)
 
     def log_usage(self, state: JobState, by_worker: ByWorker) -> None:
-        """These are no part of the outbox: what MLflow does not take at once is dropped."""
-        tracking = state.tracking
-        if not (state.holder and tracking.run_id) or tracking.error:
-            return
-        if now := self._ledger.change(state.id, _take_sample):
-            from rollq.workers.tracking.mlflow_run import log_usage
+        """Logs the workers' readings as the job's system metrics, if it is this worker's turn.
 
-            with contextlib.suppress(Exception):
-                log_usage(self._settings, state, by_worker, now)
+        They are not kept for later: what MLflow does not take at once is dropped.
+        """
+        if not state.holder or not state.tracking.run_id or state.tracking.error:
+            return
+        now = self._ledger.change(state.id, tracking.take_usage_turn, READING_SECONDS)
+        if now is None:
+            return
+        from rollq.workers.tracking.mlflow_run import log_usage
+
+        with contextlib.suppress(Exception):
+            log_usage(self._settings, state, by_worker, now)
+
+    def _log_and_release(self, state: JobState, job_store: JobStore, up_to: int) -> None:
+        """Logs up to a step and gives up the lease. If that fails, it is tried again later."""
+        try:
+            self._log(state, job_store, up_to)
+            self._change(state.id, tracking.release_lease, error=None)
+        except _LeaseLost:
+            raise
+        except Exception as error:
+            logger.info("%s: MLflow is behind: %s", state.id, describe(error))
+            self._retry_at[state.id] = time.monotonic() + self._retry_seconds
+            self._change(state.id, tracking.release_lease, error=type(error).__name__)
 
     def _log(self, state: JobState, job_store: JobStore, up_to: int) -> None:
+        """Logs the new steps up to that one, then the evaluations, the warnings and the state."""
         # Importing MLflow takes seconds and memory, which only the worker that logs should pay.
         from rollq.workers.tracking.mlflow_run import MlflowRun
 
         run = MlflowRun(self._settings, state, job_store.read_job(state))
-        self._note(state.id, run_id=run.run_id, experiment_id=run.experiment_id)
-        for step in range(state.tracking.step + 1, min(up_to, state.published_step) + 1):
+        self._change(state.id, tracking.mark_run_started, run.experiment_id, run.run_id)
+        last_step = min(up_to, state.published_step)
+        for step in range(state.tracking.step + 1, last_step + 1):
             record = job_store.read_record(state, step)
             run.log_step(record, job_store.read_rollouts(record))
             if step % TIMELINE_STEPS == 0:
                 run.log_timeline(_spans_up_to(step, state, job_store))
-            self._note(state.id, step=step)
+            self._change(state.id, tracking.mark_step_logged, step)
         for evaluation in job_store.read_evaluations(state, after=state.tracking.evaluated_step):
             run.log_evaluation(evaluation, job_store.read_rollouts(evaluation))
-            self._note(state.id, evaluated_step=evaluation.step)
+            self._change(state.id, tracking.mark_evaluation_logged, evaluation.step)
         run.log_warnings(state.warnings)
+        has_changed = state.tracking.changes != state.changes
         # A run must not look finished while points are still to come.
-        if state.tracking.changes != state.changes and (state.is_active or up_to >= state.step):
-            if not state.is_active and (
-                spans := [*_spans_up_to(state.published_step, state, job_store), *state.spans]
-            ):
-                run.log_timeline(spans)
-            if not state.is_active and state.kept_steps:
-                run.log_card(model_card(job_store, state, state.published_step))
-            if state.state == "succeeded":
-                self._log_model(run, state, job_store)
+        would_end_early = not state.is_active and up_to < state.step
+        if has_changed and not would_end_early:
+            if not state.is_active:
+                self._log_results(run, state, job_store)
             run.log_state(state)
-            self._note(state.id, changes=state.changes)
+            self._change(state.id, tracking.mark_state_logged, state.changes)
+
+    def _log_results(self, run: "MlflowRun", state: JobState, job_store: JobStore) -> None:
+        """Logs what a job leaves when it stops: its last timeline, its card and its model."""
+        spans = [*_spans_up_to(state.published_step, state, job_store), *state.spans]
+        if spans:
+            run.log_timeline(spans)
+        if state.kept_steps:
+            run.log_card(model_card(job_store, state, state.published_step))
+        if state.state == "succeeded":
+            self._log_model(run, state, job_store)
 
     def _log_model(self, run: "MlflowRun", state: JobState, job_store: JobStore) -> None:
-        renewing = Repeating(lambda: self._ledger.change(state.id, _renew, self._worker), 5)
+        """Logs the final model, or warns that it cannot. A thread renews the lease meanwhile."""
+        renewing = Repeating(
+            lambda: self._ledger.change(state.id, tracking.renew_lease, self._worker),
+            self._renew_seconds,
+        )
         try:
             run.log_model(job_store, state)
         except Exception as error:
-            # If MLflow is away this raises too, and all is tried again. Else it would never end.
             warning = (
-                f"The model was not logged or registered: {describe(error)[:300]} "
+                f"The model was not logged or registered: {describe(error)[:MAX_ERROR_LENGTH]} "
                 f"`rollq export {state.id} DIR` writes it."
             )
+            # If MLflow is away this raises too, and all is tried again. Any other error is only
+            # warned of, as trying again would never end.
             run.log_warnings({"model_not_logged": warning})
-            self._ledger.change(state.id, _warn, "model_not_logged", warning)
+            self._ledger.change(state.id, tracking.warn, "model_not_logged", warning)
         finally:
             renewing.stop()
 
-    def _note(self, job_id: str, **changes: object) -> None:
-        def note(state: JobState, now: float) -> bool:
-            if not _renew(state, now, self._worker):
-                return False
-            state.tracking = state.tracking.model_copy(update=changes)
-            return True
-
-        if not self._ledger.change(job_id, note):
+    def _change(
+        self,
+        job_id: str,
+        transition: Callable[Concatenate[JobState, float, str, Arguments], bool],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> None:
+        """Applies a transition that needs this worker's lease, and raises if that is lost."""
+        if not self._ledger.change(job_id, transition, self._worker, *args, **kwargs):
             raise _LeaseLost
 
 
 def _spans_up_to(last: int, state: JobState, job_store: JobStore) -> list[Span]:
-    steps = range(max(state.first_step, last - TIMELINE_STEPS) + 1, last + 1)
-    return [span for step in steps for span in job_store.read_archived(step).spans]
-
-
-def _take_sample(state: JobState, now: float) -> float | None:
-    """So that of several workers only one logs each sample."""
-    if now - state.tracking.sampled_at < 0.9 * READING_SECONDS:
-        return None
-    state.tracking.sampled_at = now
-    return now
-
-
-def _warn(state: JobState, now: float, kind: str, text: str) -> None:
-    state.warnings[kind] = text
-
-
-def _renew(state: JobState, now: float, worker: str) -> bool:
-    if not (lease := state.tracking.lease) or lease.worker != worker:
-        return False
-    lease.expires = now + LEASE_SECONDS
-    return True
-
-
-def _take_lease(state: JobState, now: float, worker: str, alone: bool) -> bool:
-    lease = state.tracking.lease
-    if state.is_logged or not (alone or is_free(lease, now) or (lease and lease.worker == worker)):
-        return False
-    state.tracking.lease = Lease(worker=worker, expires=now + LEASE_SECONDS)
-    return True
+    """Reads the spans of the steps that a timeline shows if it ends with the step `last`."""
+    first = max(state.first_step, last - TIMELINE_STEPS) + 1
+    return [span for step in range(first, last + 1) for span in job_store.read_archived(step).spans]
