@@ -4,29 +4,42 @@ from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import Metrics
 from rollq.workers.plan.state import JobState
 
+# A limiting stage that takes less of the step than this leaves much to gain by overlapping stages.
+SHARE_WORTH_OVERLAPPING = 0.75
+
 
 def limiting_stage(metrics: Metrics) -> Stage | None:
-    """The one that kept each of its workers busy for longest in that step."""
-    return max(STAGES, key=lambda stage: _seconds_each(metrics, stage)) if metrics else None
+    """Returns the stage that kept each of its workers busy for longest in a step."""
+    if not metrics:
+        return None
+    return max(STAGES, key=lambda stage: _seconds_per_worker(metrics, stage))
 
 
 def advice(state: JobState, metrics: Metrics) -> str | None:
-    if (stage := limiting_stage(metrics)) is None:
+    """Says in words which stage limited a step, and what would make the job faster."""
+    stage = limiting_stage(metrics)
+    if stage is None:
         return None
-    seconds, step = _seconds_each(metrics, stage), metrics["step/seconds"] or 0.0
+    seconds = _seconds_per_worker(metrics, stage)
+    step_seconds = metrics["step/seconds"] or 0.0
     workers = int(metrics.get(f"{stage}/workers") or 1)
+    batches_at_once = state.batches_per_step * (state.staleness + 1)
     if stage == "update":
         fixes = ["give its worker more --ranks"]
-    elif workers < state.batches_per_step * (state.staleness + 1):
+    elif workers < batches_at_once:
         fixes = [f"add a worker that serves {stage}"]
     else:
         fixes = [f"lower generate.prompts_per_batch and add a worker that serves {stage}"]
-    if state.staleness == 0 and seconds < 0.75 * step:
+    if state.staleness == 0 and seconds < SHARE_WORTH_OVERLAPPING * step_seconds:
         fixes.append("let separate workers overlap with train.staleness=1")
     each = f"each of {workers} workers" if workers > 1 else "one worker"
-    fix = ", or ".join(fixes)
-    return f"{stage}: {seconds:.1f} s on {each}, in a step of {step:.1f} s. To go faster, {fix}."
+    return (
+        f"{stage}: {seconds:.1f} s on {each}, in a step of {step_seconds:.1f} s. "
+        f"To go faster, {', or '.join(fixes)}."
+    )
 
 
-def _seconds_each(metrics: Metrics, stage: Stage) -> float:
-    return (metrics[f"{stage}/seconds"] or 0.0) / (metrics.get(f"{stage}/workers") or 1)
+def _seconds_per_worker(metrics: Metrics, stage: Stage) -> float:
+    seconds = metrics[f"{stage}/seconds"] or 0.0
+    workers = metrics.get(f"{stage}/workers") or 1
+    return seconds / workers

@@ -1,4 +1,4 @@
-"""The queue: submits jobs to a pool of workers, controls them, and reads their results."""
+"""The client of the queue: it submits jobs to workers, controls them, and reads their results."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ from typing import Literal
 import pyarrow as pa
 
 from rollq.api.lookup import Found, Lookup
-from rollq.api.resuming import resumed_from_store, steps_to_resume
+from rollq.api.resuming import steps_to_resume
 from rollq.api.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
 from rollq.api.summaries import summarise, summarise_evaluation
 from rollq.examples import job_file
@@ -20,12 +20,13 @@ from rollq.pipeline.system.parallel import in_parallel
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job, with_overrides
 from rollq.workers.faults import Corrupt, Outage
+from rollq.workers.ledger.ledger import Ledger
 from rollq.workers.ledger.redis_ledger import ALL
 from rollq.workers.lifecycle.archive import archive, reconcile
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.export import export_job
 from rollq.workers.lifecycle.submit import store_job
-from rollq.workers.plan import control
+from rollq.workers.plan import control, ownership
 from rollq.workers.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,11 @@ EXPORT_TRIES = 5
 
 
 class Client:
-    """The arguments default to ROLLQ_REDIS_URL, or the Redis of `rollq up`, and ROLLQ_STORE."""
+    """A connection to a queue of jobs.
+
+    `redis_url` defaults to ROLLQ_REDIS_URL or else the Redis of `rollq up`, and `store` to
+    ROLLQ_STORE.
+    """
 
     def __init__(self, redis_url: str | None = None, store: str | None = None) -> None:
         self._lookup = Lookup(Settings.from_environment(redis_url, store))
@@ -54,103 +59,123 @@ class Client:
         """
         branch = self._branch(branch_from, new_files=job is not None) if branch_from else None
         if job is not None:
-            loaded = load_job(job_file(job), overrides)
+            submitted = load_job(job_file(job), overrides)
         elif branch:
-            loaded = with_overrides(branch.parent_job.model_dump(), overrides)
+            submitted = with_overrides(branch.parent_job.model_dump(), overrides)
         else:
             raise InputError("name a job file, or with --from a job to branch from.")
         ledger = self._lookup.ledger
-        check_vllm(loaded, on_a_worker=any(worker.has_vllm for worker in ledger.live_workers()))
-        store = self._lookup.store
-        return store_job(loaded, store, None, priority, branch, ledger.create, overrides).id
+        has_vllm = any(worker.has_vllm for worker in ledger.live_workers())
+        check_vllm(submitted, on_a_worker=has_vllm)
+        state = store_job(
+            submitted,
+            self._lookup.store,
+            priority=priority,
+            branch=branch,
+            enqueue=ledger.create,
+            overrides=overrides,
+        )
+        return state.id
 
     def status(self, job_id: str) -> JobStatus:
+        """Returns where the job stands."""
         return self._lookup.find(job_id).status()
 
     def jobs(self) -> list[JobStatus]:
-        """Every job in the ledger or the store, oldest first."""
+        """Lists every job in the ledger or the store, oldest first."""
         lookup = self._lookup
         states = lookup.ledger.jobs(ALL) if lookup.settings.redis_url else []
         workers = lookup.ledger.live_workers() if states else []
         statuses = [status_of(state, workers) for state in states]
-        others = set(lookup.store.names_in("jobs")) - {state.id for state in states}
-        statuses += filter(None, in_parallel(self._status_if_whole, others))
+        only_in_store = set(lookup.store.names_in("jobs")) - {state.id for state in states}
+        for status in in_parallel(self._status_if_readable, only_in_store):
+            if status is not None:
+                statuses.append(status)
         return sorted(statuses, key=lambda status: status.submitted_at)
 
     def workers(self) -> list[WorkerStatus]:
-        return list(map(worker_status, self._lookup.ledger.live_workers()))
+        """Lists the live workers of the queue."""
+        return [worker_status(advert) for advert in self._lookup.ledger.live_workers()]
 
     def logs(self, job_id: str, steps: int = 100) -> list[LogLine]:
-        """What has happened to the job on any worker, with a line for each of its latest steps."""
+        """Lists what happened to the job on any worker, with a line for each of its last steps."""
         found = self._lookup.find(job_id, needs_redis=False)
-        state, job_store = found.state, found.job_store
+        state = found.state
         lines = [LogLine(event.time, event.text) for event in state.events]
-        before = max(state.first_step, state.step - steps)
-        for record in (job_store.read_record(state, n) for n in range(before + 1, state.step + 1)):
-            lines.append(
-                LogLine(record.ended_at, f"step {record.step}  {summarise(record.metrics)}")
-            )
-        for result in job_store.read_evaluations(state, after=before - 1):
-            text = summarise_evaluation({"step": result.step, **result.metrics})
-            lines.append(LogLine(result.ended_at, f"eval {text}"))
+        first_step = max(state.first_step, state.step - steps) + 1
+        for step in range(first_step, state.step + 1):
+            record = found.job_store.read_record(state, step)
+            lines.append(LogLine(record.ended_at, f"step {step}  {summarise(record.metrics)}"))
+        # The evaluation of the version that the first of these steps started from is shown too.
+        starting_version = first_step - 1
+        for evaluation in found.job_store.read_evaluations(state, after=starting_version - 1):
+            text = summarise_evaluation({"step": evaluation.step, **evaluation.metrics})
+            lines.append(LogLine(evaluation.ended_at, f"eval {text}"))
         return sorted(lines, key=lambda line: line.time)
 
     def wait(self, job_id: str, timeout: float | None = None) -> JobStatus:
-        """Returns once the job has ended or is paused, or raises TimeoutError."""
+        """Returns the job's status once it has ended or is paused, or raises TimeoutError."""
         started = time.monotonic()
-        while (status := self.status(job_id)).is_active or status.worker:
+        while True:
+            status = self.status(job_id)
+            if not status.is_active and not status.worker:
+                return status
             if timeout is not None and time.monotonic() - started > timeout:
                 raise TimeoutError(f"{job_id} is at step {status.step} of {status.steps}.")
             time.sleep(POLL_SECONDS)
-        return status
 
     def pause(self, job_id: str, wait: bool = True) -> JobStatus:
-        """Its worker finishes any update and writes a checkpoint, which `wait` waits for."""
-        found = self._active(job_id, "paused")
+        """Pauses the job, and with `wait` returns only once it has its checkpoint.
+
+        Its worker first finishes any update that it is on.
+        """
+        found = self._find_to_stop(job_id, "paused")
         if found.ledger is None:
             raise InputError(f"{job_id} is in no Redis. Set ROLLQ_REDIS_URL, or run `rollq up`.")
         found.ledger.change(job_id, control.pause)
         try:
-            while wait and (state := found.ledger.read(job_id)).holder and state.yielding:
-                found.ledger.change(job_id, control.move_on)  # In case no worker is left to.
-                time.sleep(POLL_SECONDS)
+            if wait:
+                _wait_for_hand_back(found.ledger, job_id)
         except Outage:
             # A private Redis goes away once its job is paused.
             if not found.state.owner:
                 raise
-        return self._archived(found)
+        return self._archive_and_get_status(found)
 
     def resume(self, job_id: str, steps: int | None = None, *, force: bool = False) -> JobStatus:
         """Queues a job again where it stopped, to run to `steps` in all if that is given."""
-        found, ledger = self._lookup.find(job_id), self._lookup.ledger
-        steps = steps_to_resume(found, steps, force)
+        found = self._lookup.find(job_id)
+        ledger = self._lookup.ledger
+        length = steps_to_resume(found, steps, force=force)
         if found.ledger:
             reconcile(ledger, found.job_store, job_id)
-            ledger.change(job_id, control.resume, steps)
+            ledger.change(job_id, control.resume, length)
         else:
-            state = resumed_from_store(found, steps, owner=None)
+            state = ownership.taken_over(found.state, time.time(), length, owner=None)
             ledger.delete(job_id)
             ledger.create(state)
             found.job_store.write_state(state)
-        return self._archived(Found(found.state, found.job_store, ledger))
+        return self._archive_and_get_status(Found(found.state, found.job_store, ledger))
 
     def cancel(self, job_id: str) -> JobStatus:
-        """Stops it at once. It can still be resumed or exported."""
-        found = self._active(job_id, "cancelled")
+        """Stops the job at once. It can still be resumed or exported."""
+        found = self._find_to_stop(job_id, "cancelled")
         if found.ledger:
             found.ledger.change(job_id, control.end, "cancelled")
         elif found.state.owner or found.is_lost:
             control.end(found.state, time.time(), "cancelled")
             found.job_store.write_state(found.state)
         else:
+            # The job is in a queue that the settings do not name, so this raises.
             self._lookup.settings.require_redis_url()
-        return self._archived(found)
+        return self._archive_and_get_status(found)
 
     def remove(self, job_id: str) -> None:
         """Deletes the job from the ledger and the store, but not its run from MLflow."""
         lookup = self._lookup
         job_store = lookup.job_store(job_id)
-        if (status := self._status_if_whole(job_id)) and (status.is_active or status.worker):
+        status = self._status_if_readable(job_id)
+        if status and (status.is_active or status.worker):
             raise InputError(f"{job_id} is {status.state}. Run `rollq cancel {job_id}` first.")
         if lookup.settings.redis_url:
             lookup.ledger.delete(job_id)
@@ -167,42 +192,41 @@ class Client:
     ) -> int:
         """Writes model/, rollouts/, metrics.jsonl and job.yaml as of a step, and returns that.
 
-        It is the last by default, and "best" is the one with the highest eval/reward_mean.
+        The step is the last by default, and "best" is the one with the highest eval/reward_mean.
         """
-        found, tries = self._lookup.find(job_id, needs_redis=False), 1
+        found = self._lookup.find(job_id, needs_redis=False)
+        tries = 0
         while True:
+            tries += 1
             try:
-                return export_job(found.job_store, found.state, Path(folder), adapter_only, step)
+                return export_job(
+                    found.job_store, found.state, Path(folder), adapter_only=adapter_only, step=step
+                )
             except (Corrupt, FileNotFoundError, shutil.Error):
                 # A running job may have moved on, and deleted that version.
-                before, found = found.state.kept_steps, self._lookup.find(job_id, needs_redis=False)
-                if found.state.kept_steps == before or (tries := tries + 1) > EXPORT_TRIES:
+                kept_before = found.state.kept_steps
+                found = self._lookup.find(job_id, needs_redis=False)
+                if found.state.kept_steps == kept_before or tries == EXPORT_TRIES:
                     raise
 
     def rollouts(
         self, job_id: str, step: int | None = None, *, evaluation: bool = False
     ) -> pa.Table:
-        """Those of a finished step or of its evaluation, by default the latest."""
+        """Reads the rollouts of a finished step or of its evaluation, by default the latest."""
         found = self._lookup.find(job_id, needs_redis=False)
-        state, job_store = found.state, found.job_store
-        evaluations = {e.step: e for e in job_store.read_evaluations(state)} if evaluation else {}
-        steps = list(evaluations) if evaluation else range(state.first_step + 1, state.step + 1)
-        what = "evaluation" if evaluation else "finished step"
-        if not steps:
-            raise InputError(f"{job_id} has no {what}, and so no rollouts yet.")
-        if (step := steps[-1] if step is None else step) not in steps:
-            known = ", ".join(map(str, steps)) if evaluation else f"{steps[0]} to {steps[-1]}"
-            raise InputError(f"{job_id} has no {what} {step}. It has: {known}.")
-        return job_store.read_rollouts(evaluations.get(step) or job_store.read_record(state, step))
+        record = found.evaluation_record(step) if evaluation else found.step_record(step)
+        return found.job_store.read_rollouts(record)
 
-    def _branch(self, origin: str, new_files: bool) -> Branch:
+    def _branch(self, origin: str, *, new_files: bool) -> Branch:
+        """Finds the checkpoint that ID@STEP names."""
         job_id, _, step = origin.rpartition("@")
         if not job_id or not step.isdecimal():
             raise InputError(f"--from: write ID@STEP, such as job-1a2b3c4d@50, not '{origin}'.")
         found = self._lookup.find(job_id)
-        return Branch(found.job_store, found.state, int(step), new_files)
+        return Branch(found.job_store, found.state, int(step), new_files=new_files)
 
-    def _active(self, job_id: str, outcome: str) -> Found:
+    def _find_to_stop(self, job_id: str, outcome: str) -> Found:
+        """Finds a job that is to be paused or cancelled, and raises if it cannot be from here."""
         found = self._lookup.find(job_id)
         if found.state.has_ended and found.state.state != outcome:
             raise InputError(f"{job_id} cannot be {outcome}: its state is {found.state.state}.")
@@ -210,18 +234,28 @@ class Client:
             raise InputError(f"{job_id} can only be stopped by Ctrl-C in its `rollq run`.")
         return found
 
-    def _archived(self, found: Found) -> JobStatus:
-        """Tells the store too, as there may be no worker to do that."""
+    def _archive_and_get_status(self, found: Found) -> JobStatus:
+        """Copies a change to the store, as no worker may be there to, and returns the status."""
         if found.ledger:
             with contextlib.suppress(RollqError, OSError):
                 archive(found.ledger, found.job_store, found.state.id)
         return self.status(found.state.id)
 
-    def _status_if_whole(self, job_id: str) -> JobStatus | None:
-        """None for a job that is still being submitted, or that cannot be read."""
+    def _status_if_readable(self, job_id: str) -> JobStatus | None:
+        """Returns the job's status, or None if it is still being submitted or cannot be read."""
         try:
             return self.status(job_id)
         except RollqError as error:
             if "state.json" in self._lookup.store.names_in(f"jobs/{job_id}"):
                 logger.warning("%s", error)
             return None
+
+
+def _wait_for_hand_back(ledger: Ledger, job_id: str) -> None:
+    """Returns once the holder of a paused job has written its checkpoint and let go."""
+    while True:
+        state = ledger.read(job_id)
+        if not (state.holder and state.yielding):
+            return
+        ledger.change(job_id, control.move_on)  # In case no worker is left to.
+        time.sleep(POLL_SECONDS)

@@ -1,6 +1,5 @@
 """Finds the truest state of a job: in the shared Redis, in a private one, or in the store."""
 
-import contextlib
 import functools
 import re
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.plan.restoring import is_ahead
-from rollq.workers.plan.state import JobState
+from rollq.workers.plan.state import JobState, Owner, Record
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
@@ -19,10 +18,13 @@ from rollq.workers.store.store import Store
 
 @dataclass(frozen=True)
 class Found:
+    """A job's state, and where it came from."""
+
     state: JobState
     job_store: JobStore
-    # None if the state is the store's.
+    # The ledger that has the job. None if only the store was read.
     ledger: RedisLedger | None = None
+    # Whether the shared Redis should have had the job, and did not.
     is_lost: bool = False
 
     def status(self) -> JobStatus:
@@ -32,61 +34,110 @@ class Found:
             if not self.state.owner:
                 raise
             workers = None  # Its `rollq run` has just ended, and its Redis with it.
-        return status_of(self.state, workers, self.is_lost)
+        return status_of(self.state, workers, is_lost=self.is_lost)
+
+    def step_record(self, step: int | None) -> Record:
+        """Returns the record of a finished step, by default the latest."""
+        state = self.state
+        first = state.first_step + 1
+        if state.step < first:
+            raise InputError(f"{state.id} has no finished step, and so no rollouts yet.")
+        if step is None:
+            step = state.step
+        if step not in range(first, state.step + 1):
+            raise InputError(
+                f"{state.id} has no finished step {step}. It has: {first} to {state.step}."
+            )
+        return self.job_store.read_record(state, step)
+
+    def evaluation_record(self, step: int | None) -> Record:
+        """Returns the record of a step's evaluation, by default the latest."""
+        state = self.state
+        by_step = {record.step: record for record in self.job_store.read_evaluations(state)}
+        if not by_step:
+            raise InputError(f"{state.id} has no evaluation, and so no rollouts yet.")
+        if step is None:
+            step = max(by_step)
+        if step not in by_step:
+            known = ", ".join(map(str, by_step))
+            raise InputError(f"{state.id} has no evaluation {step}. It has: {known}.")
+        return by_step[step]
 
     @property
     def is_in_a_run(self) -> bool:
-        """Whether a `rollq run` has it, as far as can be told from here."""
+        """Whether a `rollq run` has the job, as far as can be told from this machine."""
         state = self.state
-        return bool(state.owner and (state.is_active or state.holder) and not is_gone(state.owner))
+        is_under_way = state.is_active or state.holder is not None
+        return state.owner is not None and is_under_way and not is_gone(state.owner)
 
 
 class Lookup:
+    """A client's way to the jobs in the store and in the shared Redis, if there is one."""
+
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.store = settings, Store(settings.store_url)
+        self.settings = settings
+        self.store = Store(settings.store_url)
 
     @functools.cached_property
     def ledger(self) -> RedisLedger:
+        """The ledger in the shared Redis. Asking for it raises if the settings name none."""
         return RedisLedger(self.settings.require_redis_url())
 
     def job_store(self, job_id: str) -> JobStore:
+        """Returns a job's part of the store, or raises if there is no such job."""
         job_store = JobStore(self.store, job_id)
-        if not (
-            re.fullmatch(r"[\w-]+", job_id) and (job_store.exists() or self._in_ledger(job_id))
-        ):
-            known = self.store.names_in("jobs")
-            fix = suggest(job_id, known) if known else "Check ROLLQ_HOME and ROLLQ_STORE."
-            raise InputError(f"there is no job '{job_id}' in the store. {fix}")
-        return job_store
+        is_well_formed = re.fullmatch(r"[\w-]+", job_id)
+        if is_well_formed and (job_store.exists() or self._state_in_ledger(job_id)):
+            return job_store
+        known = self.store.names_in("jobs")
+        fix = suggest(job_id, known) if known else "Check ROLLQ_HOME and ROLLQ_STORE."
+        raise InputError(f"there is no job '{job_id}' in the store. {fix}")
 
-    def find(self, job_id: str, needs_redis: bool = True) -> Found:
-        """Without `needs_redis`, the store's copy will do if Redis does not answer."""
+    def find(self, job_id: str, *, needs_redis: bool = True) -> Found:
+        """Finds a job's latest state, in the ledger that has the job or else in the store.
+
+        Without `needs_redis`, the store's copy will do if Redis does not answer.
+        """
         job_store = self.job_store(job_id)
         try:
-            stored = Found(saved := job_store.read_state(), job_store)
+            stored = job_store.read_state()
         except (Corrupt, Outage):
-            if state := self._in_ledger(job_id):
-                return Found(state, job_store, self.ledger)
-            raise
-        if owner := saved.owner:
-            if stored.is_in_a_run and owner.redis_url and is_here(owner):
-                with contextlib.suppress(RollqError, UnknownJob):
-                    private = RedisLedger(owner.redis_url)
-                    return Found(private.read(job_id), job_store, private)
-            return stored
+            state = self._state_in_ledger(job_id)
+            if state is None:
+                raise
+            return Found(state, job_store, self.ledger)
+        in_store = Found(stored, job_store)
+        if stored.owner:
+            return _in_private_ledger(in_store, stored.owner) or in_store
         if not self.settings.redis_url:
-            return stored
+            return in_store
         try:
             state = self.ledger.read(job_id)
         except UnknownJob:
-            return Found(saved, job_store, is_lost=True)
+            return Found(stored, job_store, is_lost=True)
         except RollqError:
             if needs_redis:
                 raise
-            return stored
-        return Found(saved if is_ahead(saved, state) else state, job_store, self.ledger)
+            return in_store
+        latest = stored if is_ahead(stored, state) else state
+        return Found(latest, job_store, self.ledger)
 
-    def _in_ledger(self, job_id: str) -> JobState | None:
-        with contextlib.suppress(UnknownJob):
-            return self.ledger.read(job_id) if self.settings.redis_url else None
+    def _state_in_ledger(self, job_id: str) -> JobState | None:
+        """Reads the job from the shared Redis, if there is one and it has the job."""
+        if not self.settings.redis_url:
+            return None
+        try:
+            return self.ledger.read(job_id)
+        except UnknownJob:
+            return None
+
+
+def _in_private_ledger(in_store: Found, owner: Owner) -> Found | None:
+    """Finds the job in the Redis of its `rollq run`, if that is running on this machine."""
+    if not (in_store.is_in_a_run and owner.redis_url and is_here(owner)):
+        return None
+    try:
+        private = RedisLedger(owner.redis_url)
+        return Found(private.read(in_store.job_store.job_id), in_store.job_store, private)
+    except (RollqError, UnknownJob):
         return None

@@ -1,4 +1,4 @@
-"""Jobs and workers as users see them."""
+"""Describes jobs and workers as users see them."""
 
 import socket
 from collections.abc import Sequence
@@ -13,12 +13,18 @@ from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.scheduling import unserved
 from rollq.workers.plan.state import JobState, Owner, State
 
+# A process's start time moves a little when the clock is set.
+START_TIME_TOLERANCE_SECONDS = 60
+
 
 @dataclass(frozen=True)
 class JobStatus:
+    """Where a job stands at one moment."""
+
     id: str
     name: str
     state: State
+    # The last finished step, and how many the job is to take.
     step: int
     steps: int
     priority: int
@@ -33,12 +39,13 @@ class JobStatus:
     warnings: list[str]
     # The worker that holds its optimiser.
     worker: str | None
-    # The steps that can be branched from, and for a branch its origin as ID@STEP.
+    # The steps that can be branched from.
     checkpoints: list[int]
+    # For a branch, its origin as ID@STEP.
     parent: str | None
     # The trained step with the highest eval/reward_mean.
     best_step: int | None
-    # Of the last finished step.
+    # The metrics of the last finished step.
     metrics: Metrics
     # The stage that limited that step, and the same in words, with what would help.
     limiting_stage: Stage | None
@@ -50,51 +57,57 @@ class JobStatus:
 
     @property
     def is_active(self) -> bool:
+        """Whether the job is queued or running."""
         return self.state in ("queued", "running")
 
     @property
     def has_ended(self) -> bool:
+        """Whether the job has succeeded, has failed or was cancelled."""
         return not self.is_active and self.state != "paused"
 
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """What a live worker can do, and what it is doing."""
+
     id: str
     host: str
     pid: int
     stages: list[Stage]
     ranks: int
     has_vllm: bool
-    # The job whose optimiser it holds, those whose models it holds, and the unit that it is on.
+    # The job whose optimiser it holds.
     job: str | None
+    # The jobs whose models it has loaded.
     loaded_jobs: list[str]
+    # The unit that it is running.
     unit: str | None
+    # The versions of its packages, by name.
     versions: dict[str, str]
 
 
 @dataclass(frozen=True)
 class LogLine:
+    """One thing that happened to a job."""
+
     # Seconds since 1970.
     time: float
     text: str
 
 
 def status_of(
-    state: JobState, workers: Sequence[Advert] | None = None, is_lost: bool = False
+    state: JobState, workers: Sequence[Advert] | None = None, *, is_lost: bool = False
 ) -> JobStatus:
-    """`is_lost` says that the state is the store's, and that the ledger should have had it."""
-    current, error = state.state, state.error
-    if state.is_active and (is_gone(state.owner) if state.owner else is_lost):
-        cause = "The `rollq run` that it belonged to was killed" if state.owner else "Redis lost it"
-        current, error = "failed", f"{cause}. `rollq resume {state.id}` goes on from the store."
-    warnings = list(state.warnings.values())
-    if state.tracking.error:
-        warnings.append(
-            f"MLflow is behind, as logging to it failed ({state.tracking.error}). Check "
-            "MLFLOW_TRACKING_URI and the server. `rollq export` has every metric."
-        )
-    metrics = state.records[state.step].metrics if state.step > state.first_step else {}
-    latest = state.evaluations.get(state.evaluated_step)
+    """Makes a job's status from its state and the live workers, which are None if unknown.
+
+    `is_lost` says that the state is the store's, and that the ledger should have had it.
+    """
+    abandoned = _why_abandoned(state, is_lost=is_lost)
+    current: State = "failed" if abandoned else state.state
+    has_failed = current == "failed"
+    has_finished_a_step = state.step > state.first_step
+    metrics = state.records[state.step].metrics if has_finished_a_step else {}
+    evaluation = state.evaluations.get(state.evaluated_step)
     return JobStatus(
         id=state.id,
         name=state.name,
@@ -103,54 +116,83 @@ def status_of(
         steps=state.steps,
         priority=state.priority,
         submitted_at=state.submitted_at,
-        error=error,
+        error=abandoned or state.error,
         stopped=state.stopped,
-        waiting=_why_waiting(state, workers) if state.is_active and current != "failed" else None,
-        warnings=warnings,
-        worker=state.holder.worker if state.holder and current != "failed" else None,
+        waiting=_why_waiting(state, workers) if state.is_active and not has_failed else None,
+        warnings=_warnings(state),
+        worker=state.holder.worker if state.holder and not has_failed else None,
         checkpoints=sorted(state.checkpoints),
         parent=state.parent,
         best_step=state.best_step,
         metrics=metrics,
         limiting_stage=limiting_stage(metrics),
         limited_by=advice(state, metrics),
-        evaluation={"step": latest.step, **latest.metrics} if latest else {},
+        evaluation={"step": evaluation.step, **evaluation.metrics} if evaluation else {},
         mlflow_experiment_id=state.tracking.experiment_id,
         mlflow_run_id=state.tracking.run_id,
     )
 
 
 def worker_status(advert: Advert) -> WorkerStatus:
-    shared = advert.model_dump(include=set(WorkerStatus.__annotations__))
-    return WorkerStatus(id=advert.worker, job=advert.held_job, **shared)
+    same_fields = advert.model_dump(include=set(WorkerStatus.__annotations__))
+    return WorkerStatus(id=advert.worker, job=advert.held_job, **same_fields)
 
 
 def this_process() -> Owner:
+    """Describes this process as the owner of a job."""
     process = psutil.Process()
     return Owner(host=socket.gethostname(), pid=process.pid, created=process.create_time())
 
 
 def is_here(owner: Owner) -> bool:
+    """Says whether the owner is a process of this machine."""
     return owner.host == socket.gethostname()
 
 
 def is_gone(owner: Owner) -> bool:
+    """Says whether the owner is known to have ended, as it can be only on its own machine."""
     if not is_here(owner):
         return False
     try:
         process = psutil.Process(owner.pid)
-        # A process id is used again, and a start time moves a little when the clock is set.
-        reused = abs(process.create_time() - owner.created) > 60
-        return reused or process.status() == psutil.STATUS_ZOMBIE
+        # A process id is used again, so the start time must match too.
+        is_another = abs(process.create_time() - owner.created) > START_TIME_TOLERANCE_SECONDS
+        return is_another or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
 
+def _why_abandoned(state: JobState, *, is_lost: bool) -> str | None:
+    """Explains why a job that looks active has nothing left to run it, if that is so."""
+    if not state.is_active:
+        return None
+    if state.owner and is_gone(state.owner):
+        cause = "The `rollq run` that it belonged to was killed"
+    elif not state.owner and is_lost:
+        cause = "Redis lost it"
+    else:
+        return None
+    return f"{cause}. `rollq resume {state.id}` goes on from the store."
+
+
+def _warnings(state: JobState) -> list[str]:
+    warnings = list(state.warnings.values())
+    if state.tracking.error:
+        warnings.append(
+            f"MLflow is behind, as logging to it failed ({state.tracking.error}). Check "
+            "MLFLOW_TRACKING_URI and the server. `rollq export` has every metric."
+        )
+    return warnings
+
+
 def _why_waiting(state: JobState, workers: Sequence[Advert] | None) -> str | None:
+    """Explains why an active job makes no progress, if a cause is known."""
     if workers is None:
-        unknown = "this is the store's copy, as there is no ROLLQ_REDIS_URL and no `rollq up`"
-        return state.outage if state.owner else unknown
-    if stages := unserved(state, workers):
+        if state.owner:
+            return state.outage
+        return "this is the store's copy, as there is no ROLLQ_REDIS_URL and no `rollq up`"
+    stages = unserved(state, workers)
+    if stages:
         names = [f"{stage} with vLLM" if stage in state.vllm_stages else stage for stage in stages]
         # The stage without which it cannot even start comes first.
         listed = ", ".join(sorted(names, key=lambda name: name != "update"))
@@ -158,8 +200,10 @@ def _why_waiting(state: JobState, workers: Sequence[Advert] | None) -> str | Non
     if state.outage:
         return state.outage
     if state.holder is None:
-        busy = all(worker.held_job for worker in workers if "update" in worker.stages)
-        return "every worker that serves update holds another job" if busy else "to be taken"
-    if state.holder.worker not in {worker.worker for worker in workers}:
+        all_busy = all(advert.held_job for advert in workers if "update" in advert.stages)
+        return "every worker that serves update holds another job" if all_busy else "to be taken"
+    if state.holder.worker not in {advert.worker for advert in workers}:
         return f"{state.holder.worker} stopped answering, and another worker will take over"
-    return "for its checkpoint, to hand its worker back" if state.yielding else None
+    if state.yielding:
+        return "for its checkpoint, to hand its worker back"
+    return None

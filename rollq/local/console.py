@@ -12,4 +12,5 @@ messages = Console(soft_wrap=True, stderr=True)
 
 
 def say(text: str, style: str = "", console: Console = messages) -> None:
+    """Prints a line, with its secrets hidden and its control characters made harmless."""
     console.print(Text(printable(redact(text)), style))

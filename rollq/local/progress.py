@@ -18,7 +18,7 @@ STEPS_IN_ESTIMATE = 10
 
 
 class ProgressDisplay:
-    """A line for each step and each warning, and on a terminal a live bar below them."""
+    """A display with a line for each step and warning, and on a terminal a live bar below."""
 
     def __init__(self) -> None:
         self._bar = Progress(
@@ -32,8 +32,9 @@ class ProgressDisplay:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("starting", total=None)
-        self._seconds: list[float] = []
+        self._step_seconds: list[float] = []
         self._said: set[str] = set()
+        # The last step that has its line.
         self.step = 0
 
     def __enter__(self) -> Self:
@@ -46,25 +47,27 @@ class ProgressDisplay:
         self._bar.stop()
 
     def show_step(self, step: int, steps: int, metrics: "Metrics") -> None:
+        """Prints a finished step's line, with an estimate of the time that is left."""
         self.step = step
-        self._seconds.append(metrics["step/seconds"] or 0.0)
+        self._step_seconds.append(metrics["step/seconds"] or 0.0)
         # The median, as the first step also loads the model.
-        seconds = statistics.median(self._seconds[-STEPS_IN_ESTIMATE:])
+        seconds = statistics.median(self._step_seconds[-STEPS_IN_ESTIMATE:])
         left = datetime.timedelta(seconds=round(seconds * (steps - step)))
-        say(f"step {step:>{len(str(steps))}}/{steps}  {summarise(metrics)}  {left} left")
+        width = len(str(steps))
+        say(f"step {step:>{width}}/{steps}  {summarise(metrics)}  {left} left")
         self._bar.update(self._task, completed=step, total=steps, description=f"{left} left")
 
     def show(self, status: "JobStatus") -> None:
+        """Prints whatever in the status has not been printed yet."""
         if status.step > self.step and status.metrics:
             self.show_step(status.step, status.steps, status.metrics)
         if status.evaluation:
             self.say_once(f"eval {summarise_evaluation(status.evaluation)}", "cyan")
-        if not self._seconds:
-            doing = (
-                f"loading the model, then step {status.step + 1}"
-                if status.state == "running"
-                else "starting"
-            )
+        if not self._step_seconds:
+            if status.state == "running":
+                doing = f"loading the model, then step {status.step + 1}"
+            else:
+                doing = "starting"
             self._bar.update(self._task, description=doing)
         if status.stopped:
             self.say_once(f"stopping: {status.stopped}", "cyan")

@@ -1,31 +1,23 @@
-"""`rollq ui`: the way to a job's charts."""
+"""`rollq ui`: prints the link to a job's charts, and serves them if they are on this machine."""
 
 import contextlib
 import time
 
 from rollq.api.client import Client
+from rollq.api.status import JobStatus
 from rollq.local.console import results, say
 from rollq.local.stack import Stack
 from rollq.schemas.errors import InputError
 from rollq.workers.settings import Settings
-from rollq.workers.tracking.mlflow_setup import run_link
+from rollq.workers.tracking.mlflow_setup import experiments_link, run_link
 
 
 def serve_ui(job_id: str | None, port: int | None) -> None:
+    """Links to the user's own MLflow server, or else runs the local one until Ctrl-C."""
     settings = Settings.from_environment()
     status = Client().status(job_id) if job_id else None
-
-    def show_link(base_url: str) -> None:
-        if status and status.mlflow_experiment_id and status.mlflow_run_id:
-            say(
-                run_link(base_url, status.mlflow_experiment_id, status.mlflow_run_id),
-                console=results,
-            )
-        else:
-            say(f"{base_url}/#/experiments?workflowType=machine_learning", console=results)
-
     if settings.tracking_page:
-        show_link(settings.tracking_page.rstrip("/"))
+        _show_link(settings.tracking_page.rstrip("/"), status)
         return
     if settings.tracking_uri:
         raise InputError(
@@ -37,7 +29,16 @@ def serve_ui(job_id: str | None, port: int | None) -> None:
         say("Starting MLflow. Ctrl-C stops it.")
         while not stack.ui_is_up():
             time.sleep(0.2)
-        show_link(base_url)
+        _show_link(base_url, status)
         while True:
             time.sleep(1)
-            stack.ui_is_up()
+            stack.ui_is_up()  # Raises if the server has stopped.
+
+
+def _show_link(base_url: str, status: JobStatus | None) -> None:
+    """Prints the link to the job's run, or to all experiments if there is no run."""
+    if status and status.mlflow_experiment_id and status.mlflow_run_id:
+        link = run_link(base_url, status.mlflow_experiment_id, status.mlflow_run_id)
+    else:
+        link = experiments_link(base_url)
+    say(link, console=results)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 
 from filelock import FileLock, Timeout
 
@@ -17,43 +18,37 @@ from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.settings import LOCAL_REDIS_URL_FILE, Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
+from rollq.workers.tracking.mlflow_setup import experiments_link
 
 # Deaths that are further apart than this are not those of a process that cannot start.
 HEALTHY_SECONDS = 120
 
 
 def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> None:
-    settings, program = Settings.from_environment(), find_redis_server()
+    """Runs Redis, workers and the MLflow UI until Ctrl-C."""
+    settings = Settings.from_environment()
+    redis_server = find_redis_server()
     if os.environ.get("ROLLQ_REDIS_URL"):
         raise InputError(
             "ROLLQ_REDIS_URL is set, so jobs would go there and not to this queue. Unset it, or "
             "join that Redis with `rollq worker start`."
         )
-    if not program:
+    if not redis_server:
         raise InputError("no redis-server or valkey-server is on PATH. Install one of them.")
     url_file = settings.home / LOCAL_REDIS_URL_FILE
-    with contextlib.ExitStack() as held:
-        try:
-            url_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            held.enter_context(FileLock(url_file.with_name("lock"), timeout=0))
-        except Timeout:
-            raise InputError(f"`rollq up` is already running for {settings.home}.") from None
-        except OSError as error:
-            raise InputError(
-                f"ROLLQ_HOME: {error}. Set it to a folder that you can write."
-            ) from None
-        stack = held.enter_context(Stack(settings))
-        url = stack.start_redis(program, "up", data=url_file.parent)
+    with _only_queue(settings), Stack(settings) as stack, contextlib.ExitStack() as cleanup:
+        url = stack.start_redis(redis_server, logs="up", data=url_file.parent)
         url_file.write_text(url, encoding="utf-8")
-        held.callback(url_file.unlink, missing_ok=True)
+        cleanup.callback(url_file.unlink, missing_ok=True)
         _catch_up(url, Store(settings.store_url))
         places = place_workers([gpu.name for gpu in visible_gpus()], gpus_per_sampler)
-        stack.start_workers(url, places, threads, "up")
-        charts = stack.start_ui() if ui and not settings.tracking_uri else settings.tracking_page
+        stack.start_workers(url, places, threads, logs="up")
+        serves_ui = ui and not settings.tracking_uri
+        charts_url = stack.start_ui() if serves_ui else settings.tracking_page
         say("The queue is up. In another terminal: rollq submit JOB. Ctrl-C stops it.", "bold")
         say(f"logs: {settings.home / 'logs' / 'up'}")
-        if charts:
-            say(f"charts: {charts}/#/experiments?workflowType=machine_learning")
+        if charts_url:
+            say(f"charts: {experiments_link(charts_url)}")
         try:
             _supervise(stack)
         except KeyboardInterrupt:
@@ -62,8 +57,25 @@ def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> Non
                 stack.stop_workers(gracefully=True)
 
 
+@contextlib.contextmanager
+def _only_queue(settings: Settings) -> Iterator[None]:
+    """Makes the private folder of the queue's Redis, and locks out any other `rollq up`."""
+    folder = (settings.home / LOCAL_REDIS_URL_FILE).parent
+    with contextlib.ExitStack() as cleanup:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            cleanup.enter_context(FileLock(folder / "lock", timeout=0))
+        except Timeout:
+            raise InputError(f"`rollq up` is already running for {settings.home}.") from None
+        except OSError as error:
+            raise InputError(
+                f"ROLLQ_HOME: {error}. Set it to a folder that you can write."
+            ) from None
+        yield
+
+
 def _catch_up(url: str, store: Store) -> None:
-    """Jobs may have been resumed or removed while the queue was down."""
+    """Tells the ledger of the jobs that were resumed or removed while the queue was down."""
     ledger = RedisLedger(url, keep_waiting=lambda: True)
     for state in ledger.jobs(ALL):
         with contextlib.suppress(RollqError, UnknownJob):
@@ -75,9 +87,11 @@ def _catch_up(url: str, store: Store) -> None:
 
 
 def _supervise(stack: Stack) -> None:
-    healthy_at = time.monotonic()
+    """Restarts the processes that die, for ever, unless one dies too often."""
+    counting_since = time.monotonic()
     while True:
-        if is_due := time.monotonic() - healthy_at > HEALTHY_SECONDS:
-            healthy_at = time.monotonic()
-        stack.restart_dead(made_progress=is_due)
+        if time.monotonic() - counting_since > HEALTHY_SECONDS:
+            counting_since = time.monotonic()
+            stack.forget_deaths()
+        stack.restart_dead()
         time.sleep(0.5)

@@ -1,0 +1,193 @@
+"""Drives one job on this machine until it stops: on workers of its own, or in this process."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Generator, Iterator
+
+from rollq.api.status import status_of, this_process
+from rollq.local.console import say
+from rollq.local.placement import place_for_job
+from rollq.local.progress import ProgressDisplay
+from rollq.local.stack import Stack
+from rollq.pipeline.system.gpus import visible_gpus
+from rollq.schemas.errors import RollqError, describe
+from rollq.workers.background import Repeating
+from rollq.workers.execution.inline import run_inline
+from rollq.workers.ledger.ledger import Ledger, MemoryLedger
+from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.lifecycle.archive import archive
+from rollq.workers.plan import ownership
+from rollq.workers.plan.leases import is_free
+from rollq.workers.plan.state import Ending, JobState
+from rollq.workers.settings import Settings
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
+from rollq.workers.tracking.mlflow_setup import run_link
+from rollq.workers.tracking.outbox import Outbox
+from rollq.workers.tracking.usage import Usage
+
+# How long the workers get to log the last steps, before this process takes that over.
+LOGGING_GRACE_SECONDS = 10
+POLL_SECONDS = 0.2
+INLINE_LOGGING_SECONDS = 0.5
+
+# Makes a job go on, and yields whenever there may be progress to show.
+Driver = Generator[None, None, None]
+
+
+class LocalRun:
+    """A stored job that this process trains, with the ledger and the display that it needs."""
+
+    def __init__(
+        self, settings: Settings, store: Store, state: JobState, stack: Stack, ui_url: str | None
+    ) -> None:
+        self._settings = settings
+        self._store = store
+        self._job_store = JobStore(store, state.id)
+        self._stack = stack
+        self._ui_url = ui_url
+        # As it was last read from the ledger.
+        self._state = state
+        self._display = ProgressDisplay()
+        self._display.step = state.step
+        self._ledger: Ledger = MemoryLedger()
+        self._ledger.create(state)
+
+    def train(self, redis_server: str | None, threads: int | None) -> JobState:
+        """Trains the job, inline if there is no `redis_server`, and returns its final state."""
+        if redis_server:
+            driver = self._drive_workers(redis_server, threads)
+        else:
+            driver = self._drive_inline(threads)
+        with self._display:
+            try:
+                with contextlib.closing(driver):
+                    for _ in driver:
+                        self._refresh()
+                self._close("failed", "The job stopped with no unit left to run.")
+            except KeyboardInterrupt:
+                self._close("cancelled", "Interrupted.")
+                say(f"To go on from step {self._state.step}: rollq resume {self._state.id}")
+                raise
+            except Exception as error:
+                self._close("failed", describe(error))
+                if not isinstance(error, RollqError):
+                    raise
+            self._refresh()
+        return self._state
+
+    def _drive_workers(self, redis_server: str, threads: int | None) -> Driver:
+        """Keeps workers running until the job has stopped and is logged, or they give that up."""
+        self._start_workers(redis_server, threads)
+        last_step = 0
+        deadline = math.inf
+        while time.monotonic() < deadline:
+            state = self._state
+            if not state.is_active and state.is_at_rest:
+                return
+            if state.step > last_step:
+                self._stack.forget_deaths()
+            last_step = state.step
+            self._stack.restart_dead()
+            if state.is_active or state.holder or _is_being_logged(state):
+                deadline = time.monotonic() + LOGGING_GRACE_SECONDS
+            time.sleep(POLL_SECONDS)
+            yield
+
+    def _start_workers(self, redis_server: str, threads: int | None) -> None:
+        """Moves the job into a private Redis, and starts the workers that suit it."""
+        state = self._state
+        redis_url = self._stack.start_redis(redis_server, logs=state.id)
+        ledger = RedisLedger(redis_url)
+        # So that `rollq status`, `pause` and `cancel` reach it from another terminal.
+        state.owner = this_process().model_copy(update={"redis_url": redis_url})
+        ledger.create(state)
+        self._ledger = ledger
+        self._job_store.write_state(state)
+        gpus = [gpu.name for gpu in visible_gpus()]
+        places = place_for_job(gpus, self._job_store.read_job(state))
+        self._stack.start_workers(redis_url, places, threads, logs=state.id)
+
+    def _drive_inline(self, threads: int | None) -> Driver:
+        """Runs the job's units in this thread, while another logs to MLflow."""
+        from rollq.pipeline.models.loading import use_threads
+
+        use_threads(threads)
+        job_id = self._state.id
+        outbox = Outbox(self._ledger, self._store, self._settings, "inline")
+        usage = Usage()
+
+        def log() -> None:
+            outbox.drain(job_id)
+            outbox.log_usage(self._ledger.read(job_id), {"inline": usage.read()})
+
+        logging = Repeating(log, INLINE_LOGGING_SECONDS)
+        try:
+            yield from run_inline(self._ledger, self._store, job_id)
+        finally:
+            logging.stop()
+
+    def _refresh(self) -> None:
+        """Reads the job's state again, and shows what is new in it."""
+        # If Redis died, the next turn of the driver starts it again.
+        with contextlib.suppress(RollqError):
+            self._state = self._ledger.read(self._state.id)
+        state = self._state
+        charts_url = self._charts_url()
+        if charts_url and state.tracking.experiment_id and state.tracking.run_id:
+            link = run_link(charts_url, state.tracking.experiment_id, state.tracking.run_id)
+            self._display.say_once(f"charts: {link}")
+        # The status has only the latest step, and several may have ended since the last look.
+        for step in range(self._display.step + 1, state.step):
+            record = self._job_store.read_record(state, step)
+            self._display.show_step(step, state.steps, record.metrics)
+        self._display.show(status_of(state))
+
+    def _charts_url(self) -> str | None:
+        """Returns the address of the user's MLflow, or of the local UI once that answers."""
+        if not self._ui_url:
+            return self._settings.tracking_page
+        try:
+            return self._ui_url if self._stack.ui_is_up() else None
+        except RollqError as error:
+            self._display.say_once(f"warning: {error} Training and logging go on.", "yellow")
+            return None
+
+    def _close(self, ending: Ending, error: str) -> None:
+        """Ends the job if it is still active, and leaves the truth in the store and in MLflow."""
+        job_id = self._state.id
+        # A second Ctrl-C must not leave processes running.
+        with _ignoring_ctrl_c():
+            self._stack.stop_workers()
+            with contextlib.suppress(RollqError):
+                self._state = self._ledger.read(job_id)
+            ownership.close_run(self._state, time.time(), ending, error)
+            # From here on no other process is left, and Redis may be what failed.
+            self._ledger = MemoryLedger()
+            self._ledger.create(self._state)
+            # With no room even for this, a resume starts from the store's last step.
+            with contextlib.suppress(OSError, RollqError):
+                archive(self._ledger, self._job_store, job_id)
+        with contextlib.suppress(OSError, RollqError):
+            outbox = Outbox(self._ledger, self._store, self._settings, "run")
+            outbox.drain(job_id, alone=True)
+
+
+def _is_being_logged(state: JobState) -> bool:
+    """Says whether a worker is at work on the job's outbox, such as on uploading the model."""
+    return not state.tracking.error and not is_free(state.tracking.lease, time.time())
+
+
+@contextlib.contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Only the main thread gets signals.
+        return
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
