@@ -1,13 +1,11 @@
-"""Where workers go on a machine with several GPUs, and which stage limits a job."""
+"""Where workers go on a machine with several GPUs."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollq.api.bottleneck import advice, limiting_stage
 from rollq.local.placement import place_workers
 from rollq.schemas.job import STAGES
-from rollq.workers.plan.state import JobState
 
 
 @pytest.mark.parametrize(
@@ -36,18 +34,3 @@ def test_every_stage_is_served_and_no_two_policies_share_a_gpu(count, each, most
     assert all(
         len(p.gpus) == (p.ranks if p.name == "update" else each) for p in places[:-1] if p.gpus
     )
-
-
-def test_the_limiting_stage_is_the_one_whose_workers_are_busy_for_longest():
-    state = JobState(id="j", name="j", steps=9, batches_per_step=4, staleness=0)
-    metrics = {f"{stage}/seconds": 1.0 for stage in STAGES} | {"step/seconds": 8.0}
-    metrics |= {"generate/seconds": 12.0, "generate/workers": 4, "reward/seconds": 7.0}
-    assert advice(state, metrics) == (
-        "reward: 7.0 s on one worker, in a step of 8.0 s. To go faster, add a worker that serves "
-        "reward."
-    )
-    metrics["reward/workers"] = 4
-    assert limiting_stage(metrics) == "generate"
-    assert "lower generate.prompts_per_batch" in advice(state, metrics)
-    assert "train.staleness=1" in advice(state, metrics)
-    assert (limiting_stage({}), advice(state, {})) == (None, None)

@@ -1,6 +1,7 @@
 """Checkpoints, replay, resuming and branching, in one process."""
 
 import errno
+import functools
 import shutil
 from pathlib import Path
 
@@ -11,31 +12,49 @@ from safetensors.torch import load_file
 
 import rollq
 from rollq.pipeline.stages.update import UpdateStage
-from rollq.schemas.job_file import load_job, with_overrides
-from rollq.workers.execution.inline import run_inline
 from rollq.workers.execution.runner import Runner
-from rollq.workers.ledger.ledger import MemoryLedger
-from rollq.workers.lifecycle.branch import Branch
-from rollq.workers.lifecycle.submit import store_job
 from rollq.workers.plan import control
 from rollq.workers.plan.state import Unit
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.drivers import Finished, drive, submit_inline, train
 from tests.tiny import write_job
+from tests.workers.lifecycle.restarts import branch, resumed, run_until_it_stops, stopped_after
 
 PPO = "algorithm={type: ppo, target_kl: 1.0, kl_horizon: 20}"
 
 
+def write_four_step_job(folder, model):
+    return write_job(folder, model, train={"steps": 4})
+
+
+def write_job_of_two_epochs(folder, model):
+    rows = [{"prompt": prompt} for prompt in ("bcd", "h", "cc", "d e")]
+    sizes = {"steps": 4, "prompts_per_step": 2, "schedule": "cosine"}
+    return write_job(folder, model, rows, train=sizes, checkpoint={"every": 2})
+
+
 @pytest.fixture
 def job(tmp_path, model):
-    return write_job(tmp_path, model, train={"steps": 4})
+    return write_four_step_job(tmp_path, model)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, model):
+    """Trains a job with no stop, once for all tests. They must not change what it returns."""
+
+    @functools.cache
+    def trained(*overrides, write=write_four_step_job):
+        return train(write(tmp_path_factory.mktemp("unbroken"), model), *overrides)
+
+    return trained
 
 
 @pytest.fixture
 def updates(monkeypatch):
     """The step of every call of the update stage, replays included."""
-    steps, call = [], UpdateStage.__call__
+    steps = []
+    call = UpdateStage.__call__
 
     def spy(self, rollouts, *rest):
         steps.append(rollouts["step"][0].as_py())
@@ -45,34 +64,12 @@ def updates(monkeypatch):
     return steps
 
 
-def stopped_after(step, stop, job, *overrides):
-    ledger, store, job_id = submit_inline(job, *overrides)
-    for _ in run_inline(ledger, store, job_id):
-        if ledger.read(job_id).step == step:
-            ledger.change(job_id, *stop)
-    return ledger, store, job_id
-
-
-def resumed(ledger, store, job_id, steps=4, expect="succeeded"):
-    ledger.change(job_id, control.resume, steps)
-    return drive(ledger, store, job_id, expect)
-
-
 def last_checkpoint(finished):
-    with finished.job_store.open(
-        finished.state.checkpoints[finished.state.step].manifest
-    ) as folder:
-        return load_file(folder / "shard-00000.safetensors"), (
-            folder / "checkpoint.json"
-        ).read_text()
-
-
-def branch(parent, tmp_path, step, *overrides, job=None):
-    origin = Branch(parent.job_store, parent.state, step, new_files=job is not None)
-    fields = origin.parent_job.model_dump()
-    loaded = load_job(job, overrides) if job else with_overrides(fields, overrides)
-    ledger, store = MemoryLedger(), Store(str(tmp_path / "store"))
-    return ledger, store, store_job(loaded, store, branch=origin, enqueue=ledger.create).id
+    """Reads the tensors and the JSON text of the checkpoint of the job's last step."""
+    checkpoint = finished.state.checkpoints[finished.state.step]
+    with finished.job_store.open(checkpoint.manifest) as folder:
+        tensors = load_file(folder / "shard-00000.safetensors")
+        return tensors, (folder / "checkpoint.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -81,9 +78,10 @@ def branch(parent, tmp_path, step, *overrides, job=None):
 def test_ppo_for_2_and_2_steps_equals_4_in_policy_critic_optimiser_and_rate(job, updates, extra):
     whole = train(job, PPO, *extra)
     updates.clear()
-    halves = resumed(*stopped_after(None, (), job, PPO, "train.steps=2", *extra))
+    halves = resumed(*run_until_it_stops(job, PPO, "train.steps=2", *extra))
     assert updates == [1, 2, 3, 4]
-    (tensors, state), (expected, expected_state) = map(last_checkpoint, (halves, whole))
+    tensors, state = last_checkpoint(halves)
+    expected, expected_state = last_checkpoint(whole)
     torch.testing.assert_close(tensors, expected, atol=0, rtol=0)
     assert tensors["exp_avg/value_head.weight"].any()
     assert (state, halves.checksum) == (expected_state, whole.checksum)
@@ -101,15 +99,13 @@ def test_ppo_for_2_and_2_steps_equals_4_in_policy_critic_optimiser_and_rate(job,
     ],
 )
 def test_a_stopped_job_goes_on_with_the_same_prompts_and_replays_only_since_its_checkpoint(
-    tmp_path, model, updates, step, stop, expected
+    tmp_path, model, updates, unbroken, step, stop, expected
 ):
-    rows = [{"prompt": prompt} for prompt in ("bcd", "h", "cc", "d e")]
-    sizes = {"steps": 4, "prompts_per_step": 2, "schedule": "cosine"}
-    job = write_job(tmp_path, model, rows, train=sizes, checkpoint={"every": 2})
+    job = write_job_of_two_epochs(tmp_path, model)
     finished = resumed(*stopped_after(step, stop, job))
     assert updates == expected
-    unbroken = train(job)
-    assert (finished.rollouts(), finished.checksum) == (unbroken.rollouts(), unbroken.checksum)
+    whole = unbroken(write=write_job_of_two_epochs)
+    assert (finished.rollouts(), finished.checksum) == (whole.rollouts(), whole.checksum)
 
 
 def test_a_replay_uses_the_schedule_that_the_step_had_before_the_job_grew(job):
@@ -127,30 +123,31 @@ def test_two_checkpoints_are_kept_and_every_nth(job, tmp_path):
         assert sorted(int(folder.name[:6]) for folder in folders) == [3, 6, 8, 9]
 
 
-def test_by_default_checkpoints_go_by_time(job):
-    assert list(train(job).state.checkpoints) == [4]
+def test_by_default_checkpoints_go_by_time(job, unbroken):
+    assert list(unbroken().state.checkpoints) == [4]
     assert list(train(job, "checkpoint.minutes=1e-9").state.checkpoints) == [3, 4]
 
 
-def test_a_corrupt_checkpoint_is_named_and_the_one_before_is_used(job, tmp_path):
-    stopped = stopped_after(None, (), job, "train.steps=3", "checkpoint.every=2")
+def test_a_corrupt_checkpoint_is_named_and_the_one_before_is_used(job, unbroken, tmp_path):
+    stopped = run_until_it_stops(job, "train.steps=3", "checkpoint.every=2")
     next(tmp_path.glob("store/jobs/*/checkpoints/000003-*/shard*")).write_bytes(b"cut")
     finished = resumed(*stopped)
-    assert (
-        "shard-00000.safetensors in the store is corrupt" in finished.state.warnings["checkpoint_3"]
-    )
-    assert finished.checksum == train(job).checksum
+    warning = finished.state.warnings["checkpoint_3"]
+    assert "shard-00000.safetensors in the store is corrupt" in warning
+    assert finished.checksum == unbroken().checksum
 
 
 @pytest.mark.parametrize("name", ["inputs/data/train.arrow", "rollouts/000001-*/rollouts.parquet"])
-def test_other_corrupt_data_fails_the_job_by_name_until_it_is_restored(job, tmp_path, name):
+def test_other_corrupt_data_fails_the_job_by_name_until_it_is_restored(
+    job, unbroken, tmp_path, name
+):
     stopped = stopped_after(1, [control.end, "cancelled"], job)
     file = next(tmp_path.glob(f"store/jobs/*/{name}"))
     content = file.read_bytes()
     file.write_bytes(content[:-1])
     assert f"{file.name} in the store is corrupt" in resumed(*stopped, expect="failed").state.error
     file.write_bytes(content)
-    assert resumed(*stopped).checksum == train(job).checksum
+    assert resumed(*stopped).checksum == unbroken().checksum
 
 
 def test_a_corrupt_copy_of_the_ledger_is_written_again(job, tmp_path):
@@ -174,10 +171,11 @@ def test_a_worker_with_another_store_fails_no_job(job, tmp_path):
     ("error", "state"), [(OSError("QuotaExceeded"), "paused"), (ConnectionError(), "succeeded")]
 )
 def test_a_remote_store_that_is_full_pauses_and_one_that_is_away_is_waited_for(
-    job, tmp_path, monkeypatch, error, state
+    job, unbroken, tmp_path, monkeypatch, error, state
 ):
     started = submit_inline(job, "unit.attempts=1", store_url=f"memory://{tmp_path.name}")
-    put_file, errors = MemoryFileSystem.put_file, [error]
+    put_file = MemoryFileSystem.put_file
+    errors = [error]
 
     def once(*arguments):
         if errors:
@@ -186,10 +184,10 @@ def test_a_remote_store_that_is_full_pauses_and_one_that_is_away_is_waited_for(
 
     monkeypatch.setattr(MemoryFileSystem, "put_file", once)
     drive(*started, expect=state)
-    assert resumed(*started).checksum == train(job).checksum
+    assert resumed(*started).checksum == unbroken().checksum
 
 
-def test_a_full_disk_pauses_the_job_and_nothing_is_lost(job, monkeypatch):
+def test_a_full_disk_pauses_the_job_and_nothing_is_lost(job, unbroken, monkeypatch):
     write_rollouts = JobStore.write_rollouts
 
     def full(self, step, *rest):
@@ -199,12 +197,12 @@ def test_a_full_disk_pauses_the_job_and_nothing_is_lost(job, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(JobStore, "write_rollouts", full)
-        stopped = stopped_after(None, (), job)
-    state = stopped[0].read(stopped[2])
+        stopped = run_until_it_stops(job)
+    state = stopped.state
     assert (state.state, state.step, bool(state.units["3.0.logprob"].output)) == ("paused", 2, True)
     assert "The disk is full" in state.error
     finished = resumed(*stopped)
-    assert (finished.checksum, finished.metric("update/retries")) == (train(job).checksum, [0] * 4)
+    assert (finished.checksum, finished.metric("update/retries")) == (unbroken().checksum, [0] * 4)
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
@@ -212,7 +210,8 @@ def test_a_branch_has_the_optimiser_data_position_and_reference_of_its_parent(
     job, tmp_path, staleness
 ):
     parent = train(job, PPO, "checkpoint.keep_every=2", f"train.staleness={staleness}")
-    started, rollouts = branch(parent, tmp_path, 2), parent.rollouts()
+    started = branch(parent, tmp_path, 2)
+    rollouts = parent.rollouts()
     checksum = parent.checksum
     parent.job_store.delete()
     for name in ("train.jsonl", "rewards.py"):

@@ -1,6 +1,7 @@
 """Snapshots, deltas and the cache of a machine."""
 
 import contextlib
+import functools
 import shutil
 import subprocess
 import sys
@@ -26,21 +27,50 @@ from rollq.workers.store.version_store import VersionStore
 from tests import oracle
 from tests.drivers import Finished, drive, submit_inline, train
 from tests.tiny import write_job
-from tests.workers.lifecycle.test_checkpoints import branch, resumed, stopped_after
+from tests.workers.lifecycle.restarts import branch, resumed, stopped_after
+
+SMALL_SHARD_BYTES = 12_000
+
+
+def write_bfloat16_job(folder, model):
+    sizes = {"steps": 8, "learning_rate": 1e-5}
+    path = write_job(folder, model, train=sizes, checkpoint={"snapshot_every": 4})
+    path.write_text(path.read_text().replace('"path"', '"dtype": "bfloat16", "path"'))
+    return path
 
 
 @pytest.fixture
 def job(tmp_path, model):
-    sizes = {"steps": 8, "learning_rate": 1e-5}
-    path = write_job(tmp_path, model, train=sizes, checkpoint={"snapshot_every": 4})
-    path.write_text(path.read_text().replace('"path"', '"dtype": "bfloat16", "path"'))
-    return path
+    return write_bfloat16_job(tmp_path, model)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, model):
+    """Returns the checksums of the job's last version. It is trained once, with no stop."""
+    job = write_bfloat16_job(tmp_path_factory.mktemp("unbroken"), model)
+    return functools.cache(lambda: train(job).checksum)
+
+
+@pytest.fixture(scope="module")
+def snapshots(tmp_path_factory, model):
+    """Returns the checksums of each version in small shards. It is trained once, with no deltas."""
+    job = write_bfloat16_job(tmp_path_factory.mktemp("snapshots"), model)
+
+    @functools.cache
+    def checksums():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(saving, "SHARD_BYTES", SMALL_SHARD_BYTES)
+            submitted = submit_inline(job, "checkpoint.snapshot_every=1")
+            return [now.checksum for now in after_each_step(*submitted)]
+
+    return checksums
 
 
 def after_each_step(ledger, store, job_id):
     seen = 0
     for _ in run_inline(ledger, store, job_id):
-        if (state := ledger.read(job_id)).step > seen:
+        state = ledger.read(job_id)
+        if state.step > seen:
             seen = state.step
             yield Finished(state, JobStore(store, job_id))
 
@@ -51,7 +81,8 @@ def test_a_delta_rebuilds_every_bit_or_is_declined(
     tmp_path_factory, monkeypatch, seed, words, share
 ):
     monkeypatch.setattr(deltas, "WORDS_AT_ONCE", 64)
-    chance, (old, new, delta) = np.random.default_rng(seed), map(tmp_path_factory.mktemp, "abc")
+    chance = np.random.default_rng(seed)
+    old, new, delta = map(tmp_path_factory.mktemp, ("old", "new", "delta"))
     # Any 16 bits, so also NaNs and both zeros.
     before = chance.integers(2**16, size=words, dtype=np.uint16)
     after = np.where(chance.random(words) < share, before ^ (1 << seed % 16), before)
@@ -66,14 +97,14 @@ def test_a_delta_rebuilds_every_bit_or_is_declined(
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_another_machine_rebuilds_each_version_and_fetches_only_its_delta(
-    job, tmp_path, monkeypatch, remote
+    job, snapshots, tmp_path, monkeypatch, remote
 ):
-    monkeypatch.setattr(saving, "SHARD_BYTES", 12_000)
-    whole = [
-        now.checksum for now in after_each_step(*submit_inline(job, "checkpoint.snapshot_every=1"))
-    ]
-    ledger, store, job_id = submit_inline(job, store_url=f"memory://{tmp_path.name}" * remote)
-    kinds, earlier = "", ledger.read(job_id)
+    whole = snapshots()
+    monkeypatch.setattr(saving, "SHARD_BYTES", SMALL_SHARD_BYTES)
+    store_url = f"memory://{tmp_path.name}" if remote else None
+    ledger, store, job_id = submit_inline(job, store_url=store_url)
+    kinds = ""
+    earlier = ledger.read(job_id)
     with VersionStore(JobStore(store, job_id), tmp_path / "elsewhere") as versions:
         for now in after_each_step(ledger, store, job_id):
             record = now.records[-1]
@@ -87,10 +118,8 @@ def test_another_machine_rebuilds_each_version_and_fetches_only_its_delta(
             if remote:
                 versions.prefetch(earlier)  # As by a thread that has not yet seen this step.
                 earlier = now.state
-                assert (fetched, versions.take_read_bytes()) == (
-                    record.metrics["update/publish_bytes"],
-                    0,
-                )
+                assert fetched == record.metrics["update/publish_bytes"]
+                assert versions.take_read_bytes() == 0
             assert len(list(tmp_path.glob("elsewhere/*/*/*/files"))) <= 1
     assert kinds == "SdddSddS"
     assert len(set(map(str, whole))) == 8
@@ -98,18 +127,18 @@ def test_another_machine_rebuilds_each_version_and_fetches_only_its_delta(
     assert len(store.names_in(f"jobs/{job_id}/versions")) == 1
 
 
-def test_a_delta_can_be_exported_resumed_and_branched_from(job, tmp_path):
-    stopped, unbroken = stopped_after(3, [control.pause], job), train(job)
-    paused = Finished(stopped[0].read(stopped[2]), JobStore(*stopped[1:]))
+def test_a_delta_can_be_exported_resumed_and_branched_from(job, unbroken, tmp_path):
+    stopped = stopped_after(3, [control.pause], job)
+    paused = Finished(stopped.state, stopped.job_store)
     assert len(paused.records[-1].delta.bases) == 2
     export_job(paused.job_store, paused.state, tmp_path / "out")
     exported = oracle.load(tmp_path / "out/model").state_dict()
     for name, weight in train(job, "train.steps=3").weights().items():
         assert torch.equal(exported[name], weight)
     branched = branch(paused, tmp_path, 3)
-    assert resumed(*stopped, steps=8).checksum == unbroken.checksum
+    assert resumed(*stopped, steps=8).checksum == unbroken()
     paused.job_store.delete()
-    assert drive(*branched).checksum == unbroken.checksum
+    assert drive(*branched).checksum == unbroken()
 
 
 def test_a_corrupt_delta_is_refused_by_name_and_a_corrupt_cache_is_filled_again(job, tmp_path):
@@ -126,8 +155,9 @@ def test_a_corrupt_delta_is_refused_by_name_and_a_corrupt_cache_is_filled_again(
         Finished(state, JobStore(store, job_id)).weights()
 
 
-def test_a_version_that_was_never_published_is_made_again_by_replay(job, monkeypatch):
-    publish, faults = VersionStore.publish, [KeyboardInterrupt]
+def test_a_version_that_was_never_published_is_made_again_by_replay(job, unbroken, monkeypatch):
+    publish = VersionStore.publish
+    faults = [KeyboardInterrupt]
 
     def dies_once(self, state, *rest):
         if state.step == 3 and faults:
@@ -139,18 +169,27 @@ def test_a_version_that_was_never_published_is_made_again_by_replay(job, monkeyp
     with pytest.raises(KeyboardInterrupt):
         drive(ledger, store, job_id)
     ledger.change(job_id, control.end, "cancelled")
-    assert ((state := ledger.read(job_id)).step, state.published_step) == (3, 2)
-    assert resumed(ledger, store, job_id, steps=8).checksum == train(job).checksum
+    state = ledger.read(job_id)
+    assert (state.step, state.published_step) == (3, 2)
+    assert resumed(ledger, store, job_id, steps=8).checksum == unbroken()
 
 
 def test_the_cache_is_filled_once_keeps_what_is_in_use_and_clears_up_after_the_dead(tmp_path):
     (tmp_path / "users-own").mkdir()
     program = "import os, sys, pathlib, rollq.workers.store.node_cache as c\n"
-    program += "held = c.NodeCache(pathlib.Path(sys.argv[1]), 'dead'); os._exit(0)"
+    program += "cache = c.NodeCache(pathlib.Path(sys.argv[1]), 'dead'); os._exit(0)"
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
     assert list(tmp_path.glob("*/dead"))
     fills = []
-    entry = ["1", lambda folder: (folder / "x").exists(), lambda f: fills.append((f / "x").touch())]
+
+    def is_whole(folder):
+        return (folder / "x").exists()
+
+    def fill(folder):
+        (folder / "x").touch()
+        fills.append(folder)
+
+    entry = ["1", is_whole, fill]
     with NodeCache(tmp_path, "job") as first, contextlib.ExitStack() as reading:
         assert not list(tmp_path.glob("*/dead"))
         folder = reading.enter_context(first.entry(*entry))

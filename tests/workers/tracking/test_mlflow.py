@@ -1,3 +1,5 @@
+"""What a job's run in MLflow shows."""
+
 import json
 from pathlib import Path
 
@@ -23,10 +25,13 @@ from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
 
 
 class Logged:
+    """A job that was trained inline, and its run in MLflow."""
+
     def __init__(self, job_file, *overrides):
         self.status = rollq.run(job_file, overrides, inline=True, ui=False)
         self.settings = Settings.from_environment()
-        self.client, self.run_id = connect(self.settings), self.status.mlflow_run_id
+        self.client = connect(self.settings)
+        self.run_id = self.status.mlflow_run_id
         self.run = self.client.get_run(self.run_id)
         self.artifacts = Path(self.run.info.artifact_uri.removeprefix("file://"))
         job_store = JobStore(Store(self.settings.store_url), self.status.id)
@@ -35,12 +40,12 @@ class Logged:
     def history(self, name):
         return sorted((m.step, m.value) for m in self.client.get_metric_history(self.run_id, name))
 
-    def samples(self, step):
+    def table(self, step):
         table = json.loads((self.artifacts / f"samples/step-{step:06}.json").read_text())
         return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
 
 
-def test_every_step_logs_every_metric_histogram_and_sample_once(tmp_path, model):
+def test_every_step_logs_every_metric_histogram_and_rollout_once(tmp_path, model):
     job = write_job(tmp_path, model, rewards=[python_reward("share_of_a", name="pass@1")] * 2)
     logged = Logged(job)
     finished = logged.finished
@@ -68,14 +73,11 @@ def test_every_step_logs_every_metric_histogram_and_sample_once(tmp_path, model)
         }
         for name, values in pictured.items():
             (file,) = logged.artifacts.glob(f"images/{name}+step+{step}+*.png")
-            assert (
-                Image.open(file).tobytes()
-                == draw_histogram(values, name.replace("_", " ")).tobytes()
-            )
+            expected = draw_histogram(values, name.replace("_", " "))
+            assert Image.open(file).tobytes() == expected.tobytes()
         columns = ("prompt", "response", "reward", "score_pass_at_1")
-        assert [[s[c] for c in columns] for s in logged.samples(step)] == [
-            [r[c] for c in columns] for r in rows
-        ]
+        for column in columns:
+            assert [row[column] for row in logged.table(step)] == [row[column] for row in rows]
 
 
 def test_pictures_are_named_as_mlflows_step_slider_names_its_own(tmp_path, model):
@@ -90,13 +92,13 @@ def test_pictures_are_named_as_mlflows_step_slider_names_its_own(tmp_path, model
     assert logged.client.get_run(logged.run_id).data.tags == logged.run.data.tags
 
 
-def test_the_overlong_filter_changes_the_loss_and_no_logged_sample_or_reward(tmp_path, model):
+def test_the_overlong_filter_changes_the_loss_and_no_logged_rollout_or_reward(tmp_path, model):
     job = write_job(tmp_path, model, generate={"rollouts_per_prompt": 16}, train={"steps": 1})
     off, on = Logged(job), Logged(job, "algorithm.overlong_filter=true")
     assert 0 < on.run.data.metrics["generate/truncated_fraction"] < 1
     assert on.history("update/loss") != off.history("update/loss")
-    assert on.samples(1) == off.samples(1)
-    assert len(on.samples(1)) == 64
+    assert on.table(1) == off.table(1)
+    assert len(on.table(1)) == 64
     for name in ("mean", "std", "group_std", "zero_std_fraction", "share_of_a/mean"):
         assert on.history(f"reward/{name}") == off.history(f"reward/{name}")
 
@@ -107,11 +109,8 @@ def test_a_10000_character_system_prompt_is_cut_as_a_param_and_whole_as_an_artif
         write_job(tmp_path, model, data={"system_prompt": "cd" * 5000}), "train.steps=1"
     )
     params = logged.run.data.params
-    assert (logged.run.info.status, params["train.steps"], params["model.dtype"]) == (
-        "FINISHED",
-        "1",
-        "float32",
-    )
+    assert logged.run.info.status == "FINISHED"
+    assert (params["train.steps"], params["model.dtype"]) == ("1", "float32")
     assert params["data.system_prompt"].startswith("cdcd")
     assert load_job(logged.artifacts / "job.yaml").data.system_prompt == "cd" * 5000
 
@@ -136,9 +135,9 @@ def test_a_run_has_the_jobs_names_a_card_a_timeline_and_a_model_that_mlflow_load
 
     assert rollq.resume(logged.status.id, 3, inline=True, ui=False).step == 3
     job_store = logged.finished.job_store
-    MlflowRun(
-        logged.settings, state := job_store.read_state(), job_store.read_job(state)
-    ).log_model(job_store, state)
+    state = job_store.read_state()
+    again = MlflowRun(logged.settings, state, job_store.read_job(state))
+    again.log_model(job_store, state)
     assert [v.version for v in client.search_model_versions("name = 'tiny-rl'")] == [2, 1]
     for version, step in ((1, 2), (2, 3)):
         pipeline, uri = loaded(version)
@@ -189,7 +188,7 @@ def test_a_deleted_experiment_does_not_stop_the_next_run(tmp_path, model):
     assert Logged(job).run.info.status == "FINISHED"
 
 
-def test_mlflow_holds_the_whole_list_of_a_long_runs_tables(tmp_path, model):
+def test_mlflow_keeps_the_whole_list_of_a_long_runs_tables(tmp_path, model):
     job = write_job(tmp_path, model)
     logged = Logged(job, "train.steps=1")
     (record,) = logged.finished.records
@@ -205,10 +204,8 @@ def test_mlflow_holds_the_whole_list_of_a_long_runs_tables(tmp_path, model):
 def test_the_list_of_tables_always_fits_its_tag(step):
     listed = listed_steps(step)
     assert (listed[0], listed[-1], len(set(listed))) == (1, step, len(listed))
-    assert (
-        len(json.dumps([{"path": "samples/step-000000.json", "type": "table"}] * len(listed)))
-        < 8000
-    )
+    tag = json.dumps([{"path": "samples/step-000000.json", "type": "table"}] * len(listed))
+    assert len(tag) < 8000
 
 
 @pytest.mark.parametrize(
