@@ -6,35 +6,43 @@ from collections.abc import Iterable
 
 from rollq.schemas.redaction import redact
 
+MAX_LISTED_CHOICES = 30
+# Control characters but tab and line feed, changes of the text's direction, and lone surrogates.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class RollqError(Exception):
-    """Trying again would fail in the same way. The message names the cause and the fix."""
+    """An error that would recur on another try. Its message names the cause and the fix."""
 
 
 class InputError(RollqError):
-    """A job file, argument or setting is wrong."""
+    """An error in what the user gave: a job file, an argument or a setting."""
 
 
 class RewardFailing(RollqError):
-    """A reward fails on too many rollouts to train on the rest. The job pauses."""
+    """An error that pauses the job: a reward fails on too many rollouts to train on the rest."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else lists them."""
+    """Returns a sentence that offers the choice nearest to a word, or else lists the choices."""
     options = sorted(choices)
     by_lower_case = {option.lower(): option for option in options}
-    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if nearest:
         return f"Did you mean '{by_lower_case[nearest[0]]}'?"
-    return f"Choose from: {', '.join(options[:30])}."
+    return f"Choose from: {', '.join(options[:MAX_LISTED_CHOICES])}."
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would act on."""
-    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(controls, lambda found: repr(found[0])[1:-1], text)
+    """Spells out the control characters in a text, which a terminal would act on."""
+    return UNPRINTABLE.sub(lambda found: repr(found[0]).strip("'"), text)
 
 
 def describe(error: BaseException) -> str:
-    """An error as one message. Ours explain themselves; others need their type."""
-    kind = "" if isinstance(error, RollqError) else f"{type(error).__name__}: "
-    return redact(f"{kind}{error}")
+    """Returns an error as one message, without secrets.
+
+    A `RollqError` explains itself. Any other error needs the name of its type.
+    """
+    if isinstance(error, RollqError):
+        return redact(str(error))
+    return redact(f"{type(error).__name__}: {error}")

@@ -2,19 +2,21 @@
 
 import reprlib
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollq.schemas.errors import suggest
 from rollq.schemas.job import Job
+from rollq.schemas.sections.algorithms import OWN_TYPE
 from rollq.schemas.sections.data import DataConfig
 from rollq.schemas.sections.section import Section
 
 # The names that pydantic gives the forms of `data.train`.
 SOURCE_FORMS = ("str", "list", "hub")
 
+# What a key expects, in the user's words, for each of pydantic's errors about a wrong type.
 EXPECTED_TYPES = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -27,14 +29,26 @@ EXPECTED_TYPES = {
 }
 
 
+class _Place(NamedTuple):
+    """The place in a job file that an error is about."""
+
+    # The dotted key, such as `rewards.0.weight`.
+    key: str
+    # The section that the last part of the key is in.
+    parent: type[Section]
+    # The sections that the key's value may be, or be a list of.
+    children: list[type[Section]]
+
+
 def explain(error: ValidationError) -> str:
-    # A misspelt key also shows as a missing one, and it is the better clue.
+    """Returns a line for each mistake in a job, with its key and the likely fix."""
+    # Unknown keys come first: a misspelt key also shows as a missing one, and is the better clue.
     details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
     return "\n".join(_explain_one(detail) for detail in details)
 
 
 def sections_in(annotation: Any) -> Iterator[type[Section]]:
-    """The sections that a field may hold, through lists, unions and `Annotated`."""
+    """Yields the sections in a field's type, looking through lists, unions and `Annotated`."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         yield annotation
     for argument in get_args(annotation):
@@ -42,66 +56,84 @@ def sections_in(annotation: Any) -> Iterator[type[Section]]:
 
 
 def type_names(section: type[Section]) -> tuple[str, ...]:
+    """Returns the values of `type` that select a section, and none if it has no such key."""
     field = section.model_fields.get("type")
-    return (get_args(field.annotation) or ("file.py:name",)) if field else ()
+    if field is None:
+        return ()
+    return get_args(field.annotation) or (OWN_TYPE,)
 
 
 def _explain_one(detail: ErrorDetails) -> str:
-    key, owner, held = _follow(detail["loc"])
-    kind, given = detail["type"], reprlib.repr(detail["input"])
-    name = key.rpartition(".")[2]
-    types = [type_name for section in held for type_name in type_names(section)]
+    key, parent, children = _find_place(detail["loc"])
+    kind = detail["type"]
+    _, _, name = key.rpartition(".")
+    types = [type_name for section in children for type_name in type_names(section)]
     if kind == "extra_forbidden":
-        return f"{key}: unknown key. {_fix_for_unknown(name, owner)}"
+        return f"{key}: unknown key. {_fix_for_unknown(name, parent)}"
     if kind == "missing":
-        return f"{key}: missing. Add it. {owner.model_fields[name].description or ''}".strip()
+        description = parent.model_fields[name].description or ""
+        return f"{key}: missing. Add it. {description}".strip()
     if kind == "union_tag_not_found":
         return f"{key}.type: missing. Choose from: {', '.join(types)}."
     if kind == "union_tag_invalid":
         tag = str(detail["ctx"]["tag"])
         return f"{key}.type: '{tag}' is unknown. {suggest(tag, types)}"
     if kind == "value_error":
-        return ": ".join(filter(None, [key, f"{detail['ctx']['error']}."])).replace("?.", "?")
+        # A check of the whole job has no key here, and names one in its own message.
+        prefix = f"{key}: " if key else ""
+        return f"{prefix}{detail['ctx']['error']}.".replace("?.", "?")
+    given = reprlib.repr(detail["input"])
     if kind in EXPECTED_TYPES:
         return f"{key}: expected {EXPECTED_TYPES[kind]}, but got {given}."
     return f"{key}: {detail['msg'].replace('Input should', 'must')}, but got {given}."
 
 
-def _follow(location: tuple[int | str, ...]) -> tuple[str, type[Section], list[type[Section]]]:
-    """The dotted key at a location, the section that has it, and the sections that it may hold."""
+def _find_place(location: tuple[int | str, ...]) -> _Place:
+    """Follows the location of a pydantic error through the sections of a job.
+
+    After a union, a location names the member that pydantic chose. That is no part of the key.
+    """
     parts: list[str] = []
-    owner: type[Section] = Job
-    held: list[type[Section]] = [Job]
+    parent: type[Section] = Job
+    children: list[type[Section]] = [Job]
     for part in location:
-        if parts[-1:] in (["train"], ["eval"]) and owner is DataConfig and part in SOURCE_FORMS:
+        if isinstance(part, int):
+            parts.append(str(part))
             continue
-        if len(held) > 1 and isinstance(part, str):
-            # After a union, pydantic names the member that it chose.
-            held = [section for section in held if part in type_names(section)] or held[-1:]
+        is_after_source = parent is DataConfig and parts[-1] in ("train", "eval")
+        if is_after_source and part in SOURCE_FORMS:
             continue
-        if isinstance(part, str) and not held:
-            continue  # The member of a union of plain types.
-        parts.append(str(part))
-        if isinstance(part, str):
-            owner = held[0]
-            field = owner.model_fields.get(part)
-            held = list(sections_in(field.annotation)) if field else []
-    return ".".join(parts), owner, held
+        if not children:
+            continue  # It names a member of a union of plain types.
+        if len(children) > 1:
+            chosen = [section for section in children if part in type_names(section)]
+            children = chosen or children[-1:]
+            continue
+        parts.append(part)
+        (parent,) = children
+        field = parent.model_fields.get(part)
+        children = list(sections_in(field.annotation)) if field else []
+    return _Place(".".join(parts), parent, children)
 
 
-def _fix_for_unknown(name: str, owner: type[Section]) -> str:
-    homes = {
-        key: [section for section in sections_in(field.annotation) if name in section.model_fields]
-        for key, field in Job.model_fields.items()
-    }
-    # Another type of the same section is the likeliest, and a section without types the next.
-    for key in sorted(
-        filter(homes.__getitem__, homes),
-        key=lambda key: (
-            owner not in sections_in(Job.model_fields[key].annotation),
-            bool(type_names(homes[key][0])),
-        ),
-    ):
-        kinds = ", ".join(kind for section in homes[key] for kind in type_names(section))
-        return f"It belongs under '{key}'" + (f" (type {kinds})." if kinds else ".")
-    return suggest(name, owner.model_fields)
+def _fix_for_unknown(name: str, parent: type[Section]) -> str:
+    """Says which other section has a key of this name, or else suggests one of `parent`'s."""
+    # For each top-level key with a section that has this name, the `type`s of those that do.
+    homes: dict[str, list[str]] = {}
+    for key, field in Job.model_fields.items():
+        for section in sections_in(field.annotation):
+            if name in section.model_fields:
+                homes.setdefault(key, []).extend(type_names(section))
+    if not homes:
+        return suggest(name, parent.model_fields)
+
+    def unlikeliness(key: str) -> tuple[bool, bool]:
+        # Another type of the same section is the likeliest, and a section without types the next.
+        is_elsewhere = parent not in sections_in(Job.model_fields[key].annotation)
+        has_types = bool(homes[key])
+        return is_elsewhere, has_types
+
+    home = min(homes, key=unlikeliness)
+    if homes[home]:
+        return f"It belongs under '{home}' (type {', '.join(homes[home])})."
+    return f"It belongs under '{home}'."

@@ -2,7 +2,6 @@
 
 import glob
 import io
-import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,44 +9,35 @@ from typing import Any
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent
 
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.schemas.job_errors import explain
-from rollq.schemas.limits import MAX_JOB_FILE_BYTES, MAX_JOB_FILE_VALUES, MAX_NESTING
+from rollq.schemas.job_yaml import parse_yaml
+from rollq.schemas.limits import MAX_JOB_FILE_BYTES, MAX_NESTING
 from rollq.schemas.metrics import check_stop_rules
 
 # The key that a bare value stands for, as in `model: some/model`.
 SHORT_FORMS = {"model": "path", "algorithm": "type"}
 
-FILE_KEYS = {("data", "train"), ("data", "eval")}
-FOLDER_OR_HUB_KEYS = {("model", "path"), ("rewards", "model"), ("lora", "adapter")}
-CODE_KEYS = {("rewards", "function"), ("algorithm", "type")}
+# A longer position in an override is refused unread, as `int` raises on very long numbers.
+MAX_POSITION_DIGITS = 9
+
+# Takes a dotted key and a path as written there, and returns the absolute path.
+Locate = Callable[[str, str], Path]
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
-    """The job in a YAML or JSON file, with its paths made absolute."""
-    try:
-        with path.open("rb") as file:
-            fields = _parse(file.read(MAX_JOB_FILE_BYTES + 1), str(path))
-    except OSError as error:
-        raise InputError(
-            f"cannot read the job file {path}: {error.strerror}. "
-            "Give a YAML file, or example:arithmetic."
-        ) from None
-    if not isinstance(fields, dict):
-        raise InputError(f"{path} is no job file: it needs the keys model, data and rewards.")
-    if fields.get("lora", {}) is None:
-        raise InputError("lora: it is empty. Write `lora: {}` for the defaults, or remove it.")
+    """Returns the job in a YAML or JSON file, with its overrides applied and its paths absolute."""
+    fields = _read_fields(path)
     fields.setdefault("name", path.stem)
     job = with_overrides(fields, overrides)
     overridden = [override.partition("=")[0] for override in overrides]
 
     def locate(key: str, written: str) -> Path:
+        """Finds a path beside the job file, or first in the working directory if it was typed."""
         given = Path(written).expanduser()
-        typed_in_shell = any(f"{key}.".startswith(f"{other}.") for other in overridden)
+        typed_in_shell = any(key == other or key.startswith(f"{other}.") for other in overridden)
         beside_file = path.parent / given
         if typed_in_shell and (_exists(given) or not _exists(beside_file)):
             return given.resolve()
@@ -57,6 +47,7 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
 
 
 def with_overrides(fields: dict[str, Any], overrides: Sequence[str]) -> Job:
+    """Applies overrides to a job's fields in place, and returns the validated job."""
     _expand_short_forms(fields)
     for override in overrides:
         apply_override(fields, override)
@@ -69,14 +60,17 @@ def with_overrides(fields: dict[str, Any], overrides: Sequence[str]) -> Job:
 
 
 def dump_job(job: Job) -> str:
-    yaml, text = YAML(), io.StringIO()
+    """Returns a job as the YAML of a job file."""
+    fields = {key: value for key, value in job.model_dump().items() if value is not None}
+    yaml = YAML()
     yaml.width = 4096
-    yaml.dump({key: value for key, value in job.model_dump().items() if value is not None}, text)
+    text = io.StringIO()
+    yaml.dump(fields, text)
     return text.getvalue()
 
 
 def apply_override(fields: dict[str, Any], override: str) -> str:
-    """Applies `dotted.key=value` in place, and returns the key."""
+    """Applies `dotted.key=value` to a job's fields in place, and returns the key."""
     key, equals, text = override.partition("=")
     parts = key.split(".")
     if not equals or not all(parts) or len(parts) > MAX_NESTING:
@@ -86,7 +80,7 @@ def apply_override(fields: dict[str, Any], override: str) -> str:
         parent = ".".join(parts[:depth])
         index: str | int = part
         if isinstance(node, list):
-            if not part.isdecimal() or len(part) > 9 or int(part) >= len(node):
+            if not _is_position_in(node, part):
                 raise InputError(
                     f"{key}: {parent} is a list of {len(node)}. "
                     f"Name an entry by its position from 0, such as {parent}.0."
@@ -98,60 +92,37 @@ def apply_override(fields: dict[str, Any], override: str) -> str:
             node[part] = {}
         if depth < len(parts) - 1:
             node = node[index]
-    node[index] = _parse(text, key)
+    node[index] = parse_yaml(text, key)
     _expand_short_forms(fields)
     return key
 
 
-def _parse(source: str | bytes, origin: str) -> Any:
-    if len(source) > MAX_JOB_FILE_BYTES:
-        raise InputError(
-            f"{origin} is over {MAX_JOB_FILE_BYTES >> 20} MiB. Name the job file here, and the "
-            "data in its data.train."
-        )
+def _is_position_in(entries: list[Any], text: str) -> bool:
+    return text.isdecimal() and len(text) <= MAX_POSITION_DIGITS and int(text) < len(entries)
+
+
+def _read_fields(path: Path) -> dict[str, Any]:
     try:
-        _check_size(source, origin)
-        # YAML 1.2: 1e-6 is a number, `no` is text, and a repeated key is an error.
-        return YAML(typ="safe", pure=True).load(source)
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        with path.open("rb") as file:
+            fields = parse_yaml(file.read(MAX_JOB_FILE_BYTES + 1), str(path))
+    except OSError as error:
         raise InputError(
-            f"{origin}{line}: not valid YAML: {problem}. Check the indentation, put quotes "
-            "around text that holds a colon or bracket, and save the file as UTF-8."
+            f"cannot read the job file {path}: {error.strerror}. "
+            "Give a YAML file, or example:arithmetic."
         ) from None
-
-
-def _check_size(source: str | bytes, origin: str) -> None:
-    """On the parser's events, as loading is what takes long."""
-    sizes: dict[str | None, tuple[float, float]] = {}
-    # For each open collection: its anchor, the values before it, and the deepest level in it.
-    open_: list[list[Any]] = [[None, 0, 0]]
-    values: float = 0
-    for event in YAML(typ="safe", pure=True).parse(source):
-        if isinstance(event, CollectionStartEvent):
-            sizes.pop(event.anchor, None)
-            open_.append([event.anchor, values, len(open_)])
-        elif isinstance(event, CollectionEndEvent):
-            anchor, before, deepest = open_.pop()
-            sizes[anchor] = values - before, deepest - len(open_) + 1
-            open_[-1][2] = max(open_[-1][2], deepest)
-        elif isinstance(event, AliasEvent):
-            endless = any(event.anchor == anchor for anchor, _, _ in open_)
-            count, depth = (math.inf, 0) if endless else sizes.get(event.anchor, (0, 0))
-            values += count
-            open_[-1][2] = max(open_[-1][2], len(open_) - 1 + depth)
-        values += 1
-        if values > MAX_JOB_FILE_VALUES or open_[-1][2] > MAX_NESTING:
-            raise InputError(
-                f"{origin}, line {event.start_mark.line + 1}: a job has at most "
-                f"{MAX_JOB_FILE_VALUES:,} values, {MAX_NESTING} levels deep. Make it simpler."
-            )
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} is no job file: it needs the keys model, data and rewards.")
+    if fields.get("lora", {}) is None:
+        raise InputError("lora: it is empty. Write `lora: {}` for the defaults, or remove it.")
+    return fields
 
 
 def _exists(path: Path) -> bool:
-    return os.path.lexists(path) or next(glob.iglob(str(path), recursive=True), None) is not None  # noqa: PTH207
+    """Returns whether a path exists, or is a glob that matches something."""
+    if os.path.lexists(path):
+        return True
+    matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207
+    return next(matches, None) is not None
 
 
 def _expand_short_forms(fields: dict[str, Any]) -> None:
@@ -160,23 +131,49 @@ def _expand_short_forms(fields: dict[str, Any]) -> None:
             fields[section] = {key: fields[section]}
 
 
-def _with_absolute_paths(job: Job, locate: Callable[[str, str], Path]) -> Job:
+def _with_absolute_paths(job: Job, locate: Locate) -> Job:
+    """Returns a copy of the job in which every key that names a file or folder is absolute."""
     fields = job.model_dump()
-    sections = {name: section for name, section in fields.items() if isinstance(section, dict)}
-    sections |= {f"rewards.{index}": reward for index, reward in enumerate(fields["rewards"])}
-    for name, section in sections.items():
-        for key, written in section.items():
-            place = (name.partition(".")[0], key)
-            if place in FILE_KEYS and isinstance(written, list):
-                section[key] = [str(locate(f"{name}.{key}", one)) for one in written]
-            elif isinstance(written, str) and (
-                place in FILE_KEYS or (key == "chat_template" and job.data.chat_template_file)
-            ):
-                section[key] = str(locate(f"{name}.{key}", written))
-            elif place in FOLDER_OR_HUB_KEYS and written and section.get("type") != "judge":
-                folder = locate(f"{name}.{key}", written)
-                if folder.exists() or written.startswith((".", "~")):
-                    section[key] = str(folder)
-            elif place in CODE_KEYS and (source := written.rpartition(":")[0]).endswith(".py"):
-                section[key] = f"{locate(f'{name}.{key}', source)}{written.removeprefix(source)}"
+    fields["model"]["path"] = _absolute_model("model.path", job.model.path, locate)
+
+    data = fields["data"]
+    for name in ("train", "eval"):
+        data[name] = _absolute_source(f"data.{name}", data[name], locate)
+    if job.data.chat_template_file:
+        data["chat_template"] = str(locate("data.chat_template", job.data.chat_template_file))
+
+    fields["algorithm"]["type"] = _absolute_code("algorithm.type", job.algorithm.type, locate)
+    if job.lora and job.lora.adapter:
+        fields["lora"]["adapter"] = _absolute_model("lora.adapter", job.lora.adapter, locate)
+
+    for index, reward in enumerate(fields["rewards"]):
+        key = f"rewards.{index}"
+        if reward["type"] == "model":
+            reward["model"] = _absolute_model(f"{key}.model", reward["model"], locate)
+        elif reward["type"] == "python":
+            reward["function"] = _absolute_code(f"{key}.function", reward["function"], locate)
     return Job.model_validate(fields)
+
+
+def _absolute_source(key: str, source: Any, locate: Locate) -> Any:
+    """Makes a data file, or each of a list, absolute. A data set on the hub stays as it is."""
+    if isinstance(source, list):
+        return [str(locate(key, file)) for file in source]
+    if isinstance(source, str):
+        return str(locate(key, source))
+    return source
+
+
+def _absolute_model(key: str, written: str, locate: Locate) -> str:
+    """Makes a model's folder absolute. An id on the hub stays as it is."""
+    folder = locate(key, written)
+    is_folder = folder.exists() or written.startswith((".", "~"))
+    return str(folder) if is_folder else written
+
+
+def _absolute_code(key: str, written: str, locate: Locate) -> str:
+    """Makes the file of `file.py:name` absolute. Any other name stays as it is."""
+    source, _, name = written.rpartition(":")
+    if not source.endswith(".py"):
+        return written
+    return f"{locate(key, source)}:{name}"

@@ -1,4 +1,8 @@
-"""The catalogue of everything that is logged. A step is refused unless it logs exactly this."""
+"""The catalogue of everything that is logged. A step is refused unless it logs exactly this.
+
+In a metric's name, NAME stands for a reward, STAGE for a stage, DETAIL for a key that a reward
+gives beside its score, and K for a number. A standard deviation of n values divides by n - 1.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,195 +11,300 @@ from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.schemas.job import STAGES, Job, Stage
 from rollq.schemas.sections.algorithms import OwnConfig
 
-# None where a step does not define a value, such as the mean of no scores.
+# Values by metric name. None where a step does not define one, such as the mean of no scores.
 Metrics = dict[str, float | None]
 
-_SUMMARIES = {"mean": "Mean", "std": "Sample std", "min": "Minimum", "max": "Maximum"}
-
+# Logged at every step of every job.
 ALWAYS = {
-    **{
-        f"generate/{part}_len_{summary}": f"{word} of the {part}'s length in tokens, over rollouts."
-        for part in ("prompt", "response")
-        for summary, word in _SUMMARIES.items()
-    },
-    "generate/truncated_fraction": "Share of responses that reached `max_new_tokens` unfinished.",
-    "generate/prompt_truncated_fraction": "Share of rollouts whose prompt was cut.",
-    "reward/mean": "Mean of the weighted sum, over scored rollouts.",
-    "reward/std": "Sample std of the same.",
-    "reward/group_std": "Mean over groups of the sample std of their rewards.",
-    "reward/zero_std_fraction": "Share of groups without two different rewards.",
-    "reward/unscored_fraction": "Share of rollouts without a reward.",
-    "logprob/entropy": "Entropy of the tempered policy in nats: token mean over all rollouts.",
-    "logprob/sampler_gap_mean": "Token mean of abs(`logprobs` - `sampler_logprobs`).",
-    "logprob/sampler_gap_max": "Maximum of the same.",
-    "update/loss": "The loss: mean over the step's optimiser updates.",
-    "update/grad_norm": "The gradient's norm before clipping: mean over the same.",
-    "update/learning_rate": "The learning rate of this step.",
-    "update/clip_ratio": "Share of the tokens in the loss mask whose gradient clipping removed.",
-    "update/clip_ratio_low": "Those with a ratio below 1 - `epsilon_low` and a negative advantage.",
-    "update/clip_ratio_high": "Those with a ratio above 1 + `epsilon_high` and a positive one.",
-    "update/first_ratio_gap": "Largest abs(ratio - 1) against `logprobs`, in the step's "
-    "first optimiser update. At staleness 0 it is rounding error.",
-    "update/skipped": "Share of the step's optimiser updates that were not made, because the "
-    "loss mask was empty or the loss or gradient was not finite.",
+    "generate/prompt_len_mean": "Mean prompt length in tokens, over the step's rollouts.",
+    "generate/prompt_len_std": "Standard deviation of the prompt length in tokens, over the "
+    "step's rollouts.",
+    "generate/prompt_len_min": "Minimum prompt length in tokens, over the step's rollouts.",
+    "generate/prompt_len_max": "Maximum prompt length in tokens, over the step's rollouts.",
+    "generate/response_len_mean": "Mean response length in tokens, over the step's rollouts.",
+    "generate/response_len_std": "Standard deviation of the response length in tokens, over the "
+    "step's rollouts.",
+    "generate/response_len_min": "Minimum response length in tokens, over the step's rollouts.",
+    "generate/response_len_max": "Maximum response length in tokens, over the step's rollouts.",
+    "generate/truncated_fraction": "Share of the step's responses that were cut off unfinished at "
+    "`generate.max_new_tokens`.",
+    "generate/prompt_truncated_fraction": "Share of the step's rollouts whose prompt was cut to "
+    "`data.max_prompt_tokens`.",
+    "reward/mean": "Mean total reward (the weighted sum of the scores), over the step's scored "
+    "rollouts.",
+    "reward/std": "Standard deviation (with n - 1) of the total reward, over the step's scored "
+    "rollouts.",
+    "reward/group_std": "Standard deviation (with n - 1) of the total reward within a prompt's "
+    "group, averaged over the groups with at least two scored rollouts.",
+    "reward/zero_std_fraction": "Share of the step's groups in which no two rewards differ.",
+    "reward/unscored_fraction": "Share of the step's rollouts that have no total reward, because "
+    "a reward failed or none gave a score.",
+    "logprob/entropy": "Entropy of the policy in nats, at the sampling temperature: the mean over "
+    "all of the step's response tokens.",
+    "logprob/sampler_gap_mean": "Mean gap in nats between the trainer's and the sampler's "
+    "log-prob of a response token: abs(`logprobs` - `sampler_logprobs`).",
+    "logprob/sampler_gap_max": "Largest gap in nats between the trainer's and the sampler's "
+    "log-prob of a response token: abs(`logprobs` - `sampler_logprobs`).",
+    "update/loss": "The training loss, averaged over the step's optimiser updates.",
+    "update/grad_norm": "The norm of the policy's gradient before clipping, averaged over the "
+    "step's optimiser updates.",
+    "update/learning_rate": "The policy's learning rate in this step.",
+    "update/clip_ratio": "The clip fraction: the share of the tokens in the loss that lost their "
+    "gradient because their probability ratio was clipped.",
+    "update/clip_ratio_low": "Share of the tokens in the loss that were clipped for a probability "
+    "ratio below 1 - `epsilon_low` and a negative advantage.",
+    "update/clip_ratio_high": "Share of the tokens in the loss that were clipped for a "
+    "probability ratio above 1 + `epsilon_high` and a positive advantage.",
+    "update/first_ratio_gap": "Largest abs(ratio - 1) in the step's first optimiser update, where "
+    "the ratio is of a token's probability to that in `logprobs`. At `train.staleness` 0 it is "
+    "rounding error.",
+    "update/skipped": "Share of the step's optimiser updates that were not made, because no token "
+    "was left in the loss or the loss or gradient was not finite.",
 }
 
+# Logged for each reward.
 PER_REWARD = {
-    "reward/NAME/mean": "Mean of one reward's scores, before its weight.",
-    "reward/NAME/std": "Sample std of the same.",
-    "reward/NAME/failed_fraction": "Share of the rollouts that it was given on which it raised, "
-    "crashed, timed out or gave no finite number.",
+    "reward/NAME/mean": "Mean score from the reward NAME, before its weight.",
+    "reward/NAME/std": "Standard deviation (with n - 1) of the scores from the reward NAME, "
+    "before its weight.",
+    "reward/NAME/failed_fraction": "Share of the rollouts given to the reward NAME on which it "
+    "raised, crashed, timed out or gave no finite number.",
 }
 
+# Logged for each number that a reward gives beside its score.
 PER_DETAIL = {
-    "reward/NAME/DETAIL_mean": "Mean of a number that a reward gave beside its scores.",
+    "reward/NAME/DETAIL_mean": "Mean of the number that the reward NAME gave beside its scores, "
+    "under the key DETAIL.",
 }
 
+# Logged for each reward model.
 PER_REWARD_MODEL = {
-    "reward/NAME/truncated_fraction": "Share of rollouts that were too long for it to read whole.",
+    "reward/NAME/truncated_fraction": "Share of the step's rollouts that were too long for the "
+    "reward model NAME, and lost their start.",
 }
 
+# Logged if the job has a reference model.
 WITH_REFERENCE = {
-    "logprob/response_kl": "Mean over responses of the sum of `logprobs` - `ref_logprobs`.",
-    "logprob/kl": "Token mean of exp(d) - d - 1, where d = `ref_logprobs` - `logprobs`.",
+    "logprob/response_kl": "KL from the reference model in nats per response: the sum of "
+    "`logprobs` - `ref_logprobs` over a response, averaged over the step's responses.",
+    "logprob/kl": "KL from the reference model in nats per token, by the k3 estimator: the mean "
+    "over response tokens of exp(d) - d - 1, where d = `ref_logprobs` - `logprobs`.",
 }
 
+# Logged if the job has an importance cap.
 WITH_IMPORTANCE_WEIGHTS = {
-    "update/importance_weight": "Token mean of the importance weights, after the cap.",
-    "update/importance_capped_fraction": "Share of the tokens whose weight was capped.",
+    "update/importance_weight": "Mean importance weight (the trainer's probability over the "
+    "sampler's) of the tokens in the loss, after `algorithm.importance_cap`.",
+    "update/importance_capped_fraction": "Share of the tokens in the loss whose importance weight "
+    "was cut to `algorithm.importance_cap`.",
 }
 
+# Logged with `algorithm.clipping: weight`.
 WITH_WEIGHT_CLIPPING = {
-    "update/weight_clip_ratio": "Share of the tokens whose gradient got a clipped ratio as weight.",
+    "update/weight_clip_ratio": "Share of the tokens in the loss whose gradient was weighted by a "
+    "clipped probability ratio, as in CISPO.",
 }
 
-WITH_LENGTH_PENALTY = {"update/length_penalty": "Mean of what a rollout's reward lost to it."}
+# Logged if `algorithm.overlong_buffer` is above 0.
+WITH_LENGTH_PENALTY = {
+    "update/length_penalty": "Mean length penalty that `algorithm.overlong_buffer` took from a "
+    "rollout's reward.",
+}
 
+# Logged if `algorithm.sampling_rounds` is above 1.
 WITH_DYNAMIC_SAMPLING = {
-    "generate/rounds": "Rounds of prompts that the step sampled.",
-    "update/groups": "Groups that were trained on: `prompts_per_step` unless the rounds ran out.",
+    "generate/rounds": "Rounds of `train.prompts_per_step` prompts that dynamic sampling took in "
+    "this step.",
+    "update/groups": "Groups that dynamic sampling kept for training: `train.prompts_per_step`, "
+    "unless its rounds ran out.",
 }
 
+# Logged by PPO.
 PPO = {
-    "update/policy_loss": "Token mean of the policy's part of the loss.",
-    "update/value_loss": "Token mean of the value loss, before `value_weight`.",
-    "update/value_clip_ratio": "Share of the tokens whose value lost its gradient to clipping.",
-    "update/explained_variance": "1 - Var(return - value) / Var(return), before any update.",
-    "update/approx_kl": "Token mean of r - 1 - log r, where r is the ratio.",
-    "update/beta": "The KL weight of this step.",
+    "update/policy_loss": "The policy's part of PPO's loss: the mean over the tokens in the loss.",
+    "update/value_loss": "The critic's loss, before `algorithm.value_weight`: the mean over the "
+    "tokens in the loss.",
+    "update/value_clip_ratio": "Share of the tokens in the loss whose value lost its gradient to "
+    "`algorithm.value_clip`.",
+    "update/explained_variance": "How well the critic predicts returns before the step's updates: "
+    "1 - Var(return - value) / Var(return). 1 is perfect.",
+    "update/approx_kl": "Approximate KL in nats between the policy that sampled and the one being "
+    "updated: the mean of r - 1 - log r over the tokens in the loss, where r is the probability "
+    "ratio.",
+    "update/beta": "The KL coefficient in this step: `algorithm.beta`, as adapted to any "
+    "`algorithm.target_kl`.",
 }
 
+# Logged by online DPO.
 ONLINE_DPO = {
-    "logprob/chosen_entropy": "Token mean of the entropy over the chosen responses.",
-    "logprob/rejected_entropy": "The same over the rejected ones.",
-    "update/pairs": "Pairs that were trained on.",
-    "update/tie_fraction": "Share of groups dropped, for want of two different rewards.",
-    "update/margin": "Mean over pairs of `beta` * h, with h as in the loss.",
-    "update/accuracy": "Share of pairs with a positive margin.",
+    "logprob/chosen_entropy": "Entropy of the policy in nats: the mean over the tokens of the "
+    "chosen responses.",
+    "logprob/rejected_entropy": "Entropy of the policy in nats: the mean over the tokens of the "
+    "rejected responses.",
+    "update/pairs": "Pairs of a chosen and a rejected response that the step trained on.",
+    "update/tie_fraction": "Share of the step's groups that gave no pair, because no two of their "
+    "rewards differ.",
+    "update/margin": "DPO's reward margin, averaged over pairs: `beta` times the chosen "
+    "response's log-ratio of policy to reference model, less the rejected one's.",
+    "update/accuracy": "DPO's reward accuracy: the share of pairs whose margin favours the chosen "
+    "response.",
 }
 
+# Logged at each evaluation.
 EVALUATION = {
-    "eval/reward_mean": "Mean reward, over scored rollouts.",
-    "eval/pass_at_K": "The chance that one of K responses passes: the unbiased estimate, averaged "
-    "over the prompts that have K scored ones.",
-    "eval/NAME/mean": "Mean of one reward's scores.",
-    "eval/unscored_fraction": "Share of rollouts without a reward.",
-    "eval/response_len_mean": "Mean length of a response in tokens.",
-    "eval/truncated_fraction": "Share of responses that reached `max_new_tokens` unfinished.",
-    "eval/seconds": "Time worked, summed over the evaluation's units.",
+    "eval/reward_mean": "Mean total reward (the weighted sum of the scores), over the "
+    "evaluation's scored rollouts.",
+    "eval/pass_at_K": "pass@K: the chance that at least one of K responses to a held-out prompt "
+    "passes. It is the unbiased estimate, averaged over the prompts that have K scored responses.",
+    "eval/NAME/mean": "Mean score from the reward NAME in the evaluation, before its weight.",
+    "eval/unscored_fraction": "Share of the evaluation's rollouts that have no total reward.",
+    "eval/response_len_mean": "Mean response length in tokens, over the evaluation's rollouts.",
+    "eval/truncated_fraction": "Share of the evaluation's responses that were cut off unfinished "
+    "at `max_new_tokens`.",
+    "eval/seconds": "Seconds worked on the evaluation, summed over its units.",
 }
 
-PER_STEP = {"step/seconds": "Wall time since the previous step ended, or since the job started."}
+# The cost of each step as a whole.
+PER_STEP = {
+    "step/seconds": "Wall time of the step in seconds: since the previous step ended, or since "
+    "the job started.",
+}
 
+# The costs of each stage of a step.
 PER_STAGE = {
-    "STAGE/seconds": "Time worked, summed over the step's units, with any loading.",
-    "STAGE/workers": "The workers that were on its units since the previous step ended.",
-    "STAGE/wait_seconds": "The longest that one of its units was ready before a worker took it.",
-    "STAGE/tokens_per_second": "The step's response tokens divided by `seconds`.",
-    "STAGE/peak_memory_mb": "The most that one of its workers held, in MiB: allocated GPU memory "
-    "on a GPU, else resident memory. Not counted: the child processes of vLLM and rewards.",
-    "STAGE/retries": "Attempts that raised or lost their worker.",
-    "STAGE/oom_splits": "How often a micro-batch was halved for lack of memory.",
+    "STAGE/seconds": "Seconds worked on the stage, summed over its units in this step, with any "
+    "loading of the model.",
+    "STAGE/workers": "The number of workers that ran the stage's units since the previous step "
+    "ended.",
+    "STAGE/wait_seconds": "The most seconds that one of the stage's units was ready before a "
+    "worker took it.",
+    "STAGE/tokens_per_second": "The stage's throughput: the step's response tokens divided by "
+    "`STAGE/seconds`.",
+    "STAGE/peak_memory_mb": "The most memory in MiB that one worker used for the stage: allocated "
+    "GPU memory on a GPU, else resident memory. The child processes of vLLM and rewards are not "
+    "counted.",
+    "STAGE/retries": "Attempts at the stage's units in this step that raised or lost their worker.",
+    "STAGE/oom_splits": "How often the stage ran out of memory (OOM) in this step, and halved its "
+    "micro-batch.",
 }
 
+# The stages that load a version of the weights from the store.
 LOADING_STAGES: tuple[Stage, ...] = ("generate", "logprob")
 
+# The further costs of each of `LOADING_STAGES`.
 PER_LOADING_STAGE = {
-    "STAGE/load_seconds": "Of `seconds`, those spent on fetching and loading the model.",
-    "STAGE/load_bytes": "What its workers read from the store for versions, prefetching included.",
+    "STAGE/load_seconds": "The part of `STAGE/seconds` that was spent on fetching and loading the "
+    "model's weights.",
+    "STAGE/load_bytes": "Bytes of weights that the stage's workers read from the store, "
+    "prefetching included.",
 }
 
+# The costs of writing a step's weights.
 PER_VERSION = {
-    "update/publish_seconds": "Time taken to write the step's version to the store.",
-    "update/publish_bytes": "What that added to the store: a snapshot or a delta.",
+    "update/publish_seconds": "Seconds taken to write the step's version of the weights to the "
+    "store.",
+    "update/publish_bytes": "Bytes that the step's version of the weights added to the store, as "
+    "a full snapshot or as a delta.",
 }
 
-# The name in MLflow, and the column that it pictures. Of a list, its length is pictured.
+# Each histogram's name in MLflow, and the rollout column that it shows. Of a list, the length.
 HISTOGRAMS = {
     "prompt_length": "prompt_ids",
     "response_length": "response_ids",
     "reward": "reward",
 }
 
-# Followed by each reward's score.
+# The first columns of MLflow's table of rollouts. Each reward's score follows them.
 ROLLOUT_TABLE_COLUMNS = ("step", "group", "prompt", "response", "reward", "finish_reason")
 
 
 def catalogue(job: Job) -> dict[str, str]:
-    """The metrics that this job logs at every step, with their meanings."""
-    costs = _for_each(PER_STAGE, "STAGE", STAGES) | PER_VERSION | PER_STEP
-    return _results(job) | costs | _for_each(PER_LOADING_STAGE, "STAGE", LOADING_STAGES)
+    """Returns the metrics that a job logs at every step, with their meanings."""
+    return {
+        **_results(job),
+        **_for_each(PER_STAGE, "STAGE", STAGES),
+        **PER_VERSION,
+        **PER_STEP,
+        **_for_each(PER_LOADING_STAGE, "STAGE", LOADING_STAGES),
+    }
 
 
 def check_metrics(metrics: Metrics, job: Job) -> None:
-    """Checks a step's metrics before the ledger adds its costs to them."""
-    odd = {name for name in set(metrics) ^ set(_results(job)) if not _is_a_detail(name, job)}
+    """Checks a step's metrics against the catalogue, before the ledger adds its costs to them."""
+    expected = set(_results(job))
+    missing = {name for name in expected - set(metrics) if not _is_a_detail(name, job)}
+    unknown = {name for name in set(metrics) - expected if not _is_a_detail(name, job)}
     if isinstance(job.algorithm, OwnConfig):
-        # It logs what it likes, but one name that MLflow refuses would hold back all the others.
-        for name in odd & set(metrics):
+        # A user's algorithm logs what it likes, but one name that MLflow refuses would block all.
+        for name in unknown:
             if not re.fullmatch(r"update/[\w-]{1,100}", name):
                 raise RollqError(
                     f"algorithm: '{name}' is no metric name. Write update/ and then letters, "
                     "digits, _ or -."
                 )
-    elif odd:
-        raise ValueError(f"these metrics are missing, or not in the catalogue: {sorted(odd)}")
+    elif missing or unknown:
+        names = sorted(missing | unknown)
+        raise ValueError(f"these metrics are missing, or not in the catalogue: {names}")
 
 
 def check_stop_rules(job: Job) -> None:
-    known = set(catalogue(job))
-    if job.eval:
-        by_reward = _for_each(EVALUATION, "NAME", job.reward_names)
-        known |= {name.replace("_at_K", f"_at_{k}") for name in by_reward for k in job.eval.ks}
+    """Refuses a stop rule whose metric the job does not log."""
+    known = set(catalogue(job)) | _evaluation_names(job)
+    has_own_algorithm = isinstance(job.algorithm, OwnConfig)
     for index, rule in enumerate(job.stop):
-        own = isinstance(job.algorithm, OwnConfig) and rule.metric.startswith("update/")
-        if not (own or rule.metric in known or _is_a_detail(rule.metric, job)):
-            raise InputError(
-                f"stop.{index}.metric: this job logs no '{rule.metric}'. "
-                + suggest(rule.metric, known)
-            )
+        if rule.metric in known or _is_a_detail(rule.metric, job):
+            continue
+        if has_own_algorithm and rule.metric.startswith("update/"):
+            continue
+        fix = suggest(rule.metric, known)
+        raise InputError(f"stop.{index}.metric: this job logs no '{rule.metric}'. {fix}")
+
+
+def _evaluation_names(job: Job) -> set[str]:
+    """Returns the names of the metrics that a job logs at every evaluation."""
+    if job.eval is None:
+        return set()
+    names = _for_each(EVALUATION, "NAME", job.reward_names)
+    return {name.replace("_at_K", f"_at_{k}") for name in names for k in job.eval.ks}
 
 
 def _is_a_detail(metric: str, job: Job) -> bool:
-    found = re.fullmatch(r"reward/([^/]+)/[\w-]+_mean", metric)
-    return bool(found and found[1] in job.reward_names)
+    """Returns whether a name has the form `reward/NAME/DETAIL_mean`, for a reward of the job."""
+    found = re.fullmatch(r"reward/(?P<reward>[^/]+)/[\w-]+_mean", metric)
+    return found is not None and found["reward"] in job.reward_names
 
 
 def _results(job: Job) -> dict[str, str]:
-    algorithm, rewards = job.algorithm, zip(job.reward_names, job.rewards, strict=True)
-    models = [name for name, reward in rewards if reward.type == "model"]
-    return {
+    """Returns the metrics of a job's steps that are not costs, with their meanings."""
+    algorithm = job.algorithm
+    named_rewards = zip(job.reward_names, job.rewards, strict=True)
+    reward_models = [name for name, reward in named_rewards if reward.type == "model"]
+    results = {
         **ALWAYS,
         **_for_each(PER_REWARD, "NAME", job.reward_names),
-        **_for_each(PER_REWARD_MODEL, "NAME", models),
-        **(WITH_REFERENCE if job.needs_reference else {}),
-        **(WITH_IMPORTANCE_WEIGHTS if job.importance_cap else {}),
-        **(WITH_WEIGHT_CLIPPING if getattr(algorithm, "clipping", None) == "weight" else {}),
-        **(WITH_LENGTH_PENALTY if algorithm.overlong_buffer else {}),
-        **(WITH_DYNAMIC_SAMPLING if algorithm.sampling_rounds > 1 else {}),
-        **{"ppo": PPO, "online_dpo": ONLINE_DPO}.get(algorithm.type, {}),
+        **_for_each(PER_REWARD_MODEL, "NAME", reward_models),
     }
+    if job.needs_reference:
+        results.update(WITH_REFERENCE)
+    if job.importance_cap:
+        results.update(WITH_IMPORTANCE_WEIGHTS)
+    if getattr(algorithm, "clipping", None) == "weight":
+        results.update(WITH_WEIGHT_CLIPPING)
+    if algorithm.overlong_buffer:
+        results.update(WITH_LENGTH_PENALTY)
+    if algorithm.sampling_rounds > 1:
+        results.update(WITH_DYNAMIC_SAMPLING)
+    if algorithm.type == "ppo":
+        results.update(PPO)
+    if algorithm.type == "online_dpo":
+        results.update(ONLINE_DPO)
+    return results
 
 
-def _for_each(entries: Mapping[str, str], slot: str, values: Sequence[str]) -> dict[str, str]:
-    return {key.replace(slot, value): text for value in values for key, text in entries.items()}
+def _for_each(templates: Mapping[str, str], slot: str, values: Sequence[str]) -> dict[str, str]:
+    """Returns the metrics once for each value, with the value in place of `slot` in the name."""
+    return {
+        template.replace(slot, value): meaning
+        for value in values
+        for template, meaning in templates.items()
+    }

@@ -6,27 +6,34 @@ from rollq.schemas.metrics import Metrics
 
 
 class RewardFailures(BaseModel):
+    """How many rollouts one reward failed on, and why it failed on the first."""
+
     count: int
     first_cause: str
 
 
 class Report(BaseModel):
-    """The ledger parses hundreds at each change, and a factory is quicker than copying `{}`."""
+    """The costs, warnings and counts of one unit of work.
+
+    The ledger parses hundreds of reports at each change, so the dictionaries come from factories,
+    which is quicker than copying a default `{}`.
+    """
 
     seconds: float = 0.0
     peak_memory_mb: float = 0.0
+    # How often a micro-batch was halved for lack of memory.
     oom_splits: int = 0
-    # Of `seconds`, those spent on getting a version ready, and what came from the store for it.
+    # The part of `seconds` spent on getting a version ready, and the bytes read from the store.
     load_seconds: float = 0.0
     load_bytes: int = 0
-    # By kind, so that a job keeps the first warning of each kind and not one a step.
+    # Warnings by kind, so that a job keeps the first of each kind and not one for every step.
     warnings: dict[str, str] = Field(default_factory=dict)
-    # Rollouts on which each reward failed. In the batch they look like those that it skipped.
+    # Each reward's failures. In the batch, those rollouts look like the ones that it skipped.
     reward_failures: dict[str, RewardFailures] = Field(default_factory=dict)
-    # Rollouts that each reward was given.
+    # How many rollouts each reward was given.
     reward_rollouts: dict[str, int] = Field(default_factory=dict)
-    # Rollouts that each reward model could not read whole.
+    # How many rollouts were too long for each reward model to read in full.
     reward_truncations: dict[str, int] = Field(default_factory=dict)
-    # Groups whose rewards differ. Dynamic sampling goes on until a step has enough.
+    # How many groups have rewards that differ. Dynamic sampling goes on until a step has enough.
     informative_groups: int = 0
     metrics: Metrics = Field(default_factory=dict)

@@ -9,10 +9,45 @@ import pyarrow.compute as pc
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import STAGES, Job, Stage
 
-FORMAT_KEY, FORMAT = b"rollq.format", b"1"
+# The format number that every batch has in its schema's metadata.
+FORMAT_KEY = b"rollq.format"
+FORMAT = b"1"
 
 TOKEN_IDS = pa.list_(pa.int32())
 TOKEN_VALUES = pa.list_(pa.float32())
+
+# What each column means. NAME stands for the name of a reward.
+COLUMNS = {
+    "step": "The step that the rollout was sampled for, or that its evaluation follows.",
+    "group": "The number of the rollout's prompt within its step, from 0.",
+    "rollout": "The number of the rollout within its group, from 0.",
+    "version": "The version of the weights that sampled the response.",
+    "row": "The number of the prompt's row in the data, from 0.",
+    "data": "The prompt's whole row of the data, as JSON.",
+    "prompt": "The prompt, as text.",
+    "prompt_ids": "The token ids of the prompt, as the model read it.",
+    "prompt_truncated": "Whether the prompt was cut to `data.max_prompt_tokens`.",
+    "response": "The response (completion) as text, without the closing EOS token.",
+    "response_ids": "The token ids of the response, with the closing EOS token if it has one.",
+    "loss_mask": "For each response token, whether it is in the loss.",
+    "finish_reason": "Why the response ended: `stop` at an EOS token or a stop string, or "
+    "`length` at `max_new_tokens`.",
+    "sampler_logprobs": "For each response token, the log-prob that the sampling engine gave it.",
+    "score_NAME": "The score from the reward NAME, before its weight. Null if it gave none.",
+    "reward": "The rollout's total reward: the weighted sum of its scores. Null if it is unscored.",
+    "details_NAME": "What the reward NAME gave beside its score, or its error, as JSON.",
+    "logprobs": "For each response token, its log-prob in a forward pass of the version that "
+    "sampled it (the old log-prob).",
+    "entropy": "For each response token, the entropy in nats of the distribution that it was "
+    "drawn from, before top-k and top-p.",
+    "ref_logprobs": "For each response token, its log-prob under the reference model. Only a job "
+    "with `algorithm.beta` above 0 has it.",
+    "advantage": "The rollout's advantage as the update used it, or the mean of "
+    "`token_advantages` if there are any. In online DPO it is 1 if chosen and -1 if rejected.",
+    "token_advantages": "For each response token, its advantage. Only PPO and whitened advantages "
+    "(REINFORCE++) have it.",
+    "values": "For each response token, the critic's value before the update. Only PPO has it.",
+}
 
 
 def score_column(reward_name: str) -> str:
@@ -24,38 +59,60 @@ def details_column(reward_name: str) -> str:
 
 
 def added_by(stage: Stage, job: Job) -> list[pa.Field]:
-    """A stage's own columns. Only those of the reward stage may be null."""
-    if stage == "reward":
-        names = [*map(score_column, job.reward_names), "reward"]
-        details = [pa.field(details_column(name), pa.string()) for name in job.reward_names]
-        return [*(pa.field(name, pa.float64()) for name in names), *details]
-    reference = {"ref_logprobs": TOKEN_VALUES} if job.needs_reference else {}
-    per_token = {"token_advantages": TOKEN_VALUES} if job.has_token_advantages else {}
-    critic = {"values": TOKEN_VALUES} if job.algorithm.type == "ppo" else {}
-    types = {
-        "generate": {
-            "step": pa.int32(),
-            "group": pa.int32(),
-            "rollout": pa.int32(),
-            "version": pa.int32(),
-            "row": pa.int64(),
-            "data": pa.string(),
-            "prompt": pa.string(),
-            "prompt_ids": TOKEN_IDS,
-            "prompt_truncated": pa.bool_(),
-            "response": pa.string(),
-            "response_ids": TOKEN_IDS,
-            "loss_mask": pa.list_(pa.bool_()),
-            "finish_reason": pa.string(),
-            "sampler_logprobs": TOKEN_VALUES,
-        },
-        "logprob": {"logprobs": TOKEN_VALUES, "entropy": TOKEN_VALUES, **reference},
-        "update": {"advantage": pa.float64(), **per_token, **critic},
-    }[stage]
-    return [pa.field(name, type_, nullable=False) for name, type_ in types.items()]
+    """Returns the columns that a stage adds. Only those of the reward stage may be null."""
+    types_of = {
+        "generate": _generate_types,
+        "reward": _reward_types,
+        "logprob": _logprob_types,
+        "update": _update_types,
+    }
+    types = types_of[stage](job)
+    return [pa.field(name, type_, nullable=stage == "reward") for name, type_ in types.items()]
+
+
+def _generate_types(job: Job) -> dict[str, pa.DataType]:
+    return {
+        "step": pa.int32(),
+        "group": pa.int32(),
+        "rollout": pa.int32(),
+        "version": pa.int32(),
+        "row": pa.int64(),
+        "data": pa.string(),
+        "prompt": pa.string(),
+        "prompt_ids": TOKEN_IDS,
+        "prompt_truncated": pa.bool_(),
+        "response": pa.string(),
+        "response_ids": TOKEN_IDS,
+        "loss_mask": pa.list_(pa.bool_()),
+        "finish_reason": pa.string(),
+        "sampler_logprobs": TOKEN_VALUES,
+    }
+
+
+def _reward_types(job: Job) -> dict[str, pa.DataType]:
+    scores = {score_column(name): pa.float64() for name in job.reward_names}
+    details = {details_column(name): pa.string() for name in job.reward_names}
+    return {**scores, "reward": pa.float64(), **details}
+
+
+def _logprob_types(job: Job) -> dict[str, pa.DataType]:
+    types = {"logprobs": TOKEN_VALUES, "entropy": TOKEN_VALUES}
+    if job.needs_reference:
+        types["ref_logprobs"] = TOKEN_VALUES
+    return types
+
+
+def _update_types(job: Job) -> dict[str, pa.DataType]:
+    types = {"advantage": pa.float64()}
+    if job.has_token_advantages:
+        types["token_advantages"] = TOKEN_VALUES
+    if job.algorithm.type == "ppo":
+        types["values"] = TOKEN_VALUES
+    return types
 
 
 def schema_after(stage: Stage, job: Job) -> pa.Schema:
+    """Returns the schema of a job's batches once they have passed this stage."""
     done = STAGES[: STAGES.index(stage) + 1]
     fields = [field for earlier in done for field in added_by(earlier, job)]
     return pa.schema(fields, metadata={FORMAT_KEY: FORMAT})
@@ -64,10 +121,13 @@ def schema_after(stage: Stage, job: Job) -> pa.Schema:
 def with_columns(
     batch: pa.Table, stage: Stage, job: Job, columns: Mapping[str, Sequence[Any]]
 ) -> pa.Table:
-    """The batch as it leaves a stage, which adds or replaces those of these that the job has."""
-    kept = {details_column(name): [None] * len(batch) for name in job.reward_names}
-    kept |= {name: batch[name] for name in batch.column_names}
-    return pa.table({**kept, **columns}, schema=schema_after(stage, job))
+    """Returns the batch as it leaves a stage, with `columns` added or replaced.
+
+    Any of `columns` that this job does not have is left out.
+    """
+    no_details = {details_column(name): [None] * len(batch) for name in job.reward_names}
+    existing = {name: batch[name] for name in batch.column_names}
+    return pa.table({**no_details, **existing, **columns}, schema=schema_after(stage, job))
 
 
 def check_batch(batch: pa.Table, stage: Stage, job: Job) -> None:
@@ -81,11 +141,13 @@ def check_batch(batch: pa.Table, stage: Stage, job: Job) -> None:
 
 
 def _find_problem(batch: pa.Table, schema: pa.Schema) -> str | None:
+    """Returns the first way in which a batch differs from a schema, or None."""
     found_format = (batch.schema.metadata or {}).get(FORMAT_KEY, b"none")
     if found_format != FORMAT:
         return f"its format is {found_format.decode()}, not {FORMAT.decode()}"
-    if odd := set(batch.column_names) ^ set(schema.names):
-        return f"these columns are missing or unknown: {', '.join(sorted(odd))}"
+    mismatched = set(batch.column_names) ^ set(schema.names)
+    if mismatched:
+        return f"these columns are missing or unknown: {', '.join(sorted(mismatched))}"
     for field in schema:
         if batch[field.name].type != field.type:
             return f"{field.name} is {batch[field.name].type}, not {field.type}"
@@ -100,6 +162,7 @@ def _find_problem(batch: pa.Table, schema: pa.Schema) -> str | None:
 
 
 def to_ipc(batch: pa.Table) -> bytes:
+    """Serialises a batch as an Arrow IPC stream."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_table(batch)
@@ -107,6 +170,7 @@ def to_ipc(batch: pa.Table) -> bytes:
 
 
 def from_ipc(payload: bytes) -> pa.Table:
+    """Reads a batch from an Arrow IPC stream, and raises if it is malformed."""
     batch = pa.ipc.open_stream(payload).read_all()
     batch.validate(full=True)
     return batch

@@ -12,13 +12,26 @@ Format = Literal["json", "parquet", "csv", "tsv", "text"]
 
 
 class HubData(Section):
-    dataset: Text = Field(description="Its id on the Hugging Face hub, such as `openai/gsm8k`.")
-    subset: str | None = Field(None, description="Its configuration, such as `main`.")
-    split: str = Field("train", description="Such as `test`, or `train[:1000]`.")
-    revision: str | None = Field(None, description="A branch, tag or commit.")
+    """A data set on the Hugging Face hub."""
+
+    dataset: Text = Field(
+        description="The data set's id on the Hugging Face hub, such as `openai/gsm8k`."
+    )
+    subset: str | None = Field(
+        None, description="The name of the data set's configuration (subset), such as `main`."
+    )
+    split: str = Field(
+        "train",
+        description="The split of the data set to load, such as `test`, or a slice such as "
+        "`train[:1000]`.",
+    )
+    revision: str | None = Field(
+        None, description="The data set's branch, tag or commit on the Hugging Face hub."
+    )
 
 
-def _form(source: Any) -> str:
+def _tag_of(source: Any) -> str:
+    """Returns the tag of the form in `Source` that is to validate a value."""
     return "hub" if isinstance(source, dict | HubData) else type(source).__name__
 
 
@@ -27,14 +40,15 @@ Source = Annotated[
     | Annotated[list[Text], Field(min_length=1), Tag("list")]
     | Annotated[HubData, Tag("hub")],
     Discriminator(
-        _form,
+        _tag_of,
         custom_error_type="source",
         custom_error_message="must be a file, a list of files or {dataset: ID}",
     ),
 ]
 
 
-def _is_an_encoding(name: str) -> str:
+def _check_encoding(name: str) -> str:
+    """Returns Python's own name for a text encoding, and refuses any other codec."""
     try:
         "a".encode(name)
     except LookupError:
@@ -43,35 +57,56 @@ def _is_an_encoding(name: str) -> str:
 
 
 class DataConfig(Section):
-    train: Source = Field(description="A file, a glob, a list of either, or a hub data set.")
-    eval: Source | None = Field(None, description="Held-out prompts to evaluate on, likewise.")
+    """The prompts to train and evaluate on, and how they are read."""
+
+    train: Source = Field(
+        description="The training data: a file, a glob, a list of either, or `{dataset: ID}` for "
+        "a data set on the Hugging Face hub.",
+    )
+    eval: Source | None = Field(
+        None,
+        description="The held-out (validation) data to evaluate on: a file, a glob, a list of "
+        "either, or `{dataset: ID}` for a data set on the Hugging Face hub.",
+    )
     eval_split: float | None = Field(
         None,
         gt=0,
-        description="Holds out rows of `train` instead: a share of them if below 1, else so many.",
+        description="Holds out rows of `data.train` for evaluation, in place of `data.eval`: this "
+        "share of the rows if it is below 1, else this many rows.",
     )
-    format: Literal["auto", Format] = Field("auto", description="`auto` goes by the file's name.")
-    encoding: Annotated[str, AfterValidator(_is_an_encoding)] | None = Field(
-        None, description="Of text files that are not Unicode or Windows-1252, such as `cp1251`."
+    format: Literal["auto", Format] = Field(
+        "auto",
+        description="The format of the data files. `auto` goes by each file's extension, `json` "
+        "includes JSON Lines, and `text` has a prompt on each line.",
+    )
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = Field(
+        None,
+        description="The character encoding of data files that are neither Unicode nor "
+        "Windows-1252, such as `cp1251`.",
     )
     prompt_column: Text | None = Field(
         None,
-        description="The column with the prompt: a string or a list of messages. By default it "
-        "is found by its name.",
+        description="The data column with the prompt: a string, or a list of chat messages. By "
+        "default it is found by a usual name, such as `prompt`, `messages` or `question`.",
     )
     prompt_template: str | None = Field(
-        None, description="Makes the prompt from `{prompt}` and any other `{column}`."
+        None,
+        description="A template that makes each row's prompt. `{prompt}` stands for the prompt "
+        "column, and `{NAME}` for any other column.",
     )
     prompt_format: Literal["auto", "chat", "plain"] = Field(
         "auto",
-        description="`chat` makes a string a user turn of the chat template, and `plain` has the "
-        "model continue it. `auto` is `chat` if there is a chat template.",
+        description="How a prompt that is a string reaches the model. `chat` makes it a user turn "
+        "of the chat template, and `plain` has the model continue it. `auto` is `chat` if there "
+        "is a chat template, else `plain`.",
     )
     system_prompt: str | None = Field(
-        None, description="A system turn for every chat prompt that has none."
+        None, description="A system prompt, which is added to every chat prompt that has none."
     )
     chat_template: Text | None = Field(
-        None, description="A Jinja template, or a file with one, in place of the model's."
+        None,
+        description="A Jinja chat template, or a file with one, to use in place of the model's "
+        "own.",
     )
     chat_template_kwargs: dict[str, JsonValue] = Field(
         {}, description="Variables for the chat template, such as `{enable_thinking: false}`."
@@ -79,22 +114,32 @@ class DataConfig(Section):
     max_prompt_tokens: int | None = Field(
         None,
         ge=2,
-        description="The longest prompt. By default the model's context less "
-        "`generate.max_new_tokens`.",
+        description="The most tokens in a prompt (the maximum prompt length). By default the "
+        "model's context length less `generate.max_new_tokens`.",
     )
     overlong_prompts: Literal["cut_start", "cut_middle", "drop", "refuse"] = Field(
-        "cut_start", description="What happens to a longer one."
+        "cut_start",
+        description="What happens to a prompt that is longer than `max_prompt_tokens`. "
+        "`cut_start` truncates it from the left, `cut_middle` removes its middle, `drop` leaves "
+        "its row out, and `refuse` makes it an error.",
     )
-    shuffle: bool = Field(True, description="Take the rows in a new seeded order every epoch.")
+    shuffle: bool = Field(
+        True,
+        description="Whether the training rows are shuffled, in a new seeded order every epoch. "
+        "If false, they are taken in the data's order.",
+    )
     offset: int = Field(
-        0, description="Starts this many rows further on in that order. A branch sets it itself."
+        0,
+        description="The number of training rows that are skipped before step 1, in the order in "
+        "which training takes them. A job that branches from another sets it itself.",
     )
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _check_that_keys_agree(self) -> Self:
         if self.eval and self.eval_split:
             raise ValueError("eval and eval_split both give held-out prompts. Remove one")
-        if (self.eval_split or 0) >= 1 and not float(self.eval_split or 0).is_integer():
+        split = self.eval_split
+        if split is not None and split >= 1 and not float(split).is_integer():
             raise ValueError("eval_split is a share below 1, or a whole number of rows")
         if self.prompt_template is not None and not fields_of(self.prompt_template):
             raise ValueError(
@@ -105,8 +150,12 @@ class DataConfig(Section):
 
     @property
     def reads_prompt_column(self) -> bool:
+        """Whether rows need a prompt column. They do not if a template uses only other columns."""
         return self.prompt_template is None or "prompt" in fields_of(self.prompt_template)
 
     @property
     def chat_template_file(self) -> str | None:
-        return None if "{" in (self.chat_template or "") else self.chat_template
+        """The file that `chat_template` names, or None if it is unset or is a template itself."""
+        if self.chat_template is None or "{" in self.chat_template:
+            return None
+        return self.chat_template

@@ -10,25 +10,34 @@ DEFAULT_RANK = 16
 
 
 class LoraConfig(Section):
-    rank: int | None = Field(None, ge=1, description=f"By default {DEFAULT_RANK}.")
+    """The LoRA adapter that is trained in place of the model's own weights."""
+
+    rank: int | None = Field(
+        None,
+        ge=1,
+        description=f"The rank r of the LoRA adapter's matrices. By default {DEFAULT_RANK}.",
+    )
     alpha: float | None = Field(
-        None, gt=0, description="The adapter is scaled by `alpha` / `rank`. By default 2 * `rank`."
+        None,
+        gt=0,
+        description="The LoRA alpha: the adapter's output is scaled by `alpha` / `rank`. By "
+        "default 2 * `rank`.",
     )
     target_modules: list[str] | None = Field(
         None,
         min_length=1,
-        description="Names of layers, such as `q_proj`. By default every linear layer but the "
-        "output head.",
+        description="The names of the layers that get a LoRA adapter, such as `q_proj`. By "
+        "default every linear layer but the output head.",
     )
     adapter: str | None = Field(
         None,
         min_length=1,
         description="A peft adapter to start from: a Hugging Face id or a folder. It brings its "
-        "own rank, alpha and layers, and is part of the reference.",
+        "own rank, alpha and target modules, and is part of the reference model.",
     )
 
     @model_validator(mode="after")
-    def _one_source_of_shape(self) -> Self:
+    def _check_that_an_adapter_keeps_its_shape(self) -> Self:
         if self.adapter and (self.rank or self.alpha or self.target_modules):
             raise ValueError(
                 "an adapter brings its own rank, alpha and target_modules. Remove them"

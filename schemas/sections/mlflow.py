@@ -12,16 +12,28 @@ Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class MlflowConfig(Section):
-    experiment: Name | None = Field(None, description="By default the job's `name`.")
+    """How the job is logged to MLflow."""
+
+    experiment: Name | None = Field(
+        None,
+        description="The MLflow experiment that the job's run is logged in. By default the job's "
+        "`name`.",
+    )
     run_name: Name | None = Field(
-        None, description="Any overrides are added to it. With neither, it is the job's id."
+        None,
+        description="The name of the job's MLflow run. Any overrides from the command line are "
+        "added to it. With no name and no overrides, it is the job's id.",
     )
     tags: dict[PlainName, str | int | float | bool] = Field(
-        {}, max_length=90, description="The run's tags."
+        {}, max_length=90, description="Tags for the job's MLflow run, as names with values."
     )
     log_model: bool = Field(
-        False, description="Log the final model, as `runs:/RUN_ID/model`, when the job succeeds."
+        False,
+        description="Whether the final model is logged to MLflow, as `runs:/RUN_ID/model`, when "
+        "the job succeeds.",
     )
     register_as: PlainName | None = Field(
-        None, description="Log it, and add it to the model registry as a version of this name."
+        None,
+        description="A name in MLflow's model registry. When the job succeeds, its final model is "
+        "logged and registered as a new version of this name.",
     )

@@ -6,31 +6,44 @@ from rollq.schemas.sections.section import Section
 
 
 class CheckpointConfig(Section):
+    """When checkpoints are written, which are kept, and how weights are stored."""
+
     every: int | None = Field(
-        None, ge=1, description="Steps between checkpoints. By default they go by `minutes`."
+        None,
+        ge=1,
+        description="Steps between checkpoints (the save frequency). By default checkpoints go by "
+        "`minutes`.",
     )
-    minutes: float = Field(10.0, gt=0, description="Time between them, unless `every` is set.")
+    minutes: float = Field(
+        10.0, gt=0, description="Minutes between checkpoints, unless `every` is set."
+    )
     keep_every: int | None = Field(
         None,
         ge=1,
-        description="Every step that is a multiple of this gets one that is never deleted. Of "
-        "the others, the latest two are kept.",
+        description="Every step that is a multiple of this gets a checkpoint that is never "
+        "deleted. Of the other checkpoints, the latest two are kept.",
     )
     snapshot_every: int = Field(
         20,
         ge=1,
-        description="In bfloat16, one version in this many is stored whole, and the others as "
-        "[deltas](scaling.md#weights). 1 stores all whole.",
+        description="In a bfloat16 job, one version of the weights in this many is stored in "
+        "full, and each of the others as a delta: its changes since the version before. 1 stores "
+        "every version in full.",
     )
 
 
 class UnitConfig(Section):
+    """The retries and the time-out of a unit of work, which is one stage run on one batch."""
+
     attempts: int = Field(
-        5, ge=1, description="How often a unit may raise, hang or lose its worker."
+        5,
+        ge=1,
+        description="The most attempts at one unit of work. The job fails once a unit has raised, "
+        "hung or lost its worker this many times.",
     )
     timeout_seconds: float = Field(
         3600.0,
         gt=0,
-        description="A unit counts as hung after this long without finishing a micro-batch. "
-        "Loading the model must fit in it.",
+        description="Seconds that a unit of work may go without finishing a micro-batch before it "
+        "counts as hung. Loading the model must fit in this time.",
     )

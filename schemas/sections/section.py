@@ -10,15 +10,18 @@ EngineName = Literal["transformers", "vllm"]
 
 
 class Section(BaseModel):
+    """A part of a job file, which is immutable and refuses unknown keys."""
+
     # Strict, so that `steps: true` is an error and not one step.
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-def _names_an_object(reference: str) -> str:
+def _check_code_reference(reference: str) -> str:
     source, _, name = reference.rpartition(":")
     if not source or not name.isidentifier():
         raise ValueError(f"write it as file.py:name, such as rewards.py:score, not {reference!r}")
     return reference
 
 
-CodeReference = Annotated[str, AfterValidator(_names_an_object)]
+# Names a user's function or class, as `file.py:name` or `module:name`.
+CodeReference = Annotated[str, AfterValidator(_check_code_reference)]

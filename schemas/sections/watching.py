@@ -6,31 +6,54 @@ from pydantic import Field, model_validator
 
 from rollq.schemas.sections.section import Section
 
+# The signs of training going wrong that a job warns of, unless `mute` lists them.
 Symptom = Literal["equal_rewards", "truncated", "entropy_collapse", "kl_growth", "sampler_gap"]
 
 
 class StopRule(Section):
-    metric: str = Field(description="Any metric of a step or of an evaluation.")
-    above: float | None = Field(None, description="The rule holds while it is above this.")
-    below: float | None = Field(None, description="Or while it is below this.")
+    """A rule that ends or pauses the job early, when a metric passes a bound."""
+
+    metric: str = Field(
+        description="The metric that the stop rule watches: any metric of a step or of an "
+        "evaluation, such as `reward/mean` or `eval/reward_mean`.",
+    )
+    above: float | None = Field(
+        None,
+        description="The stop rule is met while its metric is above this value. Give either "
+        "`above` or `below`.",
+    )
+    below: float | None = Field(
+        None,
+        description="The stop rule is met while its metric is below this value. Give either "
+        "`above` or `below`.",
+    )
     in_a_row: int = Field(
-        1, ge=1, description="For how many steps, or evaluations, the rule must hold."
+        1,
+        ge=1,
+        description="For how many steps, or evaluations, in a row the stop rule must be met "
+        "before it acts (its patience).",
     )
     action: Literal["finish", "pause"] = Field(
-        "finish", description="`finish` ends the job as succeeded, after a last evaluation."
+        "finish",
+        description="What the stop rule does. `finish` ends the job as succeeded, after a last "
+        "evaluation. `pause` pauses it at a checkpoint, and `rollq resume` goes on without the "
+        "rule.",
     )
 
     @model_validator(mode="after")
-    def _has_one_bound(self) -> Self:
+    def _check_for_one_bound(self) -> Self:
         if (self.above is None) == (self.below is None):
             raise ValueError("give either above or below. For both, write two rules")
         return self
 
     def holds(self, value: float) -> bool:
-        return value > self.above if self.above is not None else value < (self.below or 0)
+        """Returns whether this value of the metric meets the rule."""
+        if self.above is not None:
+            return value > self.above
+        assert self.below is not None
+        return value < self.below
 
     def __str__(self) -> str:
         bound = f"above {self.above:g}" if self.above is not None else f"below {self.below:g}"
-        return f"{self.metric} was {bound}" + f" {self.in_a_row} times in a row" * (
-            self.in_a_row > 1
-        )
+        streak = f" {self.in_a_row} times in a row" if self.in_a_row > 1 else ""
+        return f"{self.metric} was {bound}{streak}"

@@ -1,0 +1,28 @@
+"""A job file's `model` section."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rollq.schemas.sections.section import Dtype, Section
+
+
+class ModelConfig(Section):
+    """The model that is trained, which is also called the policy."""
+
+    path: str = Field(
+        min_length=1,
+        description="The model to train: a Hugging Face id, or a local folder. `model: X` is "
+        "short for `model: {path: X}`.",
+    )
+    revision: str | None = Field(
+        None,
+        description="The model's branch, tag or commit on the Hugging Face hub. It is pinned to a "
+        "commit at submit.",
+    )
+    dtype: Literal["auto", Dtype] = Field(
+        "auto",
+        description="The precision of forward passes and of stored versions of the weights. The "
+        "optimiser's master weights are always float32. `auto` is bfloat16 on a GPU that supports "
+        "it, else float32.",
+    )

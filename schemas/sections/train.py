@@ -1,0 +1,93 @@
+"""A job file's `train` section."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rollq.schemas.sections.section import Section
+
+
+class TrainConfig(Section):
+    """The length of training, its batch sizes and the AdamW optimiser."""
+
+    steps: int = Field(
+        100,
+        ge=1,
+        description="The number of training steps. Each samples responses, scores them, computes "
+        "their log-probs and updates the policy.",
+    )
+    prompts_per_step: int = Field(
+        8,
+        ge=1,
+        description="Prompts in one training step (the train batch size). Each gets "
+        "`generate.rollouts_per_prompt` responses.",
+    )
+    passes: int = Field(
+        1,
+        ge=1,
+        description="How many times the update goes over a step's rollouts (PPO epochs, or "
+        "iterations).",
+    )
+    minibatches: int = Field(
+        1,
+        ge=1,
+        description="Optimiser updates in each pass over a step's rollouts. A prompt's rollouts "
+        "always stay in one minibatch.",
+    )
+    staleness: int = Field(
+        0,
+        ge=0,
+        description="How many steps sampling may run ahead of training (asynchronous, off-policy "
+        "RL). Step s is sampled by version max(0, s - 1 - `staleness`) of the weights, so 0 is "
+        "on-policy.",
+    )
+    learning_rate: float = Field(
+        1e-6, ge=0, description="The policy's peak learning rate, for AdamW."
+    )
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        "constant",
+        description="The learning rate schedule after warm-up. `constant` stays at the peak, and "
+        "`linear` and `cosine` fall toward 0 at the end. The rate changes once a step.",
+    )
+    warmup_steps: int = Field(
+        0,
+        ge=0,
+        description="Steps over which the learning rate rises linearly to its peak. 0 is no "
+        "warm-up.",
+    )
+    adam_beta1: float = Field(
+        0.9, ge=0, lt=1, description="AdamW's β1: the decay of its running mean of the gradient."
+    )
+    adam_beta2: float = Field(
+        0.999,
+        ge=0,
+        lt=1,
+        description="AdamW's β2: the decay of its running mean of the squared gradient.",
+    )
+    adam_epsilon: float = Field(
+        1e-8, gt=0, description="AdamW's ε, which is added to the denominator of its update."
+    )
+    weight_decay: float = Field(
+        0.0,
+        ge=0,
+        description="AdamW's weight decay. It applies to weight matrices, not to biases and norms.",
+    )
+    max_grad_norm: float = Field(
+        1.0,
+        ge=0,
+        description="Gradient clipping: a gradient with a larger norm is scaled down to this "
+        "norm. 0 turns clipping off.",
+    )
+    micro_batch_tokens: int = Field(
+        2048,
+        ge=1,
+        description="The most tokens in one forward pass of the logprob and update stages, with a "
+        "shared prompt counted once. Gradient accumulation covers the rest, so it sets memory use "
+        "and not the batch size. It is halved when memory runs out.",
+    )
+    activation_checkpointing: bool = Field(
+        False,
+        description="Gradient checkpointing: the update keeps only each layer's input, and runs "
+        "the layer again in the backward pass. That takes less memory and a third more "
+        "arithmetic, with the same result.",
+    )
