@@ -1,4 +1,4 @@
-"""`rollq check`: shows what a job would do, with no Redis and without the policy's weights."""
+"""Prints what `rollq check` finds out about a job, with no Redis or policy weights."""
 
 import textwrap
 from typing import TYPE_CHECKING
@@ -8,15 +8,19 @@ from rollq.local.console import results, say
 if TYPE_CHECKING:
     from rollq.pipeline.preflight.dry_run.prompts import Prompts
     from rollq.pipeline.preflight.dry_run.survey import Survey
-    from rollq.pipeline.preflight.dry_run.trials import RewardTrials
+    from rollq.pipeline.preflight.dry_run.trials import RewardTrials, Trial
 
-MAX_PROMPT_LENGTH = 4000
+# Longer texts are shown without their middle.
+MAX_PROMPT_CHARACTERS = 4000
+MAX_ANSWER_CHARACTERS = 60
 
 
 def show_survey(survey: "Survey") -> None:
+    """Prints a job's first prompt, data, trial scores, memory estimate and warnings."""
     column = f", from the column '{survey.prompt_column}'" if survey.prompt_column else ""
     _heading(f"The first prompt{column}")
-    _lines(textwrap.indent(_shortened(survey.train.first, MAX_PROMPT_LENGTH), "| ", lambda _: True))
+    first_prompt = _shortened(survey.train.first, MAX_PROMPT_CHARACTERS)
+    _lines(textwrap.indent(first_prompt, "| ", predicate=lambda line: True))
     _heading("Data")
     for name, prompts in (("train", survey.train), ("eval", survey.eval)):
         if prompts:
@@ -34,21 +38,35 @@ def _show_reward(reward: "RewardTrials") -> None:
     _heading(f"Reward '{reward.name}', on {reward.place}")
     if reward.gold is not None:
         parsed = f", read as {reward.parsed_gold}" if reward.parsed_gold else ""
-        _lines(f"gold     {_shortened(reward.gold, 60)!r} from '{reward.answer_column}'{parsed}")
+        reference_answer = _shortened(reward.gold, MAX_ANSWER_CHARACTERS)
+        _lines(f"gold     {reference_answer!r} from '{reward.answer_column}'{parsed}")
     for trial in reward.trials:
-        score = "failed" if trial.error else "none" if trial.score is None else f"{trial.score:.3g}"
-        _lines(f"{score:<9}for {_shortened(trial.response, 60)!r}")
+        response = _shortened(trial.response, MAX_ANSWER_CHARACTERS)
+        _lines(f"{_outcome(trial):<9}for {response!r}")
+
+
+def _outcome(trial: "Trial") -> str:
+    if trial.error:
+        return "failed"
+    if trial.score is None:
+        return "none"
+    return f"{trial.score:.3g}"
 
 
 def _describe(prompts: "Prompts") -> str:
+    """Returns a line with the number of rows and the lengths of their prompts."""
     lengths = ", ".join(f"{name} {count}" for name, count in prompts.tokens.items())
-    sampled = f" (of {prompts.measured:,} rows)" if prompts.measured < prompts.rows else ""
+    subset = f" (of {prompts.measured:,} rows)" if prompts.measured < prompts.rows else ""
     limit = f"; the limit is {prompts.limit}" if prompts.limit else ""
-    return f"{prompts.rows:,} rows. Prompt tokens{sampled}: {lengths}{limit}"
+    return f"{prompts.rows:,} rows. Prompt tokens{subset}: {lengths}{limit}"
 
 
 def _shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length // 2]} … {text[-length // 2 :]}"
+    """Returns a text, or if it is longer than `length` only its start and its end."""
+    if len(text) <= length:
+        return text
+    half = length // 2
+    return f"{text[:half]} … {text[-half:]}"
 
 
 def _heading(text: str) -> None:

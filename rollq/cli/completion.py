@@ -4,6 +4,7 @@ import contextlib
 
 
 def job_ids(incomplete: str) -> list[str]:
+    """Returns the ids of the stored jobs that start with what has been typed."""
     from rollq.workers.settings import Settings
     from rollq.workers.store.store import Store
 
@@ -15,6 +16,7 @@ def job_ids(incomplete: str) -> list[str]:
 
 
 def override_keys(incomplete: str) -> list[str]:
+    """Returns each `dotted.key=` of the job file that starts with what has been typed."""
     from rollq.schemas.job import Job
     from rollq.schemas.job_errors import sections_in
 
@@ -22,5 +24,8 @@ def override_keys(incomplete: str) -> list[str]:
     for name, field in Job.model_fields.items():
         prefix = f"{name}.0" if name in ("rewards", "stop") else name
         inner = {key for section in sections_in(field.annotation) for key in section.model_fields}
-        keys |= {f"{prefix}.{key}=" for key in inner} or {f"{name}="}
+        if inner:
+            keys.update(f"{prefix}.{key}=" for key in inner)
+        else:
+            keys.add(f"{name}=")
     return sorted(key for key in keys if key.startswith(incomplete))

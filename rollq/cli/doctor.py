@@ -18,15 +18,20 @@ from rollq.workers.store.store import Store
 from rollq.workers.tracking.mlflow_setup import connect, local_folder
 
 LOW_DISK_BYTES = 5 * 10**9
+# The share of its `maxmemory` above which Redis counts as nearly full.
+NEARLY_FULL = 0.9
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's output: how one part of the set-up is, and any fix for it."""
+
     level: Literal["ok", "warning", "problem"]
     part: str
     text: str
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
+    """Tests the store, MLflow, Redis and the workers, and yields each finding as it comes."""
     store_ids = None
     try:
         store = Store(settings.store_url)
@@ -45,15 +50,17 @@ def examine(settings: Settings) -> Iterator[Finding]:
         return
     try:
         ledger = RedisLedger(settings.redis_url)
-        yield from list(_redis_problems(ledger.info(), settings.redis_url)) or [
-            Finding("ok", "redis", "It evicts nothing, and keeps its writes.")
-        ]
-        yield from _workers(ledger.live_workers(), store_ids, settings)
+        problems = list(_redis_problems(ledger.info(), settings.redis_url))
+        yield from problems
+        if not problems:
+            yield Finding("ok", "redis", "It evicts nothing, and keeps its writes.")
+        yield from _examine_workers(ledger.live_workers(), store_ids, settings)
     except RollqError as error:
         yield Finding("problem", "redis", describe(error))
 
 
 def _try_store(store: Store) -> Finding:
+    """Writes a file to the store and reads it back, and looks at the free space."""
     path = f"probe-{secrets.token_hex(4)}"
     store.write(path, b"probe")
     try:
@@ -62,8 +69,11 @@ def _try_store(store: Store) -> Finding:
     finally:
         with contextlib.suppress(RollqError):
             store.delete(path)
-    if store.local_folder and (free := shutil.disk_usage(store.local_folder).free) < LOW_DISK_BYTES:
-        return Finding("warning", "store", f"Only {free / 1e9:.1f} GB are free. Use `rollq rm`.")
+    if store.local_folder:
+        free = shutil.disk_usage(store.local_folder).free
+        if free < LOW_DISK_BYTES:
+            text = f"Only {free / 1e9:.1f} GB are free. Use `rollq rm`."
+            return Finding("warning", "store", text)
     return Finding("ok", "store", "It can be written and read.")
 
 
@@ -75,48 +85,63 @@ def _try_mlflow(settings: Settings) -> Finding:
         if "403" in str(error):
             fix = "Add this host name, as NAME:*, to the server's --allowed-hosts."
         return Finding("problem", "mlflow", f"{describe(error)[:200]} {fix}")
-    where = settings.tracking_page or (not settings.tracking_uri and local_folder(settings))
-    return Finding("ok", "mlflow", f"It answers{f', at {where}' if where else ''}.")
+    where = settings.tracking_page if settings.tracking_uri else local_folder(settings)
+    return Finding("ok", "mlflow", f"It answers, at {where}." if where else "It answers.")
 
 
 def _redis_problems(info: dict[str, Any], url: str) -> Iterator[Finding]:
-    if (policy := info.get("maxmemory_policy")) != "noeviction":
+    """Yields what is wrong with a Redis, going by its URL and its reply to INFO."""
+    policy = info.get("maxmemory_policy")
+    if policy != "noeviction":
         text = f"With the policy {policy} it may drop a job. Set `maxmemory-policy noeviction`."
         yield Finding("problem", "redis", text)
     if not info.get("aof_enabled"):
         yield Finding("problem", "redis", "A restart would lose the queue. Set `appendonly yes`.")
     if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
         yield Finding("problem", "redis", "It cannot write to its disk. Free space there.")
-    if 0 < info.get("maxmemory", 0) < info.get("used_memory", 0) / 0.9:
+    memory_limit = info.get("maxmemory", 0)  # 0 is no limit.
+    if memory_limit > 0 and info.get("used_memory", 0) > NEARLY_FULL * memory_limit:
         yield Finding("problem", "redis", "It is nearly full. Raise `maxmemory`.")
     parts = urlsplit(url)
-    if parts.scheme != "unix" and not (parts.password or "password=" in parts.query):
+    has_password = parts.password or "password=" in parts.query
+    if parts.scheme != "unix" and not has_password:
         text = "It has no password, and whoever can write to it can run code on the workers."
         yield Finding("warning", "redis", f"{text} Set `requirepass`.")
 
 
-def _workers(
+def _examine_workers(
     workers: Sequence[Advert], store_ids: Sequence[str] | None, settings: Settings
 ) -> Iterator[Finding]:
-    if stages := [s for s in STAGES if not any(s in worker.stages for worker in workers)]:
-        command = f"rollq worker start --stages {','.join(stages)}"
-        yield Finding(
-            "problem", "workers", f"No worker serves {', '.join(stages)}. Run `{command}`."
-        )
-    else:
-        yield Finding("ok", "workers", f"Every stage is served, by {len(workers)} in all.")
-    if len({worker.host for worker in workers}) > 1 and not settings.tracking_uri:
+    """Checks that the workers serve every stage, with this machine's store and package versions.
+
+    `store_ids` is None if this machine cannot read the store.
+    """
+    yield _examine_stages(workers)
+    hosts = {worker.host for worker in workers}
+    if len(hosts) > 1 and not settings.tracking_uri:
         text = "Each machine logs to its own database. Set MLFLOW_TRACKING_URI on all."
         yield Finding("problem", "mlflow", text)
-    ours, agree = package_versions(), True
+    ours = package_versions()
+    versions_agree = True
     for worker in workers:
         if store_ids is not None and worker.store_id not in store_ids:
             text = f"{worker.worker} uses another store. Give it the same ROLLQ_STORE."
             yield Finding("problem", "workers", text)
         for name, version in worker.versions.items():
             if version != ours.get(name):
-                agree = False
+                versions_agree = False
                 text = f"{worker.worker} has {name} {version}, and this machine {ours.get(name)}."
                 yield Finding("warning", "versions", f"{text} Install the same on both.")
-    if agree:
-        yield Finding("ok", "versions", ", ".join(map(" ".join, ours.items())))
+    if versions_agree:
+        listed = ", ".join(f"{name} {version}" for name, version in ours.items())
+        yield Finding("ok", "versions", listed)
+
+
+def _examine_stages(workers: Sequence[Advert]) -> Finding:
+    served = {stage for worker in workers for stage in worker.stages}
+    unserved = [stage for stage in STAGES if stage not in served]
+    if not unserved:
+        return Finding("ok", "workers", f"Every stage is served, by {len(workers)} in all.")
+    command = f"rollq worker start --stages {','.join(unserved)}"
+    text = f"No worker serves {', '.join(unserved)}. Run `{command}`."
+    return Finding("problem", "workers", text)

@@ -31,24 +31,41 @@ if TYPE_CHECKING:
     from rollq.api.client import Client
     from rollq.api.status import JobStatus
 
+WATCH_POLL_SECONDS = 0.5
+
 
 def submit(
     job: Annotated[
-        str | None, typer.Argument(metavar="JOB", help="A YAML file, or example:NAME.")
+        str | None,
+        typer.Argument(
+            metavar="JOB",
+            help="The job file, in YAML or JSON, or example:NAME for a built-in example. With "
+            "--from it defaults to the job that is branched from.",
+        ),
     ] = None,
     overrides: Overrides = None,
-    priority: Annotated[int, typer.Option(help="From -100 to 100. Higher goes first.")] = 0,
+    priority: Annotated[
+        int,
+        typer.Option(
+            help="The job's priority in the queue, from -100 to 100. A higher one starts first, "
+            "and may take a lower one's worker."
+        ),
+    ] = 0,
     branch_from: Annotated[
         str | None,
         typer.Option(
-            "--from", metavar="ID@STEP", help="Branch from a checkpoint. JOB is then optional."
+            "--from",
+            metavar="ID@STEP",
+            help="Start the new job as a branch of job ID, from its checkpoint at STEP. JOB is "
+            "then optional.",
         ),
     ] = None,
     wait: Wait = False,
 ) -> None:
-    """Check a job, enqueue it, and print its id."""
+    """Check a job, add it to the queue, and print its id."""
     overrides = overrides or []
     if branch_from and job and "=" in job and not Path(job).exists():
+        # JOB was left out, so the first override landed in its place.
         overrides = [job, *overrides]
         job = None
     client = _client()
@@ -62,82 +79,103 @@ def submit(
 
 
 def jobs(as_json: AsJson = False) -> None:
-    """List every job, oldest first."""
+    """List every job with its state and progress, oldest first."""
     statuses = _client().jobs()
     if as_json:
         print_json(statuses)
         return
     rows = [
         (
-            s.id,
-            s.state,
-            f"{s.step}/{s.steps}",
-            s.priority,
-            _clock(s.submitted_at),
-            s.waiting or s.error,
+            job.id,
+            job.state,
+            f"{job.step}/{job.steps}",
+            job.priority,
+            _clock(job.submitted_at),
+            job.waiting or job.error,
         )
-        for s in statuses
+        for job in statuses
     ]
     show_table(("id", "state", "step", "priority", "submitted", "note"), rows, "There are no jobs.")
 
 
 def status(
     job_id: JobId,
-    watch: Annotated[bool, typer.Option("--watch", help="Show progress until it ends.")] = False,
+    watch: Annotated[
+        bool,
+        typer.Option(
+            "--watch", help="Show the job's progress until it ends or pauses, and then its status."
+        ),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a job's state, progress, error and warnings, and why it waits."""
     client = _client()
     found = _watch(client, job_id) if watch else client.status(job_id)
-    (print_json if as_json else show_status)(found)
+    if as_json:
+        print_json(found)
+    else:
+        show_status(found)
 
 
 def logs(
     job_id: JobId,
-    steps: Annotated[int, typer.Option(min=0, help="How many of the latest steps to show.")] = 100,
+    steps: Annotated[
+        int, typer.Option(min=0, help="How many of the job's latest steps to show a line for.")
+    ] = 100,
 ) -> None:
-    """Show what has happened to a job, on any worker."""
+    """Show a job's events, steps and evaluations, from every worker that it ran on."""
     for line in _client().logs(job_id, steps):
         say(f"{_clock(line.time)}  {line.text}", console=results)
 
 
 def pause(job_id: JobId) -> None:
-    """Stop a job at a checkpoint, and free its workers."""
+    """Pause a job at a checkpoint, and free its workers. `rollq resume` continues it."""
     _say_state(_client().pause(job_id))
 
 
 def resume(
     job_id: JobId,
     length: Annotated[
-        str | None, typer.Argument(metavar="[train.steps=N]", help="The same as --steps.")
+        str | None,
+        typer.Argument(
+            metavar="[train.steps=N]",
+            help="The job's new total number of steps, written as an override. It does what "
+            "--steps does.",
+        ),
     ] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Make it this long in all.")] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Extend the job to this many steps in all, counting those that are done."
+        ),
+    ] = None,
     wait: Wait = False,
     out: Out = None,
     inline: Inline = False,
     no_ui: NoUi = False,
     threads: Threads = None,
     force: Annotated[
-        bool, typer.Option("--force", help="The queue or `rollq run` that had it is gone.")
+        bool,
+        typer.Option(
+            "--force",
+            help="Resume the job although another queue, or a `rollq run` on another machine, "
+            "seems to have it. Use it only if that one is gone.",
+        ),
     ] = False,
 ) -> None:
-    """Go on with a job where it stopped: in the queue if there is one, else here."""
+    """Continue a job from where it stopped: in the queue if there is one, else on this machine."""
     from rollq.local import one_job
     from rollq.workers.lifecycle.export import check_target
     from rollq.workers.settings import Settings
 
     if length:
-        number = length.removeprefix("train.steps=")
-        if not number.isdecimal():
-            raise InputError(
-                f"{length}: only train.steps can change when a job is resumed. For anything "
-                f"else, branch: rollq submit --from {job_id}@STEP {length}"
-            )
-        steps = int(number)
+        steps = _steps_in(length, job_id)
     if inline or not Settings.from_environment().redis_url:
         treat_termination_as_interrupt()
-        options = {"inline": inline, "ui": not no_ui, "force": force}
-        finish_run(one_job.resume(job_id, steps, out=out, threads=threads, **options), out)
+        ended = one_job.resume(
+            job_id, steps, out=out, inline=inline, ui=not no_ui, threads=threads, force=force
+        )
+        finish_run(ended, out)
         return
     if out:
         check_target(out)
@@ -150,12 +188,12 @@ def resume(
 
 
 def cancel(job_id: JobId) -> None:
-    """Stop a job at once. It can still be resumed or exported."""
+    """Cancel a job at once. It can still be resumed or exported."""
     _say_state(_client().cancel(job_id))
 
 
 def rm(job_id: JobId) -> None:
-    """Delete a job that is not active, with its weights and rollouts. Its MLflow run stays."""
+    """Delete a stopped job, with its weights and rollouts. Its MLflow run stays."""
     _client().remove(job_id)
     say(f"Removed {job_id}.")
 
@@ -169,7 +207,19 @@ def _client() -> "Client":
     return Client()
 
 
+def _steps_in(override: str, job_id: str) -> int:
+    """Returns N of `train.steps=N`, the only override that a resumed job takes."""
+    number = override.removeprefix("train.steps=")
+    if not number.isdecimal():
+        raise InputError(
+            f"{override}: only train.steps can change when a job is resumed. For anything "
+            f"else, branch: rollq submit --from {job_id}@STEP {override}"
+        )
+    return int(number)
+
+
 def _watch(client: "Client", job_id: str) -> "JobStatus":
+    """Shows a job's progress until it has stopped and freed its worker, and returns its status."""
     from rollq.workers.faults import Outage
 
     found = client.status(job_id)
@@ -180,7 +230,7 @@ def _watch(client: "Client", job_id: str) -> "JobStatus":
                 return found
             if found.waiting:
                 display.say_once(f"waiting: {found.waiting}")
-            time.sleep(0.5)
+            time.sleep(WATCH_POLL_SECONDS)
             try:
                 found = client.status(job_id)
             except Outage as error:
@@ -192,4 +242,5 @@ def _say_state(found: "JobStatus") -> None:
 
 
 def _clock(seconds: float) -> str:
+    """Formats seconds since 1970 as the local date and time."""
     return datetime.datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")

@@ -1,12 +1,12 @@
-"""The commands that start things on this machine, or look at it."""
+"""The commands that start things on this machine, or check a job or the set-up."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rollq.cli.shared import (
     AsJson,
-    Folder,
     Inline,
     NoUi,
     Out,
@@ -19,7 +19,14 @@ from rollq.cli.shared import (
 from rollq.local.console import results, say
 from rollq.schemas.errors import InputError
 
-JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A YAML file, or example:NAME.")]
+JobFile = Annotated[
+    str,
+    typer.Argument(
+        metavar="JOB",
+        help="The job file, in YAML or JSON, or example:NAME for a built-in example such as "
+        "example:arithmetic.",
+    ),
+]
 
 
 def run(
@@ -30,7 +37,7 @@ def run(
     no_ui: NoUi = False,
     threads: Threads = None,
 ) -> None:
-    """Train one job, with a private Redis, Celery workers and the MLflow UI."""
+    """Train one job on this machine, with a private Redis, Celery workers and the MLflow UI."""
     from rollq.local import one_job
 
     treat_termination_as_interrupt()
@@ -44,21 +51,29 @@ def check(
     job: JobFile,
     overrides: Overrides = None,
     no_trials: Annotated[
-        bool, typer.Option("--no-trials", help="Call no reward, and load no reward model.")
+        bool,
+        typer.Option(
+            "--no-trials",
+            help="Do not try the rewards on made-up responses, so that no reward is called and no "
+            "reward model is loaded.",
+        ),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a job's prompts, trial scores, memory and doubtful settings, without training."""
+    """Dry-run a job: show its prompts, trial scores, memory needs and doubtful settings."""
     from rollq.cli.check import show_survey
     from rollq.examples import job_file
     from rollq.schemas.job_file import load_job
 
     loaded = load_job(job_file(job), overrides or ())
-    # Only now, as torch takes seconds and a misspelt key should not.
+    # Imported after the job has loaded, so that a misspelt key does not wait seconds for torch.
     from rollq.pipeline.preflight.dry_run.survey import survey
 
     found = survey(loaded, call_rewards=not no_trials)
-    (print_json if as_json else show_survey)(found)
+    if as_json:
+        print_json(found)
+    else:
+        show_survey(found)
     for reward in found.rewards:
         if reward.trials and all(trial.error for trial in reward.trials):
             raise InputError(f"reward '{reward.name}' failed on every trial. Fix it first.")
@@ -69,36 +84,67 @@ def up(
     no_ui: NoUi = False,
     threads: Threads = None,
     gpus_per_sampler: Annotated[
-        int, typer.Option(min=1, help="The largest tensor_parallel_size that jobs will have.")
+        int,
+        typer.Option(
+            min=1,
+            help="GPUs for each worker that samples: the largest generate.tensor_parallel_size "
+            "that jobs will have.",
+        ),
     ] = 1,
 ) -> None:
-    """Keep the same processes running as a queue for `rollq submit`, until Ctrl-C."""
+    """Run a queue for `rollq submit` on this machine (Redis, workers, MLflow UI) until Ctrl-C."""
     from rollq.local.up import serve_queue
 
     treat_termination_as_interrupt()
-    serve_queue(not no_ui, threads, gpus_per_sampler)
+    serve_queue(ui=not no_ui, threads=threads, gpus_per_sampler=gpus_per_sampler)
 
 
 def init(
-    example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="Such as arithmetic.")],
-    folder: Folder,
+    example: Annotated[
+        str,
+        typer.Argument(
+            metavar="EXAMPLE",
+            help="The built-in example to copy: arithmetic, sentiment-ppo or sentiment-dpo.",
+        ),
+    ],
+    folder: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DIR", help="The folder to copy the example into. No file in it is overwritten."
+        ),
+    ],
 ) -> None:
-    """Copy an example into a folder, to edit it."""
+    """Copy a built-in example job into a folder, as a starting point for your own."""
     from rollq.examples import copy_example
 
-    say(f"Edit it, then: rollq run {copy_example(example, folder)}")
+    copied_job = copy_example(example, folder)
+    say(f"Edit it, then: rollq run {copied_job}")
 
 
 def schema() -> None:
-    """Print the JSON Schema of a job file, for an editor."""
+    """Print the JSON Schema of a job file, with which an editor completes and checks it."""
     from rollq.schemas.json_schema import job_schema
 
     print(job_schema(), end="")
 
 
 def ui(
-    job_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Link to this job.")] = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 5000.")] = None,
+    job_id: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ID]",
+            help="The id of a job whose MLflow run to link to. By default the link is to all "
+            "experiments.",
+        ),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=65535,
+            help="The port of the MLflow UI. By default 5000, or a free port if that is taken.",
+        ),
+    ] = None,
 ) -> None:
     """Serve the MLflow UI for the jobs of this machine, until Ctrl-C."""
     from rollq.local.ui import serve_ui
@@ -112,11 +158,12 @@ def doctor() -> None:
     from rollq.cli.doctor import examine
     from rollq.workers.settings import Settings
 
-    colours, levels = {"ok": "", "warning": "yellow", "problem": "red"}, set()
+    colours = {"ok": "", "warning": "yellow", "problem": "red"}
+    levels = set()
     for level, part, text in examine(Settings.from_environment()):
         say(f"{level:<9}{part:<10}{text}", colours[level], results)
         levels.add(level)
-    raise typer.Exit(int("problem" in levels))
+    raise typer.Exit(1 if "problem" in levels else 0)
 
 
 COMMANDS = (run, check, up, init, schema, ui, doctor)

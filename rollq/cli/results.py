@@ -1,31 +1,56 @@
 """The commands that give a job's results."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rollq.cli.shared import AsJson, Folder, JobId, print_json
+from rollq.cli.shared import AsJson, JobId, print_json
 from rollq.local.console import say
 from rollq.schemas.errors import InputError
 
 
 def rollouts(
     job_id: JobId,
-    step: Annotated[int | None, typer.Option(min=0, help="By default the latest.")] = None,
-    best: Annotated[bool, typer.Option("--best", help="Highest mean reward first.")] = False,
-    worst: Annotated[bool, typer.Option("--worst", help="Lowest mean reward first.")] = False,
-    groups: Annotated[int, typer.Option(min=1, help="How many groups to show.")] = 3,
-    evaluation: Annotated[bool, typer.Option("--eval", help="Those of the evaluation.")] = False,
+    step: Annotated[
+        int | None,
+        typer.Option(min=0, help="The step whose rollouts to show. By default the latest."),
+    ] = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Show the groups with the highest mean reward first.")
+    ] = False,
+    worst: Annotated[
+        bool, typer.Option("--worst", help="Show the groups with the lowest mean reward first.")
+    ] = False,
+    groups: Annotated[
+        int,
+        typer.Option(
+            min=1, help="How many groups to show. A group is one prompt with its responses."
+        ),
+    ] = 3,
+    evaluation: Annotated[
+        bool,
+        typer.Option(
+            "--eval",
+            help="Show the rollouts of an evaluation on held-out prompts, in place of a training "
+            "step's.",
+        ),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a step's prompts, each with its responses and their scores."""
+    """Show the prompts of one step of a job, each with its responses and their scores."""
     from rollq.api.client import Client
-    from rollq.cli.reading import groups_of, show_group
+    from rollq.cli.rollouts import Order, groups_of, show_group
 
     if best and worst:
         raise InputError("--best and --worst are two orders. Choose one.")
+    order: Order = None
+    if best:
+        order = "best"
+    elif worst:
+        order = "worst"
     table = Client().rollouts(job_id, step, evaluation=evaluation)
-    found = groups_of(table, "best" if best else "worst" if worst else None)
+    found = groups_of(table, order)
     if as_json:
         print_json(found[:groups])
         return
@@ -37,26 +62,40 @@ def rollouts(
 
 def export(
     job_id: JobId,
-    folder: Folder,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to export the job to.")],
     step: Annotated[
-        int | None, typer.Option(min=1, help="A kept step, in place of the last.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="The step to export, in place of the last: one that has a checkpoint or the best "
+            "evaluation.",
+        ),
     ] = None,
     best: Annotated[
-        bool, typer.Option("--best", help="The step with the highest eval/reward_mean.")
+        bool,
+        typer.Option(
+            "--best",
+            help="Export the step with the highest eval/reward_mean, in place of the last.",
+        ),
     ] = False,
     adapter_only: Annotated[
-        bool, typer.Option("--adapter-only", help="Of a LoRA job, skip the merged model.")
+        bool,
+        typer.Option(
+            "--adapter-only", help="For a LoRA job, export the adapter without the merged model."
+        ),
     ] = False,
 ) -> None:
-    """Write a job's model, rollouts, metrics and job file to a folder."""
+    """Write a job's trained model, rollouts, metrics and job file to a folder."""
     from rollq.api.client import Client
 
     if best and step is not None:
         raise InputError("--best and --step each name a step. Choose one.")
-    last = Client().export(job_id, folder, step="best" if best else step, adapter_only=adapter_only)
+    exported_step = Client().export(
+        job_id, folder, step="best" if best else step, adapter_only=adapter_only
+    )
     for part in ("model", "adapter"):
         if (folder / part).exists():
-            say(f"The {part} of step {last} is in {folder / part}")
+            say(f"The {part} of step {exported_step} is in {folder / part}")
 
 
 COMMANDS = (rollouts, export)

@@ -1,4 +1,4 @@
-"""`rollq rollouts`: a step's groups, to read in the terminal."""
+"""Orders and prints a step's groups for `rollq rollouts`."""
 
 import json
 import statistics
@@ -14,48 +14,70 @@ from rollq.schemas.rollouts import details_column, score_column
 Row = dict[str, Any]
 Order = Literal["best", "worst"] | None
 
-MARGIN, SCORE = "  │ ", score_column("")
+MARGIN = "  │ "
+SCORE_PREFIX = score_column("")
 
 
 def groups_of(rollouts: pa.Table, order: Order) -> list[list[Row]]:
-    """By id, or by mean reward with the unscored last. Within a group it is the same."""
+    """Splits rollouts into their groups, and orders the groups and the rollouts in each.
+
+    With no `order` that is by number. Otherwise it is by (mean) reward, with the unscored last.
+    """
+    by_number = rollouts.sort_by([("group", "ascending"), ("rollout", "ascending")])
     groups: dict[int, list[Row]] = {}
-    for row in rollouts.sort_by([("group", "ascending"), ("rollout", "ascending")]).to_pylist():
+    for row in by_number.to_pylist():
         groups.setdefault(row["group"], []).append(row)
     if order is None:
         return list(groups.values())
 
     def rank(reward: float | None) -> tuple[bool, float]:
-        return reward is None, (reward or 0.0) * (-1 if order == "best" else 1)
+        """Returns the key to sort by: whether it is unscored, and then its place by reward."""
+        if reward is None:
+            return True, 0.0
+        return False, -reward if order == "best" else reward
 
     ordered = sorted(groups.values(), key=lambda group: rank(_mean_reward(group)))
     return [sorted(group, key=lambda row: rank(row["reward"])) for group in ordered]
 
 
 def show_group(group: list[Row]) -> None:
-    first, mean = group[0], number(_mean_reward(group))
+    """Prints a group's prompt, and then each of its responses with its scores."""
+    first = group[0]
+    mean = number(_mean_reward(group))
     title = f"step {first['step']}, group {first['group']}, row {first['row']}: mean reward {mean}"
     say(title, "bold", results)
     _quote(first["prompt"], "cyan")
     for row in group:
-        scores = {k.removeprefix(SCORE): v for k, v in row.items() if k.startswith(SCORE)}
-        parts = [f"reward {number(row['reward'])}"]
-        parts += [f"{name} {number(score)}" for name, score in scores.items() if len(scores) > 1]
-        parts += [f"advantage {row['advantage']:+.3f}"] if "advantage" in row else []
-        parts += [
-            f"{len(row['response_ids'])} tokens{', cut off' * (row['finish_reason'] == 'length')}"
-        ]
-        say(f"  {'  '.join(parts)}", "green" if row.get("advantage", 0) > 0 else "", results)
-        _quote(row["response"])
-        for name in scores:
-            for key, value in json.loads(row.get(details_column(name)) or "{}").items():
-                _quote(f"{name}: {key}: {value}", "dim")
+        _show_rollout(row)
     say("", console=results)
 
 
+def _show_rollout(row: Row) -> None:
+    scores = {
+        column.removeprefix(SCORE_PREFIX): value
+        for column, value in row.items()
+        if column.startswith(SCORE_PREFIX)
+    }
+    parts = [f"reward {number(row['reward'])}"]
+    if len(scores) > 1:
+        parts += [f"{name} {number(score)}" for name, score in scores.items()]
+    if "advantage" in row:  # An evaluation's rollouts have none.
+        parts.append(f"advantage {row['advantage']:+.3f}")
+    cut_off = ", cut off" if row["finish_reason"] == "length" else ""
+    parts.append(f"{len(row['response_ids'])} tokens{cut_off}")
+    style = "green" if row.get("advantage", 0) > 0 else ""
+    say(f"  {'  '.join(parts)}", style, results)
+    _quote(row["response"])
+    for name in scores:
+        details = json.loads(row.get(details_column(name)) or "{}")
+        for key, value in details.items():
+            _quote(f"{name}: {key}: {value}", "dim")
+
+
 def _quote(text: str, style: str = "") -> None:
-    """Behind a margin, so that no line of a model's can pass for one of ours."""
-    say(textwrap.indent(text, MARGIN, lambda line: True).rstrip("\n") or MARGIN, style, results)
+    """Prints text behind a margin, so that no line of a model's can pass for one of ours."""
+    quoted = textwrap.indent(text, MARGIN, predicate=lambda line: True).rstrip("\n")
+    say(quoted or MARGIN, style, results)
 
 
 def _mean_reward(group: list[Row]) -> float | None:

@@ -1,4 +1,4 @@
-"""The arguments and endings that several commands have."""
+"""The arguments, options and last steps that several commands share."""
 
 import dataclasses
 import json
@@ -18,33 +18,69 @@ if TYPE_CHECKING:
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KEY=VALUE]...", help="Such as train.steps=10.", autocompletion=override_keys
+        metavar="[KEY=VALUE]...",
+        help="Overrides of the job file's keys, such as train.steps=10 or rewards.0.weight=0.5.",
+        autocompletion=override_keys,
     ),
 ]
-JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.", autocompletion=job_ids)]
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write.")]
-Threads = Annotated[
-    int | None, typer.Option(min=1, help="CPU threads for the model. By default, one a core.")
+JobId = Annotated[
+    str,
+    typer.Argument(
+        metavar="ID", help="The job's id, as `rollq jobs` lists it.", autocompletion=job_ids
+    ),
 ]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Export the result here.")]
-Inline = Annotated[bool, typer.Option("--inline", help="Run the stages in this process.")]
-NoUi = Annotated[bool, typer.Option("--no-ui", help="Log to MLflow, but start no UI.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Wait = Annotated[bool, typer.Option("--wait", help="Show progress until it ends.")]
+Threads = Annotated[
+    int | None,
+    typer.Option(
+        min=1, help="The number of CPU threads that run the model. By default one for each core."
+    ),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        help="Export the trained model, rollouts and metrics to this folder when the job succeeds.",
+    ),
+]
+Inline = Annotated[
+    bool,
+    typer.Option(
+        "--inline",
+        help="Run every stage in this process, without Redis or Celery workers, as for a debugger.",
+    ),
+]
+NoUi = Annotated[
+    bool,
+    typer.Option("--no-ui", help="Do not start the MLflow UI. Metrics are still logged to MLflow."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, for scripts.")]
+Wait = Annotated[
+    bool,
+    typer.Option(
+        "--wait",
+        help="Show the queued job's progress until it ends or pauses, and exit with 1 unless "
+        "it succeeded.",
+    ),
+]
 
 
 def print_json(value: Any) -> None:
+    """Prints the output of `--json`. A dataclass becomes an object, with its fields as keys."""
     print(json.dumps(value, indent=2, default=dataclasses.asdict))
 
 
 def exit_unless_succeeded(status: "JobStatus") -> None:
-    if status.state != "succeeded":
-        hint = f"To go on from step {status.step}: rollq resume {status.id}"
-        lines = [f"{status.id} {status.state}. {status.error or ''}".strip()]
-        raise RollqError("\n".join(lines + [hint] * ("rollq resume" not in lines[0])))
+    """Raises the error that ends the command, with a way to go on, unless the job succeeded."""
+    if status.state == "succeeded":
+        return
+    message = f"{status.id} {status.state}. {status.error or ''}".strip()
+    if "rollq resume" not in message:
+        message += f"\nTo go on from step {status.step}: rollq resume {status.id}"
+    raise RollqError(message)
 
 
 def finish_run(status: "JobStatus", out: Path | None) -> None:
+    """Says how a job that ran on this machine ended, and where its results are."""
     exit_unless_succeeded(status)
     say(f"Done. The model is in {out / 'model'}" if out else "Done.", "bold green")
     say(f"To see the charts: rollq ui {status.id}")
@@ -53,6 +89,7 @@ def finish_run(status: "JobStatus", out: Path | None) -> None:
 
 
 def treat_termination_as_interrupt() -> None:
+    """Makes SIGTERM and SIGHUP act as Ctrl-C does, so that a command stops what it started."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Under nohup SIGHUP is ignored, and must stay so.
         if signal.getsignal(number) == signal.SIG_DFL:

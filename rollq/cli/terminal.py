@@ -11,10 +11,11 @@ from rollq.schemas.redaction import redact
 if TYPE_CHECKING:
     from rollq.api.status import JobStatus
 
-CELL_WIDTH = 80
+MAX_CELL_WIDTH = 80
 
 
 def show_status(status: "JobStatus") -> None:
+    """Prints a job's status, with a labelled line for each part that it has."""
     lines = [
         ("job", status.id),
         ("state", status.state),
@@ -39,14 +40,26 @@ def show_status(status: "JobStatus") -> None:
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[object]], if_empty: str) -> None:
-    """As plain lines, which stay quick for thousands of rows and can be given to grep."""
+    """Prints a table, or the message `if_empty` if it has no rows.
+
+    The lines are plain text, which stays quick for thousands of rows and can be given to grep.
+    """
     if not rows:
         say(if_empty)
         return
-    cells = [
-        [" ".join(str("" if cell is None else cell).split())[:CELL_WIDTH] for cell in row]
-        for row in ([name.upper() for name in header], *rows)
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    titles = [name.upper() for name in header]
+    table = [[_cell_text(cell) for cell in row] for row in (titles, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = []
+    for row in table:
+        padded = [text.ljust(width) for text, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
     print(printable(redact("\n".join(lines))))
+
+
+def _cell_text(cell: object) -> str:
+    """Returns a value as one line that fits a cell."""
+    if cell is None:
+        return ""
+    one_line = " ".join(str(cell).split())
+    return one_line[:MAX_CELL_WIDTH]

@@ -9,14 +9,14 @@ PREFIX = "example:"
 
 
 def job_file(job: str | Path) -> Path:
-    """The file that a command's JOB argument names."""
+    """Returns the file that a command's JOB argument names: a path, or `example:NAME`."""
     if isinstance(job, str) and job.startswith(PREFIX):
         return _folder(job) / "job.yaml"
     return Path(job).expanduser()
 
 
 def copy_example(example: str, target: Path) -> Path:
-    """Returns the copy's job file."""
+    """Copies an example and the schema for editors into a folder, and returns the new job file."""
     files = [file for file in _folder(example).iterdir() if file.is_file()]
     for name in (*(file.name for file in files), SCHEMA_FILE):
         if (target / name).exists():
@@ -35,6 +35,7 @@ def copy_example(example: str, target: Path) -> Path:
 
 
 def _folder(example: str) -> Path:
+    """Returns the folder of the example `NAME` or `example:NAME`."""
     folders = {file.parent.name: file.parent for file in Path(__file__).parent.glob("*/job.yaml")}
     name = example.removeprefix(PREFIX)
     if name not in folders:

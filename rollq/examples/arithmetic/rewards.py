@@ -1,11 +1,13 @@
-"""A reward is a plain function. Each column of the data arrives as a keyword argument."""
+"""The example's reward: a plain function, which gets each data column as a keyword argument."""
 
 import re
 
 
 def correct(completions: list[str], answer: list[str], **unused: object) -> list[float]:
-    """1 if the last number in the response is the answer, else 0."""
-    return [
-        float(re.findall(r"\d+", completion)[-1:] == [gold])
-        for completion, gold in zip(completions, answer, strict=True)
-    ]
+    """Scores 1 if the last number in a response is the reference answer, else 0."""
+    scores = []
+    for completion, reference_answer in zip(completions, answer, strict=True):
+        numbers = re.findall(r"\d+", completion)
+        is_correct = len(numbers) > 0 and numbers[-1] == reference_answer
+        scores.append(1.0 if is_correct else 0.0)
+    return scores
