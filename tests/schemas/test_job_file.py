@@ -1,3 +1,5 @@
+"""Loading job files, overrides, and the messages for mistakes in either."""
+
 import json
 
 import pytest

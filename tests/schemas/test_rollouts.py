@@ -1,3 +1,5 @@
+"""A batch of rollouts on the wire, and the check of its columns."""
+
 import pyarrow as pa
 import pytest
 

@@ -1,3 +1,5 @@
+"""`rollq check`: what it shows of a job, and what it warns of."""
+
 import json
 
 import pytest
@@ -20,7 +22,7 @@ def check(job, *arguments):
     return CliRunner().invoke(app, ["check", str(job), *SOUND, *arguments])
 
 
-def test_it_shows_prompt_lengths_gold_scores_and_memory_without_the_weights(tmp_path, monkeypatch):
+def test_it_shows_lengths_answers_scores_and_memory_without_the_weights(tmp_path, monkeypatch):
     model = make_model(tmp_path / "model", chat_template=CHAT_TEMPLATE)
     weights = sum(parameter.numel() for parameter in oracle.load(model).parameters())
     (model / "model.safetensors").write_bytes(b"")
@@ -30,8 +32,10 @@ def test_it_shows_prompt_lengths_gold_scores_and_memory_without_the_weights(tmp_
     assert (found["train"]["rows"], found["train"]["first"]) == (100, "<s>1:c</s>2:")
     assert found["train"]["tokens"] == {"min": 7, "p50": 56, "p90": 96, "p99": 105, "max": 106}
     (math,) = found["rewards"]
-    assert (math["parsed_gold"], [trial["score"] for trial in math["trials"]]) == ("1000", [1, 0])
-    assert (found["weights"], found["warnings"]) == (weights, [])
+    assert math["parsed_gold"] == "1000"
+    assert [trial["score"] for trial in math["trials"]] == [1, 0]
+    assert found["weights"] == weights
+    assert found["warnings"] == []
     assert found["memory_bytes"]["update"] > 16 * weights
     assert found["memory_bytes"]["reward"] == 0
 
@@ -40,7 +44,8 @@ def test_the_datas_text_stays_text(tmp_path, model):
     rows = [{"prompt": "a[bold]\x1b[2J\u202e[/x]", "answer": "[red]\x1b]0;title\x07"}]
     shown = check(write_job(tmp_path, model, rows, rewards=[{"type": "exact"}])).stdout
     assert r"| a[bold]\x1b[2J\u202e[/x]" in shown
-    assert ("\x1b" in shown, "[red]" in shown) == (False, True)
+    assert "\x1b" not in shown
+    assert "[red]" in shown
 
 
 def test_a_reward_that_fails_every_trial_is_bad_input(tmp_path, model):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -45,22 +46,28 @@ def trained(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROLLQ_HOME", str(folder))
         patch.setattr(torch.cuda, "is_available", lambda: False)
-        return job, train(job, "train.steps=7"), train(job, "train.steps=3")
+        return SimpleNamespace(
+            store=folder / "store",
+            to_the_end=train(job, "train.steps=7"),
+            to_the_best_step=train(job, "train.steps=3"),
+        )
 
 
 @pytest.fixture
 def finished(trained, monkeypatch):
-    monkeypatch.setenv("ROLLQ_STORE", str(trained[0].parent / "store"))
-    return trained[1]
+    monkeypatch.setenv("ROLLQ_STORE", str(trained.store))
+    return trained.to_the_end
 
 
 def test_the_best_step_is_kept_and_exported_with_its_tokenizer_and_no_value_head(
     trained, finished, tmp_path
 ):
-    client, job_id = Client(), finished.state.id
-    assert (client.status(job_id).best_step, client.export(job_id, tmp_path, step="best")) == (3, 3)
+    client = Client()
+    job_id = finished.state.id
+    assert client.status(job_id).best_step == 3
+    assert client.export(job_id, tmp_path, step="best") == 3
     weights = load_file(tmp_path / "model/model.safetensors")
-    torch.testing.assert_close(weights, trained[2].weights(), atol=0, rtol=0)
+    torch.testing.assert_close(weights, trained.to_the_best_step.weights(), atol=0, rtol=0)
     assert not any("value" in name for name in weights)
     assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template == CHAT_TEMPLATE
     assert "Step 3 of" in (tmp_path / "model/README.md").read_text()
@@ -77,7 +84,9 @@ def test_groups_are_ordered_by_their_mean_reward(finished, order, pick):
     rows = finished.rollouts(2)
     sums = [sum(row["reward"] for row in rows if row["group"] == n) for n in range(4)]
     rewards = [row["reward"] for row in group]
-    assert (len(set(sums)) > 1, sum(rewards), rewards[0]) == (True, pick(sums), pick(rewards))
+    assert len(set(sums)) > 1
+    assert sum(rewards) == pick(sums)
+    assert rewards[0] == pick(rewards)
 
 
 def test_rollouts_are_shown_as_text_behind_a_margin(finished):
@@ -114,11 +123,10 @@ def test_the_schema_takes_the_shipped_job_files_and_no_wrong_one():
     validator.check_schema(validator.schema)
     files = [*DOCS.glob("*.yaml"), *DOCS.parent.glob("rollq/examples/*/job.yaml")]
     jobs = [YAML(typ="safe").load(file) for file in files]
-    for job in (
-        *jobs,
-        *(jobs[0] | {"algorithm": a} for a in ("ppo", "a.py:B", {"beta": 1}, {"type": "a.py:B"})),
-    ):
+    for job in jobs:
         validator.validate(job)
+    for algorithm in ("ppo", "a.py:B", {"beta": 1}, {"type": "a.py:B"}):
+        validator.validate(jobs[0] | {"algorithm": algorithm})
     wrong = [
         {"trian": {}},
         {"train": {"steps": 0}},

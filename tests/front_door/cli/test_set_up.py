@@ -21,8 +21,10 @@ from tests.tiny import write_job
 @pytest.fixture(scope="module")
 def tls(tmp_path_factory):
     """The port and certificate of a Redis for localhost that wants the password p@ss-word."""
-    folder, port = tmp_path_factory.mktemp("tls"), free_port()
-    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    folder = tmp_path_factory.mktemp("tls")
+    port = free_port()
+    key = folder / "key.pem"
+    certificate = folder / "certificate.pem"
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
     command += ["-addext", "subjectAltName=DNS:localhost", "-keyout", key, "-out", certificate]
     subprocess.run(command, check=True, capture_output=True)
@@ -34,7 +36,9 @@ def tls(tmp_path_factory):
 
 def send(url):
     kombu.pools.reset()  # Else it would reuse a connection that was made with other TLS settings.
-    create_app(url, None).send_task("rollq.reward", queue="rollq.reward")
+    app = create_app(url, None)
+    app.conf.broker_transport_options["max_retries"] = 0  # Else a refusal takes seconds of retries.
+    app.send_task("rollq.reward", queue="rollq.reward")
 
 
 def test_ledger_and_celery_use_a_redis_with_tls_and_a_password(tls):
@@ -93,4 +97,4 @@ def test_doctor_says_what_to_change(tmp_path, monkeypatch):
     ):
         assert fix in text
     assert "hunter22" not in text
-    assert findings[0][:2] == ("ok", "store")
+    assert (findings[0].level, findings[0].part) == ("ok", "store")
