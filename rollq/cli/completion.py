@@ -20,7 +20,7 @@ def override_keys(incomplete: str) -> list[str]:
     from rollq.schemas.job import Job
     from rollq.schemas.job_errors import sections_in
 
-    keys = set()
+    keys: set[str] = set()
     for name, field in Job.model_fields.items():
         prefix = f"{name}.0" if name in ("rewards", "stop") else name
         inner = {key for section in sections_in(field.annotation) for key in section.model_fields}
