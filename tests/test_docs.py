@@ -12,7 +12,18 @@ from rollq.schemas.job_errors import sections_in
 from rollq.schemas.job_file import load_job
 from tests.commands import parse
 
-PAGES = [*sorted(DOCS.parent.glob("*.md")), *sorted(DOCS.glob("*.md"))]
+ROOT = DOCS.parent
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
+SOURCE_FOLDERS = ("rollq", "workers", "pipeline", "schemas")
+
+
+def manual():
+    return "".join(page.read_text() for page in PAGES)
+
+
+def source_code():
+    files = [file for name in SOURCE_FOLDERS for file in (ROOT / name).rglob("*.py")]
+    return "".join(file.read_text() for file in files)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -31,7 +42,7 @@ def test_tables_are_current_links_resolve_and_job_files_load(page, tmp_path):
 
 
 def test_every_command_in_the_manual_is_one_that_rollq_or_make_takes():
-    text = "".join(page.read_text() for page in PAGES)
+    text = manual()
     script = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
     pattern = r"(?:^(?:\w+=\S+ )?rollq|-- rollq|\" client|--rm client) (.*?)(?: &)?$"
     commands = [shlex.split(line, comments=True) for line in re.findall(pattern, script, re.M)]
@@ -40,7 +51,25 @@ def test_every_command_in_the_manual_is_one_that_rollq_or_make_takes():
         overrides = parse(command).get("overrides") or ()
         load_job(DOCS / "gsm8k.yaml", overrides)
     targets = set(re.findall(r"(?:`|^)make ([a-z-]+)", text, re.MULTILINE))
-    assert targets <= set(re.findall(r"^([a-z-]+):", (DOCS.parent / "Makefile").read_text(), re.M))
+    assert targets <= set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
+
+
+def test_every_path_of_the_repository_that_the_manual_names_exists():
+    folders = "|".join([*SOURCE_FOLDERS, "tests", "ops", "docs", r"\.ci"])
+    # One that follows another name, as in /opt/rollq/, is not the repository's.
+    named = re.findall(rf"(?<![\w/.-])(?:{folders})/[\w./@-]*", manual())
+    paths = {path.rstrip(".") for path in named}
+    assert len(paths) > 40
+    assert {path for path in paths if not (ROOT / path).exists()} == set()
+
+
+def test_the_architecture_names_every_package():
+    text = (DOCS / "architecture.md").read_text()
+    markers = [file for name in SOURCE_FOLDERS for file in ROOT.glob(f"{name}/*/__init__.py")]
+    packages = {file.parent for file in markers if not file.parent.is_symlink()}
+    assert len(packages) > 15
+    names = {f"`{package.relative_to(ROOT)}/`" for package in packages}
+    assert {name for name in names if name not in text} == set()
 
 
 def test_every_command_is_in_the_reference():
@@ -53,16 +82,16 @@ def test_every_command_is_in_the_reference():
 
 
 def test_the_messages_that_troubleshooting_quotes_are_in_the_code():
-    folders = ("rollq", "workers", "pipeline", "schemas")
-    code = "".join(f.read_text() for name in folders for f in (DOCS.parent / name).rglob("*.py"))
+    code = source_code()
     quoted = re.findall(r"^\| `([^`/]+ [^`]+)` \|", (DOCS / "troubleshooting.md").read_text(), re.M)
     # Less the parts that are filled in.
     parts = [re.sub(r"node 1| update$", "", message) for message in quoted]
-    assert (len(parts) > 8, [part for part in parts if part not in code]) == (True, [])
+    assert len(parts) > 8
+    assert [part for part in parts if part not in code] == []
 
 
 def test_the_job_files_that_ship_load():
-    files = [*DOCS.glob("*.yaml"), *DOCS.parent.glob("rollq/examples/*/job.yaml")]
+    files = [*DOCS.glob("*.yaml"), *ROOT.glob("rollq/examples/*/job.yaml")]
     names = {"gsm8k", "arithmetic", "sentiment-ppo", "sentiment-dpo"}
     assert {load_job(file).name for file in files} == names
 
@@ -73,16 +102,18 @@ def test_the_keys_and_metrics_that_others_are_mapped_to_exist():
     known |= {name for value in vars(metrics).values() if isinstance(value, dict) for name in value}
     cells = re.findall(r"^\| (`.*?)[|:]", (DOCS / "switching.md").read_text(), re.MULTILINE)
     named = set(re.findall("`(.*?)`", "".join(cells)))
-    assert (len(named) > 50, named - known) == (True, set())
+    assert len(named) > 50
+    assert named - known == set()
 
 
 def _keys(name, part):
-    name, part = (f"{name}.0", part[0]) if name == "rewards" else (name, part)
+    if name == "rewards":
+        return _keys("rewards.0", part[0])
     return [f"{name}.{key}" for key in getattr(type(part), "model_fields", ())]
 
 
 def test_every_key_and_metric_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
+    text = manual()
     sections = [s for field in Job.model_fields.values() for s in sections_in(field.annotation)]
     names = {key for section in sections for key in section.model_fields}
     names |= {
