@@ -23,8 +23,21 @@ LEASE_SECONDS = {"w": 10, "v": 3}
 OVERDUE_SECONDS = 3
 
 workers = st.sampled_from(list(LEASE_SECONDS))
-# Which of the messages, claims or copies a rule picks, modulo their number.
-picks = st.integers(0, 11)
+# Which of the messages, claims or copies a rule picks, counted from the latest.
+picks = st.integers(0, 5)
+outages = st.sampled_from([None, "the store is away"])
+faults = st.sampled_from([None, "the disk is full"])
+# Stages and kinds of unit. The update is there twice, as most that is special is about it.
+targets = st.sampled_from(
+    [
+        ("update", "train"),
+        ("update", "train"),
+        ("update", "version"),
+        ("update", "checkpoint"),
+        ("update", "eval"),
+        ("reward", "train"),
+    ]
+)
 
 
 class Claim(NamedTuple):
@@ -49,7 +62,7 @@ def progress(state):
 
 
 def take(items, pick):
-    return items.pop(pick % len(items))
+    return items.pop(-1 - pick % len(items))
 
 
 class Job(RuleBasedStateMachine):
@@ -84,23 +97,26 @@ class Job(RuleBasedStateMachine):
     # The ledger.
 
     def change(self, transition, *args, **kwargs):
-        """Applies a transition twice, as if the first reply was lost, each time through JSON."""
-        result, document = self.apply(transition, *args, **kwargs)
-        assert self.apply(transition, *args, **kwargs) == (result, document)
+        """Applies a transition twice, as if the first reply was lost, with JSON in between."""
+        result = transition(self.state, self.now, *args, **kwargs)
+        document = self.pass_through_json()
+        assert transition(self.state, self.now, *args, **kwargs) == result
+        assert self.state.model_dump_json() == document
         return result
 
     def change_dispatch(self, transition, *args):
         """Applies a dispatch twice. The repeat must change nothing, and so send nothing."""
-        outcome, document = self.apply(transition, *args)
-        repeat, repeat_document = self.apply(transition, *args)
-        assert (repeat.due, repeat_document) == ([], document)
+        outcome = transition(self.state, self.now, *args)
+        document = self.pass_through_json()
+        assert transition(self.state, self.now, *args).due == []
+        assert self.state.model_dump_json() == document
         return outcome
 
-    def apply(self, transition, *args, **kwargs):
-        result = transition(self.state, self.now, *args, **kwargs)
+    def pass_through_json(self):
+        """Replaces the state with what is read back from its document, and returns that."""
         document = self.state.model_dump_json()
         self.state = JobState.model_validate_json(document)
-        return result, document
+        return document
 
     def copy(self):
         return Copy(self.state.model_dump_json(), list(self.committed))
@@ -262,7 +278,7 @@ class Job(RuleBasedStateMachine):
         assert not self.is_valid(claim)
 
     @precondition(lambda self: self.claims)
-    @rule(pick=picks, outage=st.sampled_from([None, "the store is away"]))
+    @rule(pick=picks, outage=outages)
     def hand_back(self, pick, outage):
         claim = take(self.claims, pick)
         unit = claim.unit
@@ -279,7 +295,7 @@ class Job(RuleBasedStateMachine):
         if outage and unit.stage == "update":
             assert not control.holds_optimiser(self.state, claim.worker)
 
-    @rule(fault=st.sampled_from([None, "the disk is full"]))
+    @rule(fault=faults)
     def pause(self, fault):
         was_active = self.state.is_active
         batches = live_batches(self.state)
@@ -305,10 +321,13 @@ class Job(RuleBasedStateMachine):
     @rule()
     def yield_optimiser(self):
         holder = self.state.holder
+        update = self.state.units.get(Unit("update", self.state.step + 1))
+        is_updating = update is not None and not is_free(update.lease, self.now)
         self.change(control.yield_optimiser, holder.worker, "a test")
         if self.state.holder:
             assert self.state.yielding
         elif not is_free(holder, self.now):
+            assert not is_updating
             assert self.state.step == max(self.state.checkpoints, default=0)
 
     @precondition(lambda self: self.state.state == "paused")
@@ -316,6 +335,7 @@ class Job(RuleBasedStateMachine):
     def resume(self):
         self.change(control.resume, len(STEPS))
         assert self.state.is_active or self.state.state == "succeeded"
+        assert not self.state.yielding
 
     @rule()
     def save_redis(self):
@@ -325,7 +345,7 @@ class Job(RuleBasedStateMachine):
     def lose_writes_and_restore(self, pick):
         """Takes the ledger back to an earlier copy, while the store has the present state."""
         stored = self.state
-        earlier = self.copies[pick % len(self.copies)]
+        earlier = self.copies[-1 - pick % len(self.copies)]
         self.state = JobState.model_validate_json(earlier.document)
         is_behind = progress(self.state) < progress(stored)
         self.change(restoring.restore, stored)
@@ -337,6 +357,50 @@ class Job(RuleBasedStateMachine):
             assert self.state.model_dump_json() == earlier.document
             self.committed = list(earlier.committed)
             self.copies = self.copies[: self.copies.index(earlier) + 1]
+
+    # Trouble in the middle of a chosen unit, which chance alone would seldom arrange.
+
+    def work_until_running(self, target):
+        """Has the holder work until it has claimed a unit of this stage and kind, if it can."""
+        if self.state.state == "paused":
+            self.resume()
+        self.take_optimiser("w")
+        for _ in range(20):
+            entries = self.state.units
+            free = [u for u in ready_units(self.state) if is_free(entries[u].lease, self.now)]
+            if not free:
+                break
+            worker = self.state.holder.worker
+            wanted = [unit for unit in free if (unit.stage, unit.kind) == target]
+            if wanted:
+                self.start(wanted[0], worker)
+                return True
+            self.commit(self.claim(free[0], worker))
+        return False
+
+    @rule(target_unit=targets, outage=outages)
+    def hand_back_during(self, target_unit, outage):
+        if self.work_until_running(target_unit):
+            self.hand_back(0, outage)
+
+    @rule(target_unit=targets, fault=faults, resumes_at_once=st.booleans())
+    def pause_during(self, target_unit, fault, resumes_at_once):
+        if self.work_until_running(target_unit):
+            self.pause(fault)
+            if resumes_at_once:
+                self.resume()
+
+    @rule(target_unit=targets)
+    def yield_during(self, target_unit):
+        if self.work_until_running(target_unit):
+            self.yield_optimiser()
+            self.finish(0)
+
+    @rule(worker=workers)
+    def compete_while_a_version_is_published(self, worker):
+        if self.work_until_running(("update", "version")):
+            self.start_all_that_is_ready(worker)
+            self.finish(0)
 
     # What must be so.
 
@@ -391,4 +455,4 @@ class Job(RuleBasedStateMachine):
 
 
 TestJob = Job.TestCase
-TestJob.settings = settings(max_examples=60, stateful_step_count=50)
+TestJob.settings = settings(max_examples=50, stateful_step_count=30)
