@@ -6,14 +6,18 @@ import gc
 import os
 from pathlib import Path
 
+# glibc's number for the size from which malloc maps memory afresh.
 M_MMAP_THRESHOLD = -3
-# A huge page. A smaller tensor that is mapped afresh would cost a fault for each 4 KiB.
+# The size of a huge page. Mapping a smaller tensor afresh would cost a fault for each 4 KiB.
 MAPPED_FROM_BYTES = 2**21
 
 
 def tune_allocators() -> None:
-    """Before the process imports torch. What the user's environment sets is left alone."""
-    # Off the million objects that the imports leave, which takes a third off start and exit.
+    """Tunes the garbage collector and malloc. Call it before the process imports torch.
+
+    What the user's environment sets is left alone.
+    """
+    # Keeps the collector off the imports' million objects, which takes a third off start and exit.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     # glibc would keep freed tensors of up to 32 MB, in holes that the next ones seldom fit.
@@ -26,5 +30,8 @@ def tune_allocators() -> None:
 
 
 def imports_are_done() -> None:
-    """A full collection, as before loading a version, then takes milliseconds."""
+    """Exempts the objects that exist by now from garbage collection.
+
+    A full collection, as before loading a version, then takes milliseconds.
+    """
     gc.freeze()

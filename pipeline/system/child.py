@@ -18,22 +18,29 @@ from rollq.schemas.errors import RollqError, describe
 
 
 class ChildFailure(Exception):
-    """One call raised or crashed. Another may still succeed."""
+    """A call that raised or crashed in the child. Another may still succeed."""
 
 
 class ChildTimeout(ChildFailure):
-    pass
+    """A call that took too long, for which the child was killed."""
+
+
+# What the parent raises for each kind of error that the child replies with.
+ERRORS = {"memory": MemoryError, "misuse": RollqError, "raised": ChildFailure}
 
 
 class Child:
-    """Runs a module that calls `serve`. An error names its line if that is in `code_folder`."""
+    """A child process that runs `module`, which must call `serve`.
+
+    An error names its file and line if they are in `code_folder`.
+    """
 
     def __init__(self, module: str, code_folder: Path, environment: Mapping[str, str]) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
+        self._connection, child_end = Pipe()
+        with child_end:
             self._process: subprocess.Popen[bytes] = spawn(
-                [*PYTHON, "-m", module, str(theirs.fileno()), str(code_folder)],
-                pass_fds=[theirs.fileno()],
+                [*PYTHON, "-m", module, str(child_end.fileno()), str(code_folder)],
+                pass_fds=[child_end.fileno()],
                 # What it prints must not mix with a command's output, such as a job id.
                 stdout=2,
                 # The order of a set of strings must not differ from one worker to the next.
@@ -45,7 +52,10 @@ class Child:
         return self._process.poll() is None
 
     def call(self, method: str, timeout: float | None = None, /, **arguments: Any) -> Any:
-        """Raises MemoryError and RollqError as they are, and anything else as a ChildFailure."""
+        """Calls a method in the child, and returns its result.
+
+        Raises MemoryError and RollqError as they are, and anything else as a ChildFailure.
+        """
         try:
             self._connection.send_bytes(json.dumps([method, arguments]).encode())
             if not self._connection.poll(timeout):
@@ -56,8 +66,7 @@ class Child:
             self.close()
             raise ChildFailure(f"its process died (status {self._process.returncode})") from None
         if "error" in reply:
-            errors = {"memory": MemoryError, "misuse": RollqError, "raised": ChildFailure}
-            raise errors[reply["kind"]](reply["error"])
+            raise ERRORS[reply["kind"]](reply["error"])
         return reply["result"]
 
     def close(self) -> None:
@@ -66,10 +75,11 @@ class Child:
 
 
 def serve(server: object) -> None:
-    """The child's main loop: answers until its parent hangs up."""
+    """Runs the child's main loop, which calls methods of `server` until the parent hangs up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
-    descriptor, code_folder = int(sys.argv[1]), sys.argv[2]
-    # A grandchild that held it open would hide this process's death from the parent.
+    descriptor = int(sys.argv[1])
+    code_folder = sys.argv[2]
+    # A grandchild that kept it open would hide this process's death from the parent.
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     os.register_at_fork(after_in_child=connection.close)
@@ -83,12 +93,23 @@ def serve(server: object) -> None:
 
 
 def _answer(method: Callable[..., Any], arguments: Mapping[str, Any], code_folder: str) -> Any:
+    """Calls a method, and returns the reply for the parent: its result, or its error."""
     try:
         return {"result": method(**arguments)}
     except BaseException as error:  # math-verify's time-out and sys.exit are no Exceptions.
-        kind = "memory" if is_out_of_memory(error) else "raised"
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if frame.filename.startswith(code_folder)]
-        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-        message = f"{describe(error)[:1000]}{place}".encode(errors="replace").decode()
-        return {"error": message, "kind": "misuse" if isinstance(error, RollqError) else kind}
+        message = describe(error)[:1000] + _place_in(code_folder, error)
+        return {"error": message.encode(errors="replace").decode(), "kind": _kind_of(error)}
+
+
+def _kind_of(error: BaseException) -> str:
+    if isinstance(error, RollqError):
+        return "misuse"
+    return "memory" if is_out_of_memory(error) else "raised"
+
+
+def _place_in(code_folder: str, error: BaseException) -> str:
+    """Names the innermost line of the user's code that an error came through, if there is one."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename.startswith(code_folder):
+            return f" ({Path(frame.filename).name}, line {frame.lineno})"
+    return ""

@@ -12,7 +12,7 @@ from rollq.schemas.errors import RollqError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-# What an item adds after the previous one of its micro-batch.
+# Takes the previous item of a micro-batch, if any, and the next. Gives the size that the next adds.
 Cost = Callable[[Item | None, Item], int]
 
 # Torch raises a bare RuntimeError for the CPU's allocator and for cuBLAS's.
@@ -25,27 +25,31 @@ class Budget:
 
     size: int
     advice: str = "Lower generate.max_new_tokens or data.max_prompt_tokens, or use a larger device."
+    # How often it has been halved.
     splits: int = 0
 
     def halve(self, failed_size: int) -> None:
+        """Sets the size to half of one that ran out of memory."""
         self.size = max(1, failed_size // 2)
         self.splits += 1
 
     def refusal(self) -> RollqError:
+        """Returns the error for when even one rollout does not fit."""
         return RollqError(f"a single rollout does not fit in memory. {self.advice}")
 
     def take_splits(self) -> int:
-        """The halvings since this was last asked."""
-        splits, self.splits = self.splits, 0
+        """Returns the number of halvings since this was last asked."""
+        splits = self.splits
+        self.splits = 0
         return splits
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
-    return isinstance(error, RuntimeError) and any(
-        message in str(error) for message in OUT_OF_MEMORY_MESSAGES
-    )
+    if not isinstance(error, RuntimeError):
+        return False
+    return any(message in str(error) for message in OUT_OF_MEMORY_MESSAGES)
 
 
 def in_micro_batches(
@@ -77,7 +81,8 @@ def in_micro_batches(
         budget.halve(size)
         if start_over:
             start_over()
-            results, start = [], 0
+            results = []
+            start = 0
         release_memory()
     return results
 
@@ -85,17 +90,25 @@ def in_micro_batches(
 def next_micro_batch(
     items: Sequence[Item], start: int, limit: int, cost: Cost[Item]
 ) -> tuple[int, int]:
-    """The end and the size of the longest run from `start` that fits, or else of one item."""
-    end, size = start + 1, cost(None, items[start])
-    while end < len(items) and size + (more := cost(items[end - 1], items[end])) <= limit:
-        end, size = end + 1, size + more
+    """Returns the end and the size of the longest run from `start` that fits, or of one item."""
+    end = start + 1
+    size = cost(None, items[start])
+    while end < len(items):
+        added = cost(items[end - 1], items[end])
+        if size + added > limit:
+            break
+        end += 1
+        size += added
     return end, size
 
 
 def release_memory() -> None:
+    """Gives memory that is not in use back to the device and the operating system."""
     gc.collect()
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     # glibc keeps freed memory for the process unless it is asked.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if malloc_trim:
+        malloc_trim(0)

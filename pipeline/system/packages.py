@@ -1,4 +1,4 @@
-"""The installed versions of the packages that decide a job's result."""
+"""Finds the installed versions of the packages that decide a job's result."""
 
 import functools
 from importlib import metadata
@@ -8,5 +8,5 @@ PACKAGES = ("rollq", "torch", "transformers", "peft")
 
 @functools.cache
 def package_versions() -> dict[str, str]:
-    # Without the build, such as +cpu.
+    """Returns each package's version, without a build such as +cpu."""
     return {name: metadata.version(name).partition("+")[0] for name in PACKAGES}

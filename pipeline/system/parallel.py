@@ -13,10 +13,12 @@ THREADS = 8
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    def one(item: Item) -> Result:
+    """Calls `work` on each item in a pool of threads, and returns the results in order."""
+
+    def work_and_note(item: Item) -> Result:
         result = work(item)
         note_progress()
         return result
 
     with ThreadPoolExecutor(THREADS) as threads:
-        return list(threads.map(one, items))
+        return list(threads.map(work_and_note, items))

@@ -1,14 +1,14 @@
-"""When this process last got on with its work, by which a hung unit is told from a long one."""
+"""Keeps when this process last got on with its work, to tell a hung unit from a long one."""
 
 import time
 
-_last = time.monotonic()
+_last_progress_at = time.monotonic()
 
 
 def note_progress() -> None:
-    global _last
-    _last = time.monotonic()
+    global _last_progress_at
+    _last_progress_at = time.monotonic()
 
 
 def seconds_without_progress() -> float:
-    return time.monotonic() - _last
+    return time.monotonic() - _last_progress_at

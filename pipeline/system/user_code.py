@@ -7,15 +7,20 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rollq.schemas.errors import InputError, suggest
 
+# The folder of user's code that is on sys.path, once there is one.
 _folders_on_path: list[str] = []
 
 
 def copy_code(reference: str, include: Sequence[str], key: str, target: Path) -> None:
-    """Copies the file, the modules beside it that it imports, and what `include` matches."""
+    """Copies a user's file, the modules beside it that it imports, and what `include` matches.
+
+    An installed module is not copied. `key` is the job's key that errors name.
+    """
     source = Path(reference.rpartition(":")[0])
     if not source.name.endswith(".py"):
         return
@@ -23,10 +28,10 @@ def copy_code(reference: str, include: Sequence[str], key: str, target: Path) ->
         raise InputError(
             f"{key}: there is no file {source}. A path in a job file is relative to it."
         )
-    root, pending = source.parent, [source]
+    root = source.parent
+    pending = [source]
     for pattern in include:
-        inside = pattern and not Path(pattern).is_absolute() and ".." not in Path(pattern).parts
-        matches = [path for path in root.glob(pattern) if path.is_file()] if inside else []
+        matches = _files_matching(pattern, root)
         if not matches:
             raise InputError(f"{key}: `include` has '{pattern}', which matches no file in {root}.")
         pending += matches
@@ -36,23 +41,15 @@ def copy_code(reference: str, include: Sequence[str], key: str, target: Path) ->
         if not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
-            pending += _local_imports(file, root) if file.suffix == ".py" else []
+            if file.suffix == ".py":
+                pending += _local_imports(file, root)
 
 
 def load_object(reference: str, folder: Path) -> Any:
-    """Imports from the copy in `folder`, or from the installed packages."""
+    """Imports the object that `reference` names, from the copy in `folder` or a package."""
     source, _, name = reference.rpartition(":")
     if source.endswith(".py"):
-        file = folder / Path(source).name
-        # The folder is in the store, which is written once.
-        sys.dont_write_bytecode = True
-        _switch_to(folder)
-        # Under a name of its own, in case the file is called math.py.
-        spec = importlib.util.spec_from_file_location(f"rollq_user_{file.stem}", file)
-        assert spec
-        assert spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        module = _import_file(folder / Path(source).name)
     else:
         module = importlib.import_module(source)
     if not hasattr(module, name):
@@ -62,27 +59,61 @@ def load_object(reference: str, folder: Path) -> Any:
     return getattr(module, name)
 
 
+def _import_file(file: Path) -> ModuleType:
+    # The folder is in the store, which is written once.
+    sys.dont_write_bytecode = True
+    _switch_to(file.parent)
+    # Under a name of its own, in case the file is called math.py.
+    spec = importlib.util.spec_from_file_location(f"rollq_user_{file.stem}", file)
+    assert spec
+    assert spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
+    spec.loader.exec_module(module)
+    return module
+
+
 def _switch_to(folder: Path) -> None:
-    """A worker outlives a job, whose helper modules must not stand in for the next job's."""
+    """Puts a folder on sys.path, and forgets the earlier one and the modules that came from it.
+
+    A worker outlives a job, whose helper modules must not stand in for the next job's.
+    """
     while _folders_on_path:
         earlier = _folders_on_path.pop()
         sys.path.remove(earlier)
         for name, module in list(sys.modules.items()):
-            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{earlier}/"):
+            # Through __dict__, as asking a lazy module for an attribute may import more.
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if str(file).startswith(f"{earlier}/"):
                 del sys.modules[name]
     _folders_on_path.append(str(folder))
     sys.path.insert(0, str(folder))
 
 
+def _files_matching(pattern: str, root: Path) -> list[Path]:
+    """Lists the files that a glob matches under `root`. One that leads out of it matches none."""
+    if not pattern or Path(pattern).is_absolute() or ".." in Path(pattern).parts:
+        return []
+    return [path for path in root.glob(pattern) if path.is_file()]
+
+
 def _local_imports(file: Path, root: Path) -> Iterator[Path]:
+    """Yields the files of the modules and packages in `root` that a file imports."""
     try:
         nodes = ast.walk(ast.parse(file.read_bytes()))
     except (SyntaxError, ValueError):
         return  # Importing it will report the line.
     for node in nodes:
-        modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        if isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            modules = [node.module]
-        for top in (module.partition(".")[0] for module in modules):
-            yield from root.glob(f"{top}.py")
-            yield from root.glob(f"{top}/**/*.py")
+        for module in _modules_imported_by(node):
+            top_level = module.partition(".")[0]
+            yield from root.glob(f"{top_level}.py")
+            yield from root.glob(f"{top_level}/**/*.py")
+
+
+def _modules_imported_by(node: ast.AST) -> list[str]:
+    """Lists the modules that a statement imports by their absolute names."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+        return [node.module]
+    return []

@@ -1,4 +1,4 @@
-"""Finds and starts vLLM. It changes its process for good, so that must be a child with no other."""
+"""Finds and starts vLLM."""
 
 import importlib.util
 import os
@@ -18,6 +18,7 @@ ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
 }
 CPU_CACHE_BYTES = 2**30
+# The values that vLLM takes for its largest LoRA rank.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -26,21 +27,25 @@ def has_vllm() -> bool:
 
 
 def start_vllm(model: str, **options: Any) -> Any:
+    """Loads a model in vLLM, and returns its `LLM`.
+
+    vLLM changes its process for good, so call this in a child that does nothing else.
+    """
     import torch
 
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    # It runs ninja, which pip puts beside Python.
-    os.environ["PATH"] = os.pathsep.join(
-        [os.environ.get("PATH", ""), str(Path(sys.executable).parent)]
-    )
+    # vLLM runs ninja, which pip puts beside Python.
+    beside_python = str(Path(sys.executable).parent)
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), beside_python])
     if not torch.cuda.is_available():
         os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
         # Else each rank wants a NUMA node to itself.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        options["enforce_eager"] = True
         # On a CPU the share is of all memory, and is only checked for being free.
-        options |= {"enforce_eager": True, "gpu_memory_utilization": 0.05}
-        options |= {"kv_cache_memory_bytes": CPU_CACHE_BYTES}
+        options["gpu_memory_utilization"] = 0.05
+        options["kv_cache_memory_bytes"] = CPU_CACHE_BYTES
     from vllm import LLM
 
     return LLM(model, use_tqdm_on_load=False, **options)

@@ -1,3 +1,5 @@
+"""Whole jobs whose stages run out of memory."""
+
 import pytest
 import torch
 
@@ -13,7 +15,8 @@ def exhaust_memory(*unused):
 
 def limit_memory(monkeypatch, tokens, rollouts):
     """The update fails late in its backward pass, when part of the gradient is already added."""
-    hidden_states, decoder = FastPolicy.hidden_states, FastPolicy.decoder
+    hidden_states = FastPolicy.hidden_states
+    decoder = FastPolicy.decoder
 
     def limited_hidden_states(self, token_ids, *rest):
         if len(token_ids) <= tokens:
