@@ -9,15 +9,23 @@ from rollq.pipeline.rewards.math_answer import MARKER, score_answer
 
 
 def main(files: list[Path]) -> None:
-    solutions = [json.loads(line)["answer"] for f in files for line in f.read_bytes().splitlines()]
-    right = wrong = 0
+    """Exits with 1 unless every solution in these JSONL files scores 1, and 0 once changed."""
+    lines = [line for file in files for line in file.read_bytes().splitlines()]
+    solutions = [json.loads(line)["answer"] for line in lines]
+    accepted = 0
+    rejected = 0
     for solution in solutions:
         working, _, number = solution.rpartition(MARKER)
-        changed = f"{working}{MARKER} {int(number.replace(',', '')) + 1}"
-        right += score_answer(solution, solution) == 1
-        wrong += score_answer(changed, solution) == 0
-    print(f"Of {len(solutions)} solutions, {right} score 1, and {wrong} score 0 once changed.")
-    raise typer.Exit(int(not right == wrong == len(solutions)))
+        wrong_number = int(number.replace(",", "")) + 1
+        changed = f"{working}{MARKER} {wrong_number}"
+        if score_answer(solution, solution) == 1:
+            accepted += 1
+        if score_answer(changed, solution) == 0:
+            rejected += 1
+    total = len(solutions)
+    print(f"Of {total} solutions, {accepted} score 1, and {rejected} score 0 once changed.")
+    if accepted < total or rejected < total:
+        raise typer.Exit(1)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""A job's data as it is stored: written once, then read by row at any size."""
+"""Stores a job's data once, reads it by row at any size, and decides the order of its rows."""
 
 import functools
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -25,6 +24,8 @@ _epoch_order = functools.lru_cache(maxsize=8)(permutation)
 
 
 class Dataset:
+    """The stored rows of one data file. It is mapped into memory, and not loaded."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
@@ -41,58 +42,75 @@ class Dataset:
             yield from map(json.loads, batch["json"].to_pylist())
 
     def row_number(self, index: int) -> int:
-        """In the user's files, of which some rows may be held out or dropped."""
-        return int(
-            self._table["row"][index].as_py() if "row" in self._table.schema.names else index
-        )
+        """Returns a row's number in the user's files, held-out and dropped rows included."""
+        if "row" not in self._table.schema.names:
+            return int(index)
+        return int(self._table["row"][index].as_py())
 
     def place(self, index: int) -> str:
-        known = "place" in self._table.schema.names
-        return str(self._table["place"][index].as_py()) if known else f"row {index}"
+        """Returns where the user finds a row, such as "train.csv, line 7"."""
+        if "place" not in self._table.schema.names:
+            return f"row {index}"
+        return str(self._table["place"][index].as_py())
 
 
 def row_of_group(job: Job, rows: int, step: int, group: int) -> int:
-    """Epochs follow one another without a gap, so every row is used equally often.
+    """Returns the index of the row that is the prompt of one group of one step.
 
-    Each further round of dynamic sampling has a shuffled order of its own, so that no step's
-    prompts depend on how many rounds an earlier step took.
+    Epochs follow one another without a gap, so every row is used equally often. Each further round
+    of dynamic sampling has a shuffled order of its own, so that no step's prompts depend on how
+    many rounds an earlier step took.
     """
-    round_, group = divmod(group, job.train.prompts_per_step)
-    epoch, place = divmod((step - 1) * job.train.prompts_per_step + group + job.data.offset, rows)
-    if round_:
-        return int(_epoch_order(rows, "round", job.seed, round_, epoch)[place])
-    return int(_epoch_order(rows, "epoch", job.seed, epoch)[place]) if job.data.shuffle else place
+    prompts_per_step = job.train.prompts_per_step
+    sampling_round, group_in_round = divmod(group, prompts_per_step)
+    rows_before = (step - 1) * prompts_per_step + group_in_round + job.data.offset
+    epoch, position = divmod(rows_before, rows)
+    if sampling_round > 0:
+        return int(_epoch_order(rows, "round", job.seed, sampling_round, epoch)[position])
+    if job.data.shuffle:
+        return int(_epoch_order(rows, "epoch", job.seed, epoch)[position])
+    return position
 
 
 def write_dataset(rows: Iterable[tuple[bytes, str]], target: Path) -> int:
-    """Takes each row's JSON and place, and returns how many there were."""
+    """Stores rows, given as their JSON and their place, and returns how many there were."""
     target.parent.mkdir(parents=True, exist_ok=True)
     pending: list[tuple[bytes, str, int]] = []
-    number = size = 0
+    pending_bytes = 0
+    count = 0
     with pa.ipc.new_file(str(target), SCHEMA) as writer:
-        for row in itertools.chain(rows, [None]):
-            if row:
-                pending.append((*row, number))
-                number, size = number + 1, size + len(row[0]) + len(row[1])
-            if pending and (row is None or size > BYTES_PER_WRITE):
-                columns = list(zip(*pending, strict=True))
-                writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
-                pending, size = [], 0
-    return number
+        for row_json, place in rows:
+            pending.append((row_json, place, count))
+            pending_bytes += len(row_json) + len(place)
+            count += 1
+            if pending_bytes > BYTES_PER_WRITE:
+                writer.write_batch(_as_batch(pending))
+                pending = []
+                pending_bytes = 0
+        if pending:
+            writer.write_batch(_as_batch(pending))
+    return count
 
 
 def copy_rows(source: Path, wanted: NDArray[np.bool_], target: Path) -> None:
-    """`target` may be `source`."""
-    partial, start = target.with_suffix(".partial"), 0
-    with pa.ipc.new_file(str(partial), next(_batches(source)).schema) as writer:
+    """Copies the rows for which `wanted` is true. `target` may be `source` itself."""
+    partial = target.with_suffix(".partial")
+    schema = next(_batches(source)).schema
+    start = 0
+    with pa.ipc.new_file(str(partial), schema) as writer:
         for batch in _batches(source):
             writer.write_batch(batch.filter(wanted[start : start + len(batch)]))
             start += len(batch)
     partial.replace(target)
 
 
+def _as_batch(rows: list[tuple[bytes, str, int]]) -> pa.RecordBatch:
+    columns = list(zip(*rows, strict=True))
+    return pa.record_batch(columns, schema=SCHEMA)
+
+
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
-    """Read and not mapped, so that a pass over all of them holds only one."""
+    """Yields a file's batches. They are read and not mapped, so only one is in memory at a time."""
     with pa.OSFile(str(path)) as file:
         reader = pa.ipc.open_file(file)
         yield from map(reader.get_batch, range(reader.num_record_batches))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from subprocess import PIPE
 
+from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import Rollout
@@ -15,16 +16,25 @@ from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job import Job
 from rollq.schemas.sections.algorithms import OwnConfig
 
+# The ends of the names of architectures that are no language models to sample from.
+OTHER_TASKS = ("Classification", "MaskedLM", "QuestionAnswering")
+
 
 def check_model(inputs: Inputs) -> None:
-    # Torch is half a gigabyte that `rollq run` would hold for the whole job, and never use.
-    here = "torch" in sys.modules and not isinstance(inputs.job.algorithm, OwnConfig)
-    problem = _find_problem(inputs) if here else _find_problem_in_child(inputs)
+    """Raises InputError if the job's models, prompts or own algorithm cannot be used."""
+    # Torch is half a gigabyte that `rollq run` would keep for the whole job, and never use.
+    has_torch = "torch" in sys.modules
+    runs_user_code = isinstance(inputs.job.algorithm, OwnConfig)
+    if has_torch and not runs_user_code:
+        problem = _find_problem(inputs)
+    else:
+        problem = _find_problem_in_child(inputs)
     if problem:
         raise InputError(problem)
 
 
 def _find_problem_in_child(inputs: Inputs) -> str | None:
+    """Runs `_find_problem` in a child process, whose main program is this module."""
     child = spawn(
         [*PYTHON, "-m", __name__, str(inputs.folder)], stdin=PIPE, stdout=PIPE, stderr=PIPE
     )
@@ -39,17 +49,15 @@ def _find_problem_in_child(inputs: Inputs) -> str | None:
 
 
 def _find_problem(inputs: Inputs) -> str | None:
-    job, row = inputs.job, Dataset(inputs.train_file)[0]
+    """Returns the message of the first check that fails, or None."""
+    job = inputs.job
+    first_row = Dataset(inputs.train_file)[0]
     try:
         with _reading("model", job.model.path):
             _check_policy(inputs)
         for index, reward in enumerate(job.rewards):
             if reward.type == "model":
-                from rollq.pipeline.rewards.model_text import ModelText
-
-                with _reading(f"rewards.{index}.model", reward.model):
-                    rollout = Rollout(finished_steps=0, data=row, response="Yes.", response_ids=[])
-                    ModelText(inputs, index).encode(rollout)
+                _check_reward_model(inputs, index, reward.model, first_row)
         if isinstance(job.algorithm, OwnConfig):
             from rollq.pipeline.algorithms.registry import load_algorithm
 
@@ -67,8 +75,7 @@ def _check_policy(inputs: Inputs) -> None:
     job = inputs.job
     config = AutoConfig.from_pretrained(inputs.model_folder, trust_remote_code=False)
     saved_as = (config.architectures or [config.model_type])[0]
-    other_task = saved_as.endswith(("Classification", "MaskedLM", "QuestionAnswering"))
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or other_task:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or saved_as.endswith(OTHER_TASKS):
         raise InputError(
             f"model: {job.model.path} is a {saved_as}, not a causal language model. "
             "Name one that AutoModelForCausalLM loads."
@@ -80,8 +87,18 @@ def _check_policy(inputs: Inputs) -> None:
         check_adapter(inputs)
 
 
+def _check_reward_model(inputs: Inputs, index: int, model: str, row: Row) -> None:
+    """Tries a reward model's tokenizer on a made-up response to this row."""
+    from rollq.pipeline.rewards.model_text import ModelText
+
+    with _reading(f"rewards.{index}.model", model):
+        rollout = Rollout(finished_steps=0, data=row, response="Yes.", response_ids=[])
+        ModelText(inputs, index).encode(rollout)
+
+
 @contextlib.contextmanager
 def _reading(key: str, model: str) -> Iterator[None]:
+    """Turns whatever transformers raises for a model into an InputError about the job's `key`."""
     try:
         yield
     except InputError:
@@ -94,7 +111,12 @@ def _reading(key: str, model: str) -> Iterator[None]:
         ) from None
 
 
-if __name__ == "__main__":
-    given = Inputs(Job.model_validate(json.load(sys.stdin.buffer)), Path(sys.argv[1]))
+def _main() -> None:
+    job = Job.model_validate(json.load(sys.stdin.buffer))
+    problem = _find_problem(Inputs(job, Path(sys.argv[1])))
     # On a line of its own, whatever the user's algorithm has printed.
-    print("\n" + json.dumps(_find_problem(given)))
+    print("\n" + json.dumps(problem))
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,4 +1,4 @@
-"""Finds a model's files, on disk or on the hub, without loading it."""
+"""Copies a model's files, from disk or from the hub, without loading it."""
 
 import shutil
 from collections.abc import Sequence
@@ -13,23 +13,30 @@ ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors")
 
 
 def copy_model(
-    path: str, revision: str | None, key: str, target: Path, link: bool = False
+    path: str, revision: str | None, key: str, target: Path, *, link: bool = False
 ) -> str | None:
-    """Copies a folder whole. Of a hub model it copies the small files and returns the commit."""
-    patterns: tuple[str, ...] = SMALL_FILES
+    """Copies a model into `target`, and returns its commit if it comes from the hub.
+
+    A folder is copied with its weights, and a hub model without. `link` makes links in place of
+    copies. `key` is the job's key that errors name.
+    """
+    patterns: tuple[str, ...]
     if Path(path).is_absolute():
-        source, commit = Path(path), None
+        source = Path(path)
         _check_folder(source, revision, key)
-        patterns += ("*.safetensors",)
+        patterns = (*SMALL_FILES, "*.safetensors")
+        commit = None
     else:
         source = _download(path, revision, key, SMALL_FILES)
+        patterns = SMALL_FILES
         commit = source.name
     if (source / ADAPTER_CONFIG).exists():
         raise InputError(
             f"{key}: {path} is an adapter. Name its base model here, and to train it further "
             "name the adapter in lora.adapter."
         )
-    for file in {file for pattern in patterns for file in source.glob(pattern)}:
+    files = {file for pattern in patterns for file in source.glob(pattern)}
+    for file in files:
         copy = target / file.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
         if link:
@@ -40,6 +47,7 @@ def copy_model(
 
 
 def copy_adapter(path: str, target: Path) -> None:
+    """Copies a LoRA adapter, from a folder or the hub, into `target`."""
     is_local = Path(path).is_absolute()
     source = Path(path) if is_local else _download(path, None, "lora.adapter", ADAPTER_FILES)
     target.mkdir(parents=True)
@@ -53,7 +61,7 @@ def copy_adapter(path: str, target: Path) -> None:
 
 def _check_folder(folder: Path, revision: str | None, key: str) -> None:
     if (folder / ADAPTER_CONFIG).exists():
-        return  # It is refused as an adapter.
+        return  # The caller refuses it as an adapter.
     if not (folder / "config.json").is_file():
         problem = "has no config.json" if folder.is_dir() else "is not a folder"
         raise InputError(
@@ -69,6 +77,7 @@ def _check_folder(folder: Path, revision: str | None, key: str) -> None:
 
 
 def _download(name: str, revision: str | None, key: str, patterns: Sequence[str]) -> Path:
+    """Downloads the matching files of a hub model. The returned folder is named for its commit."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

@@ -22,41 +22,47 @@ from rollq.schemas.template import fields_of
 
 
 def gather_inputs(
-    job: Job, folder: Path, policy_from: Inputs | None = None, link_models: bool = False
+    job: Job, folder: Path, policy_from: Inputs | None = None, *, link_models: bool = False
 ) -> Job:
-    """Fills the folder, and returns the job with its columns, revisions and batch split fixed.
+    """Copies a job's inputs into `folder`, and returns the job with all that it left open fixed.
 
-    The quick checks come first, and raise InputError like the rest.
+    That is its columns, revisions, batch split and engine. The quick checks come first, and all
+    raise InputError. With `policy_from`, the model is copied from that job's inputs.
     """
     inputs = Inputs(job, folder)
-    job = ingest(inputs, [_needs(inputs, index) for index in range(len(job.rewards))])
-    if isinstance(own := job.algorithm, OwnConfig):
-        copy_code(own.type, own.include, "algorithm.type", inputs.algorithm_folder)
+    needs = [_find_needs(inputs, index) for index in range(len(job.rewards))]
+    job = ingest(inputs, needs)
+    algorithm = job.algorithm
+    if isinstance(algorithm, OwnConfig):
+        copy_code(algorithm.type, algorithm.include, "algorithm.type", inputs.algorithm_folder)
     fields = job.model_dump()
-    fields["model"]["revision"] = _copy_policy(inputs, policy_from, link_models)
+    fields["model"]["revision"] = _copy_policy(inputs, policy_from, link=link_models)
     for index, reward in enumerate(job.rewards):
         if reward.type == "model":
-            key, target = f"rewards.{index}.model", inputs.reward_folder(index)
+            key = f"rewards.{index}.model"
+            target = inputs.reward_folder(index)
             fields["rewards"][index]["revision"] = copy_model(
-                reward.model, reward.revision, key, target, link_models
+                reward.model, reward.revision, key, target, link=link_models
             )
     return check_and_resolve(Inputs(Job.model_validate(fields), folder))
 
 
 def check_and_resolve(inputs: Inputs) -> Job:
-    """For a folder that is full."""
+    """Checks a job whose inputs have been copied, and returns it with its last settings fixed."""
     job = inputs.job.replace(generate={"prompts_per_batch": inputs.job.prompts_per_batch})
-    if file := job.data.chat_template_file:
-        job = job.replace(data={"chat_template": _read_chat_template(Path(file))})
-    check_model(inputs := Inputs(job, inputs.folder))
+    template_file = job.data.chat_template_file
+    if template_file:
+        job = job.replace(data={"chat_template": _read_chat_template(Path(template_file))})
+    inputs = Inputs(job, inputs.folder)
+    check_model(inputs)
     if job.eval:
         rows = len(Dataset(inputs.eval_file))
         job = job.replace(eval={"prompts": min(job.eval.prompts or rows, rows)})
     return job.replace(generate={"engine": possible_engine(inputs)})
 
 
-def _copy_policy(inputs: Inputs, source: Inputs | None, link: bool) -> str | None:
-    """Returns its revision."""
+def _copy_policy(inputs: Inputs, source: Inputs | None, *, link: bool) -> str | None:
+    """Copies the policy and any adapter that it starts from, and returns its revision."""
     job = inputs.job
     if source:
         shutil.copytree(source.model_folder, inputs.model_folder, copy_function=shutil.copyfile)
@@ -65,14 +71,13 @@ def _copy_policy(inputs: Inputs, source: Inputs | None, link: bool) -> str | Non
         return job.model.revision
     if job.lora and job.lora.adapter:
         copy_adapter(job.lora.adapter, inputs.adapter_folder)
-    return copy_model(job.model.path, job.model.revision, "model", inputs.model_folder, link)
+    return copy_model(job.model.path, job.model.revision, "model", inputs.model_folder, link=link)
 
 
 def _read_chat_template(file: Path) -> str:
     try:
-        text = (
-            file.read_text(encoding="utf-8-sig") if file.stat().st_size < MAX_JOB_FILE_BYTES else ""
-        )
+        is_small = file.stat().st_size < MAX_JOB_FILE_BYTES
+        text = file.read_text(encoding="utf-8-sig") if is_small else ""
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"data.chat_template: cannot read {file}: {getattr(error, 'strerror', error)}. Name a "
@@ -83,14 +88,16 @@ def _read_chat_template(file: Path) -> str:
     return text
 
 
-def _needs(inputs: Inputs, index: int) -> Needs:
-    """Copies and loads a reward's code, if it has any, to learn that."""
-    reward, key = inputs.job.rewards[index], f"rewards.{index}.function"
+def _find_needs(inputs: Inputs, index: int) -> Needs:
+    """Finds what a reward reads of a row. For a user's function, that copies and loads its code."""
+    reward = inputs.job.rewards[index]
     if reward.type == "judge":
         fields = fields_of(reward.template)
-        return Needs("answer" in fields, [name for name in fields if name not in JUDGE_FIELDS])
+        columns = [name for name in fields if name not in JUDGE_FIELDS]
+        return Needs(reference_answer="answer" in fields, in_every_row=columns)
     if reward.type != "python":
-        return Needs(gold=isinstance(reward, WithGold))
+        return Needs(reference_answer=isinstance(reward, WithGold))
+    key = f"rewards.{index}.function"
     copy_code(reward.function, reward.include, key, inputs.reward_folder(index))
     with contextlib.closing(RewardProcess(inputs, index)) as process:
         try:

@@ -20,51 +20,72 @@ from rollq.schemas.template import fields_of
 
 
 def ingest(inputs: Inputs, needs: Sequence[Needs]) -> Job:
-    """Returns the job with every column named."""
-    data, check, findings = inputs.job.data, RowCheck(inputs.job, needs), Findings()
-    files = {"train": (data.train, inputs.train_file), "eval": (data.eval, inputs.eval_file)}
-    for key, (source, target) in files.items():
-        if source:
-            rows = _naming(f"data.{key}", read_rows(source, data, findings.notes))
-            count = write_dataset(((check(place, row), place) for place, row in rows), target)
-            check.finish_source(f"data.{key}")
-            if data.eval_split:
-                _hold_out(inputs, count, data.eval_split)
+    """Stores a job's checked rows, and returns the job with every column that it reads named.
+
+    `needs` has an entry for each reward.
+    """
+    data = inputs.job.data
+    check = RowCheck(inputs.job, needs)
+    findings = Findings()
+    sources = [
+        ("data.train", data.train, inputs.train_file),
+        ("data.eval", data.eval, inputs.eval_file),
+    ]
+    for key, source, target in sources:
+        if not source:
+            continue
+        rows = _with_key_in_errors(key, read_rows(source, data, findings.notes))
+        checked = ((check.check_and_encode(place, row), place) for place, row in rows)
+        count = write_dataset(checked, target)
+        check.finish_source(key)
+        if data.eval_split:
+            _hold_out(inputs, count, data.eval_split)
     check.finish()
-    for name, count in check.null_golds.items():
+    job = _with_columns(inputs.job, check.resolved)
+
+    for name, count in check.null_answers.items():
         findings.notes[f"null_gold_{name}"] = (
             f"The gold is null in {count:,} of the rows, which reward '{name}' does not score."
         )
-    fields = inputs.job.model_dump()
-    for key, column in check.resolved.items():
-        apply_override(fields, f"{key}={json.dumps(column, ensure_ascii=False)}")
-    job = Job.model_validate(fields)
-    findings.notes |= _leaks(job)
+    findings.notes.update(_find_leaks(job))
     findings.examples = {place: prompt_of(job.data, row) for place, row in check.examples.values()}
     inputs.write_findings(findings)
     inputs.columns_file.write_text(json.dumps(sorted(check.columns)), encoding="utf-8")
     return job
 
 
-def _leaks(job: Job) -> dict[str, str]:
-    """Ways in which the policy would see what it is to be measured by."""
-    notes, shown = {}, set(map(plain_name, fields_of(job.data.prompt_template)))
+def _with_columns(job: Job, columns: dict[str, str]) -> Job:
+    """Returns the job with each of these keys set to its column."""
+    fields = job.model_dump()
+    for key, column in columns.items():
+        apply_override(fields, f"{key}={json.dumps(column, ensure_ascii=False)}")
+    return Job.model_validate(fields)
+
+
+def _find_leaks(job: Job) -> dict[str, str]:
+    """Returns a note for each way in which the policy would see what it is to be measured by."""
+    notes = {}
+    shown_columns = set(map(plain_name, fields_of(job.data.prompt_template)))
     for reward in job.rewards:
-        if (column := getattr(reward, "answer_column", None)) and plain_name(column) in shown:
+        column = getattr(reward, "answer_column", None)
+        if column and plain_name(column) in shown_columns:
             notes["gold_in_prompt"] = (
                 f"data.prompt_template: it shows the policy the gold. Remove {{{column}}}, or for "
                 "text in braces double them."
             )
-    trained = files_of(job.data.train)
+    train_files = files_of(job.data.train)
     # One file named for both is plainly meant.
-    if len(trained) > 1 and (both := set(trained) & set(files_of(job.data.eval))):
-        notes["eval_in_train"] = (
-            f"data.train includes {min(both).name}, which is in data.eval too. Leave it out."
-        )
+    if len(train_files) > 1:
+        in_both = set(train_files) & set(files_of(job.data.eval))
+        if in_both:
+            notes["eval_in_train"] = (
+                f"data.train includes {min(in_both).name}, which is in data.eval too. Leave it out."
+            )
     return notes
 
 
-def _naming(key: str, rows: Rows) -> Rows:
+def _with_key_in_errors(key: str, rows: Rows) -> Rows:
+    """Yields the rows, and puts the job's key before any error in reading them."""
     try:
         yield from rows
     except InputError as error:
@@ -72,14 +93,15 @@ def _naming(key: str, rows: Rows) -> Rows:
 
 
 def _hold_out(inputs: Inputs, rows: int, split: float) -> None:
+    """Moves rows from the training file to the evaluation file: a number of them, or a share."""
     count = int(split) if split >= 1 else max(1, round(split * rows))
     if count >= rows:
         raise InputError(
             f"data.eval_split: it would hold out {count} of {rows} rows, and leave none to train "
             "on. Set it lower."
         )
-    held = np.zeros(rows, dtype=bool)
+    held_out = np.zeros(rows, dtype=bool)
     # Not by the job's seed, so that the jobs of a sweep are evaluated on the same rows.
-    held[permutation(rows, "eval_split")[:count]] = True
-    copy_rows(inputs.train_file, held, inputs.eval_file)
-    copy_rows(inputs.train_file, ~held, inputs.train_file)
+    held_out[permutation(rows, "eval_split")[:count]] = True
+    copy_rows(inputs.train_file, held_out, inputs.eval_file)
+    copy_rows(inputs.train_file, ~held_out, inputs.train_file)

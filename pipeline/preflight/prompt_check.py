@@ -16,38 +16,47 @@ from rollq.schemas.sections.data import DataConfig
 PROMPTS_PER_CALL = 512
 # What a tokenizer may add to a text: a BOS, an EOS, a first space.
 ADDED_TOKENS = 3
+# The characters to keep of the chat template's end, where it may open a tag for the response.
 ENDING_LENGTH = 100
 
 
 def check_prompts(inputs: Inputs) -> None:
-    job, findings = inputs.job, inputs.read_findings()
-    tokenizer, dataset = Tokenizer(job, inputs.model_folder), Dataset(inputs.train_file)
-    first = prompt_of(job.data, dataset[0])
-    for place, prompt in {**findings.examples, dataset.place(0): first}.items():
+    """Checks the stored prompts, and adds what it learns to the job's findings."""
+    job = inputs.job
+    findings = inputs.read_findings()
+    tokenizer = Tokenizer(job, inputs.model_folder)
+    dataset = Dataset(inputs.train_file)
+    first_prompt = prompt_of(job.data, dataset[0])
+    examples = {**findings.examples, dataset.place(0): first_prompt}
+    for place, prompt in examples.items():
         try:
             tokenizer.encode(prompt)
         except InputError as error:
             raise InputError(f"{error} The prompt is that of {place}.") from None
-    ending = tokenizer.render(first)[-ENDING_LENGTH:]
+    ending = tokenizer.render(first_prompt)[-ENDING_LENGTH:]
     findings.template_ending = ending if tokenizer.is_chat else None
-    files = {"train": (inputs.train_file, tokenizer)}
+
+    splits = [("train", inputs.train_file, tokenizer)]
     if job.eval:
-        files["eval"] = (
-            inputs.eval_file,
-            Tokenizer(job.for_evaluation(), inputs.model_folder, "eval"),
-        )
+        eval_tokenizer = Tokenizer(job.for_evaluation(), inputs.model_folder, section="eval")
+        splits.append(("eval", inputs.eval_file, eval_tokenizer))
     if job.data.overlong_prompts in ("drop", "refuse"):
-        for key, (file, its_tokenizer) in files.items():
-            if note := _remove_overlong(file, job.data, its_tokenizer):
+        for key, file, its_tokenizer in splits:
+            note = _remove_overlong(file, job.data, its_tokenizer)
+            if note:
                 findings.notes[f"dropped_{key}"] = f"data.{key}: {note}"
     inputs.write_findings(findings)
 
 
 def _remove_overlong(file: Path, data: DataConfig, tokenizer: Tokenizer) -> str | None:
-    dataset, limit = Dataset(file), tokenizer.limit
+    """Drops or refuses a file's overlong prompts, and returns a note if it dropped any."""
+    dataset = Dataset(file)
+    limit = tokenizer.limit
+    if not limit:
+        return None
     fitting = np.ones(len(dataset), dtype=bool)
     fix = "Raise data.max_prompt_tokens, or change data.overlong_prompts."
-    for index in _overlong(dataset, data, tokenizer, limit) if limit else ():
+    for index in _overlong_indices(dataset, data, tokenizer, limit):
         if data.overlong_prompts == "refuse":
             raise InputError(f"{dataset.place(index)}: the prompt is over {limit} tokens. {fix}")
         fitting[index] = False
@@ -57,20 +66,24 @@ def _remove_overlong(file: Path, data: DataConfig, tokenizer: Tokenizer) -> str 
         raise InputError(
             f"{dataset.place(0)}: this and every other prompt is over {limit} tokens. {fix}"
         )
+    dropped = np.flatnonzero(~fitting)
     note = (
-        f"{(~fitting).sum():,} of {len(dataset):,} prompts are over {limit} tokens and were "
-        f"dropped, the first at {dataset.place(int(fitting.argmin()))}."
+        f"{len(dropped):,} of {len(dataset):,} prompts are over {limit} tokens and were "
+        f"dropped, the first at {dataset.place(int(dropped[0]))}."
     )
     copy_rows(file, fitting, file)
     return note
 
 
-def _overlong(
+def _overlong_indices(
     dataset: Dataset, data: DataConfig, tokenizer: Tokenizer, limit: int
 ) -> Iterator[int]:
+    """Yields the index of each row whose prompt has more than `limit` tokens."""
     texts = enumerate(tokenizer.render(prompt_of(data, row)) for row in dataset)
     # A token has at least a byte, so most prompts need not be tokenised.
     doubtful = ((index, text) for index, text in texts if len(text.encode()) + ADDED_TOKENS > limit)
-    while some := dict(itertools.islice(doubtful, PROMPTS_PER_CALL)):
-        ids = tokenizer.whole_ids(list(some.values()))
-        yield from (index for index, row in zip(some, ids, strict=True) if len(row) > limit)
+    while chunk := dict(itertools.islice(doubtful, PROMPTS_PER_CALL)):
+        chunk_ids = tokenizer.uncut_ids(list(chunk.values()))
+        for index, ids in zip(chunk, chunk_ids, strict=True):
+            if len(ids) > limit:
+                yield index

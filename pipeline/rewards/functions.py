@@ -1,14 +1,13 @@
-"""The `python` reward: a user's function, called as TRL or verl would call it."""
+"""Calls a user's function as TRL or verl would call it, for the `python` reward."""
 
-import asyncio
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollq.pipeline.data.columns import plain_name, value_at, value_or_none
-from rollq.pipeline.data.conversation import prompt_of
+from rollq.pipeline.data.conversation import Prompt, prompt_of
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import LoadedReward, Needs, Outcome, Rollout
 from rollq.pipeline.rewards.outcomes import outcomes_of
@@ -16,131 +15,201 @@ from rollq.pipeline.system.user_code import load_object
 from rollq.schemas.errors import RollqError
 from rollq.schemas.sections.rewards import PythonReward
 
-TRL_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state"}
-TRL_ARGUMENTS |= {"log_extra", "log_metric"}
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+TRL_ARGUMENTS = {
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+}
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+VERL_BATCH_ARGUMENTS = {f"{name}s" for name in VERL_ARGUMENTS}
 # What verl's own scorers call the response.
 VERL_ALIASES = {"model_output", "predict_str"}
 
 
 def load_python_reward(inputs: Inputs, index: int) -> LoadedReward:
+    """Imports the user's function, and finds from its parameters how to call it."""
     function = _Function(inputs, index)
     if not function.is_verl:
-        return LoadedReward(function.as_trl, Needs(in_some_row=function.lacks(TRL_ARGUMENTS)))
-    plurals = {f"{name}s" for name in VERL_ARGUMENTS}
-    in_batches = "solution_strs" in function.named
-    if lacking := function.lacks(plurals if in_batches else {*VERL_ARGUMENTS, *VERL_ALIASES}):
+        # Any other parameter must be a column.
+        columns = function.required_beyond(TRL_ARGUMENTS)
+        return LoadedReward(function.call_as_trl, Needs(in_some_row=columns))
+
+    in_batches = "solution_strs" in function.parameters
+    offered = VERL_BATCH_ARGUMENTS if in_batches else {*VERL_ARGUMENTS, *VERL_ALIASES}
+    lacking = function.required_beyond(offered)
+    if lacking:
         raise RollqError(
             f"it takes '{lacking[0]}', but verl's arguments are {', '.join(VERL_ARGUMENTS)}. Give "
             "it in the reward's `kwargs`, or set its `convention` to trl."
         )
-    call = function.as_verl_in_batches if in_batches else function.as_verl
-    takes_gold = bool({"ground_truth", "ground_truths"} & set(function.named))
-    return LoadedReward(call, Needs(gold=takes_gold or not function.named))
+    call = function.call_as_verl_in_batches if in_batches else function.call_as_verl
+    # One that takes only **kwargs may read it too.
+    reads_answer = function.names_any({"ground_truth", "ground_truths"}) or not function.parameters
+    return LoadedReward(call, Needs(reference_answer=reads_answer))
 
 
 class _Function:
+    """A user's reward function, with a way to call it for each convention."""
+
     def __init__(self, inputs: Inputs, index: int) -> None:
         reward = inputs.job.rewards[index]
         assert isinstance(reward, PythonReward)
-        self._inputs, self._reward = inputs, reward
-        self._function = function = load_object(reward.function, inputs.reward_folder(index))
+        self._inputs = inputs
+        self._reward = reward
+        function = load_object(reward.function, inputs.reward_folder(index))
         if not callable(function) or inspect.isclass(function):
             raise RollqError(
                 f"{reward.function} is not a function. Name one, or an instance of a class with "
                 "__call__."
             )
-        parameters = inspect.signature(function).parameters.values()
-        variable = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
-        self.named = {p.name: p for p in parameters if p.kind not in variable}
-        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
-        if not self._takes_any and (unknown := sorted(set(reward.kwargs) - set(self.named))):
+        self._function = function
+        # Its parameters by name, without *args and **kwargs.
+        self.parameters: dict[str, inspect.Parameter] = {}
+        self._takes_any_keyword = False
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind == parameter.VAR_KEYWORD:
+                self._takes_any_keyword = True
+            elif parameter.kind != parameter.VAR_POSITIONAL:
+                self.parameters[parameter.name] = parameter
+        unknown = sorted(name for name in reward.kwargs if not self._takes(name))
+        if unknown:
             raise RollqError(f"it does not take '{unknown[0]}'. Remove that from `kwargs`.")
-        # One loop for all calls, as an async client stays bound to the loop that first used it.
-        self._loop = asyncio.new_event_loop()
 
     @property
     def is_verl(self) -> bool:
+        """Whether it follows verl's convention, and not TRL's."""
         if self._reward.convention != "auto":
             return self._reward.convention == "verl"
-        by_parameter = {"solution_str", "solution_strs", *VERL_ALIASES} & set(self.named)
-        by_name = self._reward.function.endswith(":compute_score")
-        return bool(by_parameter or by_name) and not TRL_ARGUMENTS & set(self.named)
+        if self.names_any(TRL_ARGUMENTS):
+            return False
+        has_verls_name = self._reward.function.endswith(":compute_score")
+        return has_verls_name or self.names_any({"solution_str", "solution_strs", *VERL_ALIASES})
 
-    def lacks(self, offered: set[str]) -> list[str]:
-        required = [name for name, p in self.named.items() if p.default is p.empty]
-        return [name for name in required if name not in {*offered, *self._reward.kwargs}]
+    def names_any(self, names: set[str]) -> bool:
+        """Tells whether it has a parameter with one of these names."""
+        return not names.isdisjoint(self.parameters)
 
-    def as_trl(self, rollouts: Sequence[Rollout]) -> list[Outcome]:
-        job, logged = self._inputs.job, dict[str, Sequence[Any]]()
-        prompts = [prompt_of(job.data, rollout["data"]) for rollout in rollouts]
-        arguments = {
-            **{name: [value_or_none(r["data"], name) for r in rollouts] for name in self._columns},
+    def required_beyond(self, offered: set[str]) -> list[str]:
+        """Lists its parameters without a default that neither `offered` nor `kwargs` fills."""
+        given = {*offered, *self._reward.kwargs}
+        return [
+            name
+            for name, parameter in self.parameters.items()
+            if parameter.default is parameter.empty and name not in given
+        ]
+
+    def call_as_trl(self, rollouts: Sequence[Rollout]) -> list[Outcome]:
+        """Calls it once with a list for each argument. What it logs becomes outcomes' details."""
+        logged: dict[str, list[Any]] = {}
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            logged[column] = list(values)
+
+        def log_metric(name: str, value: Any) -> None:
+            logged[name] = [value] * len(rollouts)
+
+        loggers = {"log_extra": log_extra, "log_metric": log_metric}
+        (result,) = self._call([self._trl_arguments(rollouts) | loggers])
+        outcomes = []
+        for index, outcome in enumerate(outcomes_of(result, len(rollouts))):
+            its_logs = {key: values[index] for key, values in logged.items() if index < len(values)}
+            outcomes.append(outcome._replace(details=its_logs | (outcome.details or {})))
+        return outcomes
+
+    def call_as_verl(self, rollouts: Sequence[Rollout]) -> list[Any]:
+        """Calls it once for each rollout."""
+        calls = list(map(self._verl_arguments, rollouts))
+        aliases = VERL_ALIASES & set(self.parameters)
+        for arguments in calls:
+            for alias in aliases:
+                arguments[alias] = arguments["solution_str"]
+        return self._call(calls)
+
+    def call_as_verl_in_batches(self, rollouts: Sequence[Rollout]) -> Any:
+        """Calls it once with a list for each argument, whose name is then a plural."""
+        rows = list(map(self._verl_arguments, rollouts))
+        arguments = {f"{name}s": [row[name] for row in rows] for name in VERL_ARGUMENTS}
+        (result,) = self._call([arguments])
+        return result
+
+    def _trl_arguments(self, rollouts: Sequence[Rollout]) -> dict[str, Any]:
+        job = self._inputs.job
+        rows = [rollout["data"] for rollout in rollouts]
+        prompts = [prompt_of(job.data, row) for row in rows]
+        columns = {name: [value_or_none(row, name) for row in rows] for name in self._column_names}
+        return {
+            **columns,
             "prompts": prompts,
             "completions": [
-                r["response"]
-                if isinstance(prompt, str)
-                else [{"role": "assistant", "content": r["response"]}]
-                for prompt, r in zip(prompts, rollouts, strict=True)
+                _completion(prompt, rollout["response"])
+                for prompt, rollout in zip(prompts, rollouts, strict=True)
             ],
             "completion_ids": [rollout["response_ids"] for rollout in rollouts],
             "trainer_state": SimpleNamespace(
                 global_step=rollouts[0]["finished_steps"], max_steps=job.train.steps
             ),
-            "log_extra": lambda column, values: logged.update({column: list(values)}),
-            "log_metric": lambda name, value: logged.update({name: [value] * len(rollouts)}),
         }
-        return [
-            outcome._replace(
-                details={key: row[place] for key, row in logged.items() if place < len(row)}
-                | (outcome.details or {})
-            )
-            for place, outcome in enumerate(outcomes_of(self._call([arguments])[0], len(rollouts)))
-        ]
-
-    def as_verl(self, rollouts: Sequence[Rollout]) -> list[Any]:
-        calls = list(map(self._verl_arguments, rollouts))
-        aliases = VERL_ALIASES & set(self.named)
-        return self._call([call | dict.fromkeys(aliases, call["solution_str"]) for call in calls])
-
-    def as_verl_in_batches(self, rollouts: Sequence[Rollout]) -> Any:
-        rows = list(map(self._verl_arguments, rollouts))
-        return self._call([{f"{name}s": [row[name] for row in rows] for name in VERL_ARGUMENTS}])[0]
 
     def _verl_arguments(self, rollout: Rollout) -> dict[str, Any]:
-        row, column = rollout["data"], self._reward.answer_column
+        row = rollout["data"]
+        answer_column = self._reward.answer_column
         return {
             "data_source": value_or_none(row, "data_source"),
             "solution_str": rollout["response"],
-            "ground_truth": value_at(row, column) if column else None,
+            "ground_truth": value_at(row, answer_column) if answer_column else None,
             "extra_info": value_or_none(row, "extra_info") or {},
         }
 
     @functools.cached_property
-    def _columns(self) -> set[str]:
-        """Each under its own name, and as `Ground Truth` would be written in Python."""
+    def _column_names(self) -> set[str]:
+        """The names under which columns are passed: `Ground Truth` also as `ground_truth`."""
         columns = self._inputs.columns
-        plain = set(map(plain_name, columns))
-        return {*columns, *plain, *(name for name in self.named if plain_name(name) in plain)}
+        plain_names = set(map(plain_name, columns))
+        as_parameters = [name for name in self.parameters if plain_name(name) in plain_names]
+        return {*columns, *plain_names, *as_parameters}
+
+    def _takes(self, name: str) -> bool:
+        return self._takes_any_keyword or name in self.parameters
 
     def _call(self, calls: Sequence[Mapping[str, Any]]) -> list[Any]:
-        """If it is async, all at once."""
-        results = [
-            self._function(
-                **{k: v for k, v in call.items() if self._takes_any or k in self.named}
-                | self._reward.kwargs
-            )
-            for call in calls
-        ]
-
-        async def settle(result: Any) -> Any:
-            return await result if inspect.isawaitable(result) else result
-
-        async def settle_all() -> list[Any]:
-            return await asyncio.gather(*map(settle, results), return_exceptions=True)
-
+        """Calls the function with each set of arguments. The calls of an async one run at once."""
+        results = []
+        for arguments in calls:
+            taken = {name: value for name, value in arguments.items() if self._takes(name)}
+            results.append(self._function(**(taken | self._reward.kwargs)))
         if any(map(inspect.isawaitable, results)):
-            results = self._loop.run_until_complete(settle_all())
-        for error in (result for result in results if isinstance(result, BaseException)):
-            raise error
+            results = self._loop.run_until_complete(_await_all(results))
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
         return results
+
+    @functools.cached_property
+    def _loop(self) -> "AbstractEventLoop":
+        """One loop for all calls, as an async client stays bound to the loop that first used it."""
+        import asyncio  # Most rewards never need it, and it slows the start of their process.
+
+        return asyncio.new_event_loop()
+
+
+def _completion(prompt: Prompt, response: str) -> Prompt:
+    """Returns a response in its prompt's form, a string or a list of messages, as TRL does."""
+    if isinstance(prompt, str):
+        return response
+    return [{"role": "assistant", "content": response}]
+
+
+async def _await_all(results: list[Any]) -> list[Any]:
+    """Awaits those results that are awaitable. One that raises gives its exception."""
+    import asyncio
+
+    async def settle(result: Any) -> Any:
+        return await result if inspect.isawaitable(result) else result
+
+    return await asyncio.gather(*map(settle, results), return_exceptions=True)

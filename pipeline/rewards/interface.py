@@ -1,4 +1,4 @@
-"""A reward as a function from rollouts to outcomes."""
+"""Defines what every type of reward is: a function from rollouts to outcomes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,16 @@ from typing import Any, NamedTuple, TypedDict
 class Needs:
     """What a reward reads of the rows that it scores."""
 
-    gold: bool = False
+    reference_answer: bool = False
+    # The columns that every row must have.
     in_every_row: Sequence[str] = ()
-    # A row that lacks one of these gives None.
+    # The columns that at least one row must have. A row that lacks one gives None.
     in_some_row: Sequence[str] = ()
 
 
 class Rollout(TypedDict):
+    """What a reward is given of one rollout."""
+
     finished_steps: int
     data: dict[str, Any]
     response: str
@@ -23,20 +26,29 @@ class Rollout(TypedDict):
 
 
 class Outcome(NamedTuple):
-    """With neither a score nor an error, the reward does not apply to the rollout."""
+    """What a reward made of one rollout. With neither score nor error, it does not apply to it."""
 
     score: float | None = None
     details: dict[str, Any] | None = None
     error: str | None = None
 
 
+class InputSize(NamedTuple):
+    """How much of a rollout a reward model reads."""
+
+    tokens: int = 0
+    is_truncated: bool = False
+
+
 class LoadedReward(NamedTuple):
-    # For each rollout an Outcome, a number, None, or a dictionary with a `score`.
+    """A reward that is ready to score, in the process that runs it."""
+
+    # Gives for each rollout an Outcome, a number, None, or a dictionary with a `score`.
     function: Callable[[Sequence[Rollout]], Any]
     needs: Needs = Needs()
-    # The tokens that a reward model reads of a rollout, and whether it had to leave out more.
-    measure: Callable[[Rollout], tuple[int, bool]] = lambda rollout: (0, False)
+    measure: Callable[[Rollout], InputSize] = lambda rollout: InputSize()
 
 
 def one_by_one(score: Callable[[Rollout], float | None]) -> LoadedReward:
+    """Makes a reward of a function that scores a single rollout."""
     return LoadedReward(lambda rollouts: list(map(score, rollouts)))

@@ -1,4 +1,4 @@
-"""The `math` reward: is the final answer equal to the gold?"""
+"""Compares a response's final answer with the reference answer, for the `math` reward."""
 
 import functools
 import re
@@ -7,6 +7,7 @@ from typing import Any
 
 from math_verify import parse, verify
 
+# GSM8K puts this before a solution's final answer.
 MARKER = "####"
 # A number that is the whole answer: what follows it is a word or the end, not more mathematics.
 LEADING_NUMBER = re.compile(
@@ -21,55 +22,75 @@ CLOSING_PAIR = re.compile(
 BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 STATED = re.compile(rf"(?:{MARKER}|answer(?: is\b:?|\W?\W?:))\s*(.+)", re.IGNORECASE)
 TEXT_COMMAND = re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox)\b|\\(?= )")
+# The marker is also a Markdown heading, as in "#### Step 1" or "#### 1. Add them".
+HEADING = re.compile(r"[^\W\d]{2}|\d+\. \D.*\n")
+ONLY_WORDS = re.compile(r"[^\W\d_]+(?:[ '][^\W\d_]+)*")
 
 
-def score_answer(response: str, gold: object) -> float | None:
-    """None if there is no gold. Raises if the verifier fails, as that is no wrong answer."""
-    if gold is None:
+def score_answer(response: str, reference_answer: object) -> float | None:
+    """Returns 1 if the response gives the reference answer, or one of a list of them, else 0.
+
+    Returns None if there is none. Raises if the verifier fails, as that is no wrong answer.
+    """
+    if reference_answer is None:
         return None
-    golds = list(map(_as_text, gold if isinstance(gold, list) else [gold]))
-    return float(any(_is_right(response, one) for one in golds))
+    accepted = list(map(_as_text, _as_list(reference_answer)))
+    return float(any(_is_right(response, answer) for answer in accepted))
 
 
-def show_gold(gold: object) -> str:
-    """As the verifier understands it."""
-    golds = gold if isinstance(gold, list) else [gold]
-    return " or ".join(_in_words(one) or str(_parse_gold(one)[0]) for one in map(_as_text, golds))
+def show_reference_answer(reference_answer: object) -> str:
+    """Returns a reference answer as the verifier understands it."""
+    shown = []
+    for answer in map(_as_text, _as_list(reference_answer)):
+        shown.append(_in_words(answer) or str(_parse_reference_answer(answer)[0]))
+    return " or ".join(shown)
 
 
-def _is_right(response: str, gold: str) -> bool:
-    if words := _in_words(gold):
-        stated = BOXED.findall(response) or STATED.findall(response) or [response]
-        if words in map(_bare, (stated[-1], stated[-1].partition(". ")[0])):
+def _is_right(response: str, reference_answer: str) -> bool:
+    words = _in_words(reference_answer)
+    if words:
+        statements = BOXED.findall(response) or STATED.findall(response) or [response]
+        last_statement = statements[-1]
+        first_sentence = last_statement.partition(". ")[0]
+        if words in (_bare(last_statement), _bare(first_sentence)):
             return True
         # As mathematics a word is a product of letters, and equals its anagrams.
         if len(words) > 2:
             return False
-    return bool(verify(_parse_gold(gold), _parse_response(response), raise_on_error=True))
+    expected = _parse_reference_answer(reference_answer)
+    return bool(verify(expected, _parse_response(response), raise_on_error=True))
 
 
-def _in_words(gold: str) -> str | None:
-    """The gold's final answer, if that is text and not mathematics."""
-    final = gold.rpartition(MARKER)[2]
-    words = _bare([final, *BOXED.findall(final)][-1])
-    return words if re.fullmatch(r"[^\W\d_]+(?:[ '][^\W\d_]+)*", words) else None
+def _in_words(reference_answer: str) -> str | None:
+    """Returns the final answer of a reference answer, if that is text and not mathematics."""
+    final = reference_answer.rpartition(MARKER)[2]
+    boxed = BOXED.findall(final)
+    words = _bare(boxed[-1] if boxed else final)
+    return words if ONLY_WORDS.fullmatch(words) else None
 
 
 def _bare(text: str) -> str:
+    """Strips text of LaTeX, Markdown, outer punctuation, extra spaces and case."""
     text = re.sub(r"[{}$*]", "", TEXT_COMMAND.sub("", text))
     return " ".join(text.strip().strip('"().!').split()).casefold()
 
 
-def _as_text(gold: object) -> str:
-    if isinstance(gold, dict | list):
-        raise ValueError(f"the gold {gold!r} is neither a number nor text")
-    # In LaTeX 1e-07 would mean e - 7.
-    return format(Decimal(repr(gold)), "f") if isinstance(gold, float) else str(gold)
+def _as_list(reference_answer: object) -> list[object]:
+    return reference_answer if isinstance(reference_answer, list) else [reference_answer]
+
+
+def _as_text(reference_answer: object) -> str:
+    if isinstance(reference_answer, dict | list):
+        raise ValueError(f"the gold {reference_answer!r} is neither a number nor text")
+    if isinstance(reference_answer, float):
+        # In LaTeX 1e-07 would mean e - 7.
+        return format(Decimal(repr(reference_answer)), "f")
+    return str(reference_answer)
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse_gold(gold: str) -> list[Any]:
-    final = gold.rpartition(MARKER)[2].strip()
+def _parse_reference_answer(reference_answer: str) -> list[Any]:
+    final = reference_answer.rpartition(MARKER)[2].strip()
     parsed = _parse_expression(final) if final else []
     if not parsed:
         raise ValueError(f"the gold {final!r} holds no answer")
@@ -77,18 +98,37 @@ def _parse_gold(gold: str) -> list[Any]:
 
 
 def _parse_response(response: str) -> list[Any]:
+    """Parses a response's final answer, in the first of three ways that finds one."""
+    return (
+        _parse_after_marker(response)
+        or _parse_closing_pair(response)
+        or list(parse(response, raise_on_error=True))
+    )
+
+
+def _parse_after_marker(response: str) -> list[Any]:
+    """Parses the line that follows the last marker, unless a boxed answer comes later."""
     _, marker, rest = response.rpartition(MARKER)
-    line = rest.strip().partition("\n")[0]
-    # The marker is also a Markdown heading, as in "#### Step 1" or "#### 1. Add them".
-    if marker and "\\boxed" not in rest and not re.match(r"[^\W\d]{2}|\d+\. \D.*\n", rest.strip()):
-        number = LEADING_NUMBER.match(line)
-        if parsed := line and _parse_expression(number[0] if number else line):
-            return parsed
-    pair = None if "\\boxed" in response else CLOSING_PAIR.search(response[-200:])
-    return (pair and _parse_expression(pair[1])) or list(parse(response, raise_on_error=True))
+    rest = rest.strip()
+    if not marker or not rest or "\\boxed" in rest or HEADING.match(rest):
+        return []
+    line = rest.partition("\n")[0]
+    number = LEADING_NUMBER.match(line)
+    return _parse_expression(number[0] if number else line)
+
+
+def _parse_closing_pair(response: str) -> list[Any]:
+    """Parses a tuple or interval that ends a response without a boxed answer."""
+    if "\\boxed" in response:
+        return []
+    pair = CLOSING_PAIR.search(response[-200:])
+    return _parse_expression(pair[1]) if pair else []
 
 
 def _parse_expression(text: str) -> list[Any]:
-    delimited = "\\boxed" in text or text.count("$") >= 2
-    latex = text if delimited else "\\boxed{" + re.sub(r"\\?\$", "", text) + "}"
-    return list(parse(latex, raise_on_error=True))
+    """Parses text that is all mathematics, which math-verify needs to be marked as such."""
+    is_marked = "\\boxed" in text or text.count("$") >= 2
+    if not is_marked:
+        without_dollars = re.sub(r"\\?\$", "", text)
+        text = "\\boxed{" + without_dollars + "}"
+    return list(parse(text, raise_on_error=True))

@@ -1,4 +1,4 @@
-"""What a reward model reads, and which of its outputs is the score. Needs none of its weights."""
+"""Prepares a reward model's input, and finds its output that is the score. Needs no weights."""
 
 from typing import Any
 
@@ -24,10 +24,15 @@ Encoding = dict[str, list[int]]
 
 
 class ModelText:
+    """All of a reward model but its weights: its configuration, tokenizer, limit and label."""
+
     def __init__(self, inputs: Inputs, index: int) -> None:
-        reward, folder = inputs.job.rewards[index], inputs.reward_folder(index)
+        reward = inputs.job.rewards[index]
+        folder = inputs.reward_folder(index)
         assert isinstance(reward, ModelReward)
-        self.reward, self._data, self._key = reward, inputs.job.data, f"rewards.{index}"
+        self.reward = reward
+        self._data = inputs.job.data
+        self._key = f"rewards.{index}"
         self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         saved_as = (self.config.architectures or [self.config.model_type])[0]
         if not saved_as.endswith("ForSequenceClassification"):
@@ -35,7 +40,7 @@ class ModelText:
                 f"{self._key}.model: {reward.model} is a {saved_as}, which has no score to give. "
                 "Name one that was saved as a sequence classifier."
             )
-        # From the left, as it is the response that is to be judged.
+        # Long inputs are cut from the left, as it is the response that is to be judged.
         self._tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, truncation_side="left"
         )
@@ -47,22 +52,24 @@ class ModelText:
         self.label = self._find_label()
 
     def encode(self, rollout: Rollout) -> tuple[Encoding, bool]:
-        """The model's input, and whether it lost its start to the length limit."""
+        """Returns the model's input, and whether it lost its start to the length limit."""
         texts, options = self._texts(rollout)
         encoding = self._tokenize(texts, **options)
-        truncated = len(encoding["input_ids"]) > self.limit
-        if truncated:
+        is_truncated = len(encoding["input_ids"]) > self.limit
+        if is_truncated:
             encoding = self._tokenize(texts, **options, truncation=True, max_length=self.limit)
         if not encoding["input_ids"]:
             return {"input_ids": [self._tokenizer.eos_token_id]}, False
-        return encoding, truncated
+        return encoding, is_truncated
 
     def _tokenize(self, texts: list[str], **options: Any) -> Encoding:
         # As a batch of one: alone, a pair whose response is empty would be taken for no pair.
-        rows = self._tokenizer(*([text] for text in texts), **options, verbose=False)
+        batches = [[text] for text in texts]
+        rows = self._tokenizer(*batches, **options, verbose=False)
         return {name: rows[name][0] for name in ("input_ids", "token_type_ids") if name in rows}
 
     def _texts(self, rollout: Rollout) -> tuple[list[str], dict[str, Any]]:
+        """Returns the text, or pair of texts, that the model reads, and the tokenizer's options."""
         prompt = prompt_of(self._data, rollout["data"])
         response = rollout["response"]
         if self.reward.input == "response":
@@ -72,7 +79,8 @@ class ModelText:
         answer = {"role": "assistant", "content": response}
         messages = [*with_system_prompt(as_messages(prompt), self._data.system_prompt), answer]
         if not self._tokenizer.chat_template:
-            return [prompt + response if isinstance(prompt, str) else as_text(messages)], {}
+            joined = prompt + response if isinstance(prompt, str) else as_text(messages)
+            return [joined], {}
         try:
             text = self._tokenizer.apply_chat_template(messages, tokenize=False)
         except TemplateError as error:
@@ -84,18 +92,18 @@ class ModelText:
         return [str(text)], {"add_special_tokens": False}
 
     def _find_label(self) -> int:
-        labels = {str(name): int(place) for place, name in self.config.id2label.items()}
-        wanted, key = self.reward.label, f"{self._key}.label"
+        """Returns the index of the model's output that is the score."""
+        labels = {str(name): int(index) for index, name in self.config.id2label.items()}
+        wanted = self.reward.label
+        key = f"{self._key}.label"
         if wanted is None and len(labels) > 1:
             raise InputError(
                 f"{key}: the model has {len(labels)} labels, so name the one to reward: "
                 f"{', '.join(list(labels)[:30])}."
             )
-        if isinstance(wanted, str):
-            if wanted in labels:
-                return labels[wanted]
-        elif (wanted or 0) in labels.values():
-            return wanted or 0
+        index = labels.get(wanted) if isinstance(wanted, str) else (wanted or 0)
+        if index is not None and index in labels.values():
+            return index
         raise InputError(
             f"{key}: the model has no label {wanted!r}. {suggest(str(wanted), labels)}"
         )

@@ -19,7 +19,7 @@ LOAD_ADVICE = {
     "python": "Fix the code, install what it imports, or name the files it reads in `include`.",
     "model": "Check that the model fits in memory, and try its other `engine`.",
 }
-# How rollq, Celery, MLflow and fsspec's stores are told their addresses and credentials.
+# The variables that give rollq, Celery, MLflow and fsspec's stores addresses and credentials.
 WITHHELD = re.compile(
     r"(ROLLQ|REDIS|REDISCLI|VALKEY|CELERY|MLFLOW|DATABRICKS|FSSPEC|AWS|S3|MINIO|GCSFS|OSS)_"
     r"|AZURE_(STORAGE|CLIENT|TENANT|FEDERATED)_|GOOGLE_APPLICATION_CREDENTIALS"
@@ -27,7 +27,10 @@ WITHHELD = re.compile(
 
 
 def reward_environment() -> dict[str, str]:
-    """Also without any other variable that repeats one of the withheld passwords."""
+    """Returns the environment for a reward's process, without rollq's own credentials.
+
+    Any other variable that repeats one of the withheld passwords is left out too.
+    """
     withheld = {name: value for name, value in os.environ.items() if WITHHELD.match(name.upper())}
     secrets = passwords_in(withheld)
     return {
@@ -38,7 +41,7 @@ def reward_environment() -> dict[str, str]:
 
 
 def check_keys(job: Job) -> None:
-    """For a job whose rewards will run on this machine."""
+    """Checks that the API keys of a job's rewards are set, for a job that runs on this machine."""
     for index, reward in enumerate(job.rewards):
         name = reward.api_key_env if isinstance(reward, RemoteReward) else None
         if name and not reward_environment().get(name):
@@ -47,15 +50,19 @@ def check_keys(job: Job) -> None:
 
 
 class RewardProcess:
+    """The child process of one reward. It is started when a call finds none alive."""
+
     def __init__(self, inputs: Inputs, index: int) -> None:
-        self._inputs, self._index = inputs, index
-        self._config = inputs.job.rewards[index]
+        self._inputs = inputs
+        self._index = index
+        self._reward = inputs.job.rewards[index]
         self._child: Child | None = None
 
     def start(self) -> Needs:
-        """Loads the reward."""
+        """Starts a new process, loads the reward in it, and returns what that reads of a row."""
         self.close()
-        job, folder = self._inputs.job.model_dump(), self._inputs.folder
+        job = self._inputs.job.model_dump()
+        folder = self._inputs.folder
         self._child = Child("rollq.pipeline.rewards.server", folder, reward_environment())
         try:
             needs = self._child.call(
@@ -64,23 +71,24 @@ class RewardProcess:
         except BaseException as error:
             self.close()
             if isinstance(error, ChildFailure | MemoryError):
-                advice = LOAD_ADVICE.get(self._config.type, "")
+                advice = LOAD_ADVICE.get(self._reward.type, "")
                 raise RollqError(f"loading it failed: {error}. {advice}") from None
             raise
         return Needs(**needs)
 
     def call(self, method: str, rollouts: Sequence[Rollout]) -> Any:
+        """Calls a method of the reward's `Server` on these rollouts, within its time limit."""
         if self._child is None or not self._child.is_alive:
             self.start()
         assert self._child
         note_progress()  # The call has a time limit of its own.
         # Each of a remote reward's requests has the limit, and it may wait between them.
-        seconds = None if isinstance(self._config, RemoteReward) else self._config.timeout_seconds
+        timeout = None if isinstance(self._reward, RemoteReward) else self._reward.timeout_seconds
         try:
-            return self._child.call(method, seconds, rollouts=list(rollouts))
+            return self._child.call(method, timeout, rollouts=list(rollouts))
         except (ChildFailure, MemoryError):
             # An error leaves vLLM's engine dead, though its process lives.
-            if self._config.type == "model" and self._config.engine == "vllm":
+            if self._reward.type == "model" and self._reward.engine == "vllm":
                 self.close()
             raise
 

@@ -6,41 +6,47 @@ from rollq.pipeline.data.columns import value_at
 from rollq.pipeline.data.conversation import as_text, prompt_of
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards import rules
-from rollq.pipeline.rewards.functions import load_python_reward
 from rollq.pipeline.rewards.interface import LoadedReward, Rollout, one_by_one
 
 
 def load_reward(inputs: Inputs, index: int) -> LoadedReward:
-    """Imports only what this type needs: math-verify and torch each take seconds."""
-    job, reward = inputs.job, inputs.job.rewards[index]
+    """Loads one of a job's rewards.
 
-    def gold(rollout: Rollout) -> object:
+    It imports only what that type needs: math-verify and torch each take seconds.
+    """
+    job = inputs.job
+    reward = job.rewards[index]
+
+    def reference_answer(rollout: Rollout) -> object:
         return value_at(rollout["data"], getattr(reward, "answer_column"))  # noqa: B009
 
     match reward.type:
         case "math":
             from rollq.pipeline.rewards.math_answer import score_answer
 
-            return one_by_one(lambda r: score_answer(r["response"], gold(r)))
-        case "exact":
-            return one_by_one(lambda r: rules.exact(reward, r["response"], gold(r)))
-        case "regex":
-            return one_by_one(lambda r: rules.regex(reward, r["response"]))
-        case "format":
-            ending = inputs.read_findings().template_ending
             return one_by_one(
-                lambda r: rules.has_format(
-                    reward.tags, ending or as_text(prompt_of(job.data, r["data"])), r["response"]
-                )
+                lambda rollout: score_answer(rollout["response"], reference_answer(rollout))
             )
+        case "exact":
+            return one_by_one(
+                lambda rollout: rules.exact(reward, rollout["response"], reference_answer(rollout))
+            )
+        case "regex":
+            return one_by_one(lambda rollout: rules.regex(reward, rollout["response"]))
+        case "format":
+            return _load_format_reward(inputs, reward.tags)
         case "length":
             longest = job.generate.max_new_tokens
             return one_by_one(
-                lambda r: rules.length_penalty(reward, longest, len(r["response_ids"]))
+                lambda rollout: rules.length_penalty(reward, longest, len(rollout["response_ids"]))
             )
         case "repetition":
-            return one_by_one(lambda r: rules.repetition_penalty(reward.ngram, r["response_ids"]))
+            return one_by_one(
+                lambda rollout: rules.repetition_penalty(reward.ngram, rollout["response_ids"])
+            )
         case "python":
+            from rollq.pipeline.rewards.functions import load_python_reward
+
             return load_python_reward(inputs, index)
         case "model":
             from rollq.pipeline.rewards.model import load_model_reward
@@ -56,3 +62,13 @@ def load_reward(inputs: Inputs, index: int) -> LoadedReward:
             return load_judge(reward, job.data)
         case _:
             assert_never(reward)
+
+
+def _load_format_reward(inputs: Inputs, tags: list[str]) -> LoadedReward:
+    template_ending = inputs.read_findings().template_ending
+
+    def score(rollout: Rollout) -> float:
+        prompt_ending = template_ending or as_text(prompt_of(inputs.job.data, rollout["data"]))
+        return rules.has_format(tags, prompt_ending, rollout["response"])
+
+    return one_by_one(score)

@@ -1,8 +1,8 @@
-"""The rewards that ask a server: `http` and `judge`."""
+"""Scores by asking a server, for the `http` and `judge` rewards."""
 
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,10 +15,12 @@ from rollq.schemas.sections.data import DataConfig
 from rollq.schemas.sections.rewards import HttpReward, JudgeReward
 from rollq.schemas.template import fields_of, fill
 
-SCORE = r"(?i)\bscore\b[\"'*\s]*[:=][\"'*\s]*(-?\d+(?:[.,]\d+)?(?: ?/ ?\d+)?)"
+# Finds such verdicts as `Score: 7`, `**Score:** 2.5/10` and `"score": 7`.
+DEFAULT_SCORE_PATTERN = r"(?i)\bscore\b[\"'*\s]*[:=][\"'*\s]*(-?\d+(?:[.,]\d+)?(?: ?/ ?\d+)?)"
 
 
 def load_http_reward(reward: HttpReward, data: DataConfig) -> LoadedReward:
+    """Loads a reward that posts each micro-batch to a URL, which replies with the scores."""
     endpoint = Endpoint(reward.url, reward)
 
     def score(rollouts: Sequence[Rollout]) -> Any:
@@ -32,14 +34,17 @@ def load_http_reward(reward: HttpReward, data: DataConfig) -> LoadedReward:
         except Unavailable as error:
             # Not raised, which would have each rollout tried again alone.
             return [Outcome(error=str(error))] * len(rollouts)
-        return (
-            reply.get("scores", reply.get("rewards", reply)) if isinstance(reply, dict) else reply
-        )
+        if isinstance(reply, dict):
+            for key in ("scores", "rewards"):
+                if key in reply:
+                    return reply[key]
+        return reply
 
     return LoadedReward(score)
 
 
 def load_judge(reward: JudgeReward, data: DataConfig) -> LoadedReward:
+    """Loads a reward that asks a chat model about each rollout, several at a time."""
     endpoint = Endpoint(f"{reward.base_url.rstrip('/')}/chat/completions", reward)
     settings = {"model": reward.model, "temperature": 0, "max_tokens": 1024, **reward.request}
     settings = {key: value for key, value in settings.items() if value is not None}
@@ -49,13 +54,15 @@ def load_judge(reward: JudgeReward, data: DataConfig) -> LoadedReward:
         row = rollout["data"]
         values = {"prompt": as_text(prompt_of(data, row)), "response": rollout["response"]}
         if "answer" in fields_of(reward.template):
-            if (gold := value_at(row, str(reward.answer_column))) is None:
+            reference_answer = value_at(row, str(reward.answer_column))
+            if reference_answer is None:
                 return Outcome()
-            values["answer"] = text_of(gold)
-        question = fill(
-            reward.template,
-            lambda name: values[name] if name in values else text_of(value_at(row, name)),
-        )
+            values["answer"] = text_of(reference_answer)
+
+        def text_for(name: str) -> str:
+            return values[name] if name in values else text_of(value_at(row, name))
+
+        question = fill(reward.template, text_for)
         messages = with_system_prompt(as_messages(question), reward.system_prompt)
         try:
             return read_verdict(reward, endpoint.post({**settings, "messages": messages}))
@@ -66,11 +73,13 @@ def load_judge(reward: JudgeReward, data: DataConfig) -> LoadedReward:
 
 
 def read_verdict(reward: JudgeReward, reply: Any) -> Outcome:
+    """Turns a judge's chat completion into an outcome. The last verdict in it counts."""
     try:
         choice = reply["choices"][0]
         text = choice["message"]["content"] or ""
         # A judge that thinks aloud may try out verdicts before it gives one.
-        verdict = last_match(_pattern(reward), text.rpartition("</think>")[2])
+        after_thinking = text.rpartition("</think>")[2]
+        verdict = last_match(_verdict_pattern(reward), after_thinking)
     except (LookupError, TypeError, AttributeError):
         return Outcome(error=f"the reply is no chat completion: {reprlib.repr(reply)}")
     details = {"rationale": text}
@@ -80,13 +89,23 @@ def read_verdict(reward: JudgeReward, reply: Any) -> Outcome:
     if verdict is None:
         return Outcome(None, details, f"no verdict in the judge's reply {text[-100:]!r}.")
     if reward.choices:
-        scores = {word.casefold(): score for word, score in reward.choices.items()}
-        if (score := scores.get(verdict.strip().casefold())) is None:
-            return Outcome(None, details, f"the verdict {verdict[:100]!r} is none of its choices")
-        return Outcome(score, details)
+        return _score_choice(reward.choices, verdict, details)
+    return _score_on_scale(reward, verdict, details)
+
+
+def _score_choice(choices: Mapping[str, float], verdict: str, details: dict[str, Any]) -> Outcome:
+    scores = {word.casefold(): score for word, score in choices.items()}
+    score = scores.get(verdict.strip().casefold())
+    if score is None:
+        return Outcome(None, details, f"the verdict {verdict[:100]!r} is none of its choices")
+    return Outcome(score, details)
+
+
+def _score_on_scale(reward: JudgeReward, verdict: str, details: dict[str, Any]) -> Outcome:
+    """Maps a verdict such as "7" or "7/10" from the judge's scale to a score from 0 to 1."""
     worst, best = reward.scale
+    number, _, out_of = verdict.partition("/")
     try:
-        number, _, out_of = verdict.partition("/")
         is_on_scale = float(out_of or best) == best
         score = (float(number) - worst) / (best - worst)
     except ValueError:
@@ -96,10 +115,14 @@ def read_verdict(reward: JudgeReward, reply: Any) -> Outcome:
     return Outcome(score, details)
 
 
-def _pattern(reward: JudgeReward) -> str:
-    if reward.score_pattern or not reward.choices:
-        return reward.score_pattern or SCORE
-    words = sorted(reward.choices, key=len, reverse=True)
-    # The choice A must not be found in "a good answer".
-    either = "|".join(f"(?{'i' * (len(word) > 1)}:{re.escape(word)})" for word in words)
-    return rf"(?<!\w)(?:{either})(?!\w)"
+def _verdict_pattern(reward: JudgeReward) -> str:
+    if reward.score_pattern:
+        return reward.score_pattern
+    if not reward.choices:
+        return DEFAULT_SCORE_PATTERN
+    alternatives = []
+    for word in sorted(reward.choices, key=len, reverse=True):
+        # A single letter keeps its case: the choice A must not be found in "a good answer".
+        flags = "i" if len(word) > 1 else ""
+        alternatives.append(f"(?{flags}:{re.escape(word)})")
+    return rf"(?<!\w)(?:{'|'.join(alternatives)})(?!\w)"

@@ -5,72 +5,89 @@ from collections.abc import Sequence
 
 from rollq.pipeline.data.columns import matches
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.rewards.interface import Outcome, Rollout
+from rollq.pipeline.rewards.interface import InputSize, Outcome, Rollout
 from rollq.pipeline.rewards.process import RewardProcess
 from rollq.pipeline.system.child import ChildFailure, ChildTimeout
 from rollq.pipeline.system.memory import Budget, in_micro_batches
 from rollq.schemas.errors import RewardFailing, RollqError
 
 # After this many in a row a reward has hung, and is not given a whole time-out for every rollout.
-TIMEOUTS_BEFORE_ANY_ANSWER, TIMEOUTS_LATER = 4, 16
+TIMEOUTS_BEFORE_ANY_ANSWER = 4
+TIMEOUTS_LATER = 16
 
 
 class Scorer:
+    """One reward as the reward stage uses it: in micro-batches, through its child process."""
+
     def __init__(self, inputs: Inputs, index: int) -> None:
-        self.name, self._reward = inputs.job.reward_names[index], inputs.job.rewards[index]
+        self.name = inputs.job.reward_names[index]
+        self._reward = inputs.job.rewards[index]
         size = max(self._reward.micro_batch_size, getattr(self._reward, "concurrency", 0))
         self.budget = Budget(size, "Use a smaller reward.")
         self._process = RewardProcess(inputs, index)
         self._has_answered = False
-        self._timeouts = 0
+        self._timeouts_in_a_row = 0
 
     def applies_to(self, rollout: Rollout) -> bool:
         return matches(rollout["data"], self._reward.when)
 
     def score(self, rollouts: Sequence[Rollout]) -> tuple[list[Outcome], int]:
-        """The outcomes, and how many rollouts were too long to be read whole."""
-        given = {index: row for index, row in enumerate(rollouts) if self.applies_to(row)}
-        sizes = dict.fromkeys(given, (0, False))
+        """Returns each rollout's outcome, and how many were too long to be read whole."""
+        indices = [index for index, rollout in enumerate(rollouts) if self.applies_to(rollout)]
         try:
-            if given and self._reward.type == "model":
-                measured = self._process.call("measure", list(given.values()))
-                sizes = dict(zip(given, measured, strict=True))
+            measured = self._measure([rollouts[index] for index in indices])
+            sizes = dict(zip(indices, measured, strict=True))
             # Longest first: little padding, and a lack of memory shows in the first call.
-            order = sorted(given, key=lambda index: -sizes[index][0])
+            order = sorted(indices, key=lambda index: -sizes[index].tokens)
             ordered = [rollouts[index] for index in order]
             parts = in_micro_batches(self._score_micro_batch, ordered, self.budget)
         except RollqError as error:
             raise type(error)(f"reward '{self.name}'{self._origin}: {error}") from None
-        placed = dict(zip(order, itertools.chain(*parts), strict=True))
-        outcomes = [placed.get(index, Outcome()) for index in range(len(rollouts))]
-        return outcomes, sum(cut for _, cut in sizes.values())
+        by_index = dict(zip(order, itertools.chain(*parts), strict=True))
+        outcomes = [by_index.get(index, Outcome()) for index in range(len(rollouts))]
+        truncated = [size for size in measured if size.is_truncated]
+        return outcomes, len(truncated)
 
     def close(self) -> None:
         self._process.close()
 
     @property
     def _origin(self) -> str:
-        reward = self._reward
-        return f" ({reward.function.rpartition('/')[2]})" if reward.type == "python" else ""
+        """The file and name of a user's function, to follow the reward's name in an error."""
+        if self._reward.type != "python":
+            return ""
+        return f" ({self._reward.function.rpartition('/')[2]})"
+
+    def _measure(self, rollouts: Sequence[Rollout]) -> list[InputSize]:
+        """Returns how much of each rollout a reward model reads. To other rewards all are alike."""
+        if not rollouts or self._reward.type != "model":
+            return [InputSize()] * len(rollouts)
+        return [InputSize(*size) for size in self._process.call("measure", rollouts)]
 
     def _score_micro_batch(self, rollouts: Sequence[Rollout]) -> list[Outcome]:
+        """Scores rollouts in one call, or each alone if that call fails."""
         try:
             outcomes = self._process.call("score", rollouts)
         except MemoryError as error:
-            # Of a function, it may be the doing of the response that it ran.
             if len(rollouts) > 1 or self._reward.type == "model":
                 raise
+            # A function may have run the response, so the fault may be this rollout's alone.
             return [Outcome(error=str(error))]
         except ChildFailure as failure:
-            timed_out = isinstance(failure, ChildTimeout) or "ReadTimeout" in str(failure)
-            self._timeouts = self._timeouts + 1 if timed_out else 0
-            limit = TIMEOUTS_LATER if self._has_answered else TIMEOUTS_BEFORE_ANY_ANSWER
-            if self._timeouts >= limit and self._reward.max_failed_fraction < 1:
-                self._timeouts = 0
-                what = "stopped answering" if self._has_answered else "never answered"
-                raise RewardFailing(f"it has {what}: {failure}.") from None
+            self._give_up_if_hung(failure)
             if len(rollouts) == 1:
                 return [Outcome(error=str(failure))]
             return [self._score_micro_batch([rollout])[0] for rollout in rollouts]
-        self._has_answered, self._timeouts = True, 0
+        self._has_answered = True
+        self._timeouts_in_a_row = 0
         return [Outcome(*outcome) for outcome in outcomes]
+
+    def _give_up_if_hung(self, failure: ChildFailure) -> None:
+        """Counts a failure that is a time-out, and raises RewardFailing after too many in a row."""
+        timed_out = isinstance(failure, ChildTimeout) or "ReadTimeout" in str(failure)
+        self._timeouts_in_a_row = self._timeouts_in_a_row + 1 if timed_out else 0
+        limit = TIMEOUTS_LATER if self._has_answered else TIMEOUTS_BEFORE_ANY_ANSWER
+        if self._timeouts_in_a_row >= limit and self._reward.max_failed_fraction < 1:
+            self._timeouts_in_a_row = 0
+            what = "stopped answering" if self._has_answered else "never answered"
+            raise RewardFailing(f"it has {what}: {failure}.") from None

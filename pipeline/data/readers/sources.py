@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +15,7 @@ from rollq.pipeline.data.columns import PROMPT, Row
 from rollq.pipeline.data.readers.json_rows import json_rows
 from rollq.pipeline.data.readers.table_rows import Table
 from rollq.pipeline.data.readers.text_file import (
-    WESTERN,
+    WINDOWS_1252,
     encoding_of,
     lines_of,
     open_bytes,
@@ -26,7 +26,8 @@ from rollq.schemas.sections.data import DataConfig, Format, HubData, Source
 from rollq.schemas.template import fields_of
 
 FORMATS: dict[str, Format] = {".csv": "csv", ".tsv": "tsv", ".txt": "text", ".parquet": "parquet"}
-OTHER_FILES = {
+# What a file is, by its first four bytes.
+UNSUPPORTED_FILES = {
     b"PK\x03\x04": "a zip or Excel file",
     b"\xd0\xcf\x11\xe0": "an Excel file",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
@@ -34,22 +35,26 @@ OTHER_FILES = {
     b"BZh9": "compressed with bzip2",
     b"\xff\xff\xff\xff": "an Arrow file",
 }
+PARQUET_SIGNATURE = b"PAR1"
 ROWS_PER_READ = 256
 
+# Each row comes with its place, such as "train.csv, line 7".
 Rows = Iterator[tuple[str, Row]]
 
 
 def read_rows(source: Source, data: DataConfig, notes: dict[str, str]) -> Rows:
-    """What was taken for granted in reading them is added to `notes`."""
+    """Yields a source's rows, and adds to `notes` what it took for granted in reading them."""
     if isinstance(source, HubData):
         yield from _hub_rows(source)
         return
     paths = files_of(source)
-    if repeated := [path for path, count in Counter(paths).items() if count > 1]:
+    repeated = [path for path, count in Counter(paths).items() if count > 1]
+    if repeated:
         notes["repeated_file"] = f"{repeated[0].name} is named twice, so its rows are there twice."
     folder = os.path.commonpath([path.absolute().parent for path in paths])
     for path in paths:
-        name, is_empty = str(path.absolute().relative_to(folder)), True
+        name = str(path.absolute().relative_to(folder))
+        is_empty = True
         try:
             for place, row in _file_rows(path, name, data, notes):
                 is_empty = False
@@ -64,20 +69,27 @@ def read_rows(source: Source, data: DataConfig, notes: dict[str, str]) -> Rows:
 
 
 def files_of(source: Source | None) -> list[Path]:
-    patterns = [source] if isinstance(source, str) else source if isinstance(source, list) else []
-    return [path for pattern in patterns for path in _expand(pattern)]
+    """Lists the files that a source names, in order. A hub data set has none."""
+    if isinstance(source, str):
+        return _expand(source)
+    if isinstance(source, list):
+        return [path for pattern in source for path in _expand(pattern)]
+    return []
 
 
 def _expand(pattern: str) -> list[Path]:
+    """Lists the files that a path or a glob names, sorted."""
     if Path(pattern).is_file():
         return [Path(pattern)]
     if Path(pattern).is_dir():
         raise InputError(f"{pattern} is a folder. Name its files, such as {pattern}/*.parquet.")
-    # The folder of the job file may have brackets in its name.
-    root = next(folder for folder in Path(pattern).absolute().parents if os.path.isdir(folder))  # noqa: PTH112
-    rest = str(Path(pattern).absolute().relative_to(root))
+    # Only what follows the deepest real folder is a glob, as that folder's name may have brackets.
+    absolute = Path(pattern).absolute()
+    root = next(folder for folder in absolute.parents if os.path.isdir(folder))  # noqa: PTH112
+    rest = str(absolute.relative_to(root))
     found = [root / name for name in glob.glob(rest, root_dir=root, recursive=True)]  # noqa: PTH207
-    if not (files := sorted(filter(Path.is_file, found))):
+    files = sorted(filter(Path.is_file, found))
+    if not files:
         raise InputError(
             f"cannot read {pattern}: there is no such file. A path in a job file is relative to "
             "that file; for a hub data set write {dataset: ID}."
@@ -86,30 +98,25 @@ def _expand(pattern: str) -> list[Path]:
 
 
 def _file_rows(path: Path, name: str, data: DataConfig, notes: dict[str, str]) -> Rows:
-    with open_bytes(path) as file:
-        start = file.read(4)
-    if start in OTHER_FILES:
-        raise InputError(f"{name} is {OTHER_FILES[start]}. Save it as CSV, JSON or Parquet.")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    form = FORMATS.get(suffix, "json") if data.format == "auto" else data.format
-    if form == "parquet" or (start == b"PAR1" and data.format == "auto"):
+    """Yields one file's rows, by the reader for its format."""
+    file_format = _format_of(path, name, data.format)
+    if file_format == "parquet":
         yield from _parquet_rows(path, name)
         return
-    if (encoding := encoding_of(path, data.encoding)) == WESTERN and not data.encoding:
+    encoding = encoding_of(path, data.encoding)
+    if encoding == WINDOWS_1252 and not data.encoding:
         notes["encoding"] = (
             f"{name} is not UTF-8, and was read as Windows-1252. Set data.encoding if that is "
             "wrong, or to cp1252 if it is right."
         )
     with open_text(path, encoding) as text:
-        if form == "json":
+        if file_format == "json":
             yield from json_rows(text, name)
-        elif form == "text":
-            for number, line in enumerate(lines_of(text, name), start=1):
-                if line.strip():
-                    row = {data.prompt_column or "prompt": line.removesuffix("\n")}
-                    yield f"{name}, line {number}", row
+        elif file_format == "text":
+            yield from _text_rows(text, name, data.prompt_column or "prompt")
         else:
-            table = Table(text, name, _prompt_columns(data), "\t" if form == "tsv" else ",")
+            usual_delimiter = "\t" if file_format == "tsv" else ","
+            table = Table(text, name, _prompt_columns(data), usual_delimiter)
             if table.title:
                 notes["title"] = (
                     f"What stands above the header of {name} is not used: '{table.title[0][:60]}'."
@@ -117,10 +124,34 @@ def _file_rows(path: Path, name: str, data: DataConfig, notes: dict[str, str]) -
             yield from table.rows()
 
 
+def _format_of(path: Path, name: str, stated: Format | Literal["auto"]) -> Format:
+    """Returns the stated format, or for `auto` the one that the file's start or name shows."""
+    with open_bytes(path) as file:
+        start = file.read(4)
+    if start in UNSUPPORTED_FILES:
+        raise InputError(f"{name} is {UNSUPPORTED_FILES[start]}. Save it as CSV, JSON or Parquet.")
+    if stated != "auto":
+        return stated
+    if start == PARQUET_SIGNATURE:
+        return "parquet"
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return FORMATS.get(suffix, "json")
+
+
+def _text_rows(text: IO[str], name: str, column: str) -> Rows:
+    """Yields each line that is not blank as a row of one column."""
+    for number, line in enumerate(lines_of(text, name), start=1):
+        if line.strip():
+            yield f"{name}, line {number}", {column: line.removesuffix("\n")}
+
+
 def _prompt_columns(data: DataConfig) -> list[str]:
+    """Lists the columns that the prompt may come from, by which a table's header is found."""
     if not data.reads_prompt_column:
         return fields_of(data.prompt_template)
-    return [data.prompt_column] if data.prompt_column else [*PROMPT.preferred, *PROMPT.others]
+    if data.prompt_column:
+        return [data.prompt_column]
+    return [*PROMPT.preferred, *PROMPT.others]
 
 
 def _parquet_rows(path: Path, name: str) -> Rows:
@@ -154,6 +185,7 @@ def _hub_rows(source: HubData) -> Rows:
 
 
 def _arrow_rows(batches: Iterator[Any], name: str) -> Rows:
+    """Yields the rows of Arrow record batches or tables."""
     number = 0
     for batch in batches:
         if len(set(batch.column_names)) < batch.num_columns:

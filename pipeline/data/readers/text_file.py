@@ -1,8 +1,8 @@
 """Opens a data file as text, whatever it is compressed and encoded with."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,50 +10,61 @@ from typing import IO
 
 from rollq.schemas.limits import MAX_ROW_BYTES, too_large
 
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-WESTERN = "cp1252"
+GZIP_SIGNATURE = b"\x1f\x8b"
+WINDOWS_1252 = "cp1252"
+# What `json.detect_encoding` calls the forms that start with a byte-order mark.
+MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 # Valid UTF-8 beyond ASCII, or a whole word of other bytes as Cyrillic or Chinese would give.
-NOT_WESTERN = re.compile(r"[^\x00-\x7f\udc80-\udcff]|[\udc80-\udcff]{4}")
+NOT_WINDOWS_1252 = re.compile(r"[^\x00-\x7f\udc80-\udcff]|[\udc80-\udcff]{4}")
+CHARACTERS_PER_READ = 2**20
 
 
 def open_bytes(path: Path) -> IO[bytes]:
+    """Opens a file, and decompresses it if it is gzipped."""
     with path.open("rb") as file:
-        is_gzip = file.read(2) == b"\x1f\x8b"
+        is_gzip = file.read(len(GZIP_SIGNATURE)) == GZIP_SIGNATURE
     return gzip.open(path) if is_gzip else path.open("rb")  # type: ignore[return-value]
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:
-    """Bytes that are not of the encoding come through, to be refused with their line."""
+    """Opens a file as text. Invalid bytes become surrogates, to be refused with their line."""
     return io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape")
 
 
 def encoding_of(path: Path, stated: str | None) -> str:
+    """Returns the encoding to read a file in. A byte-order mark wins over the stated one."""
     with open_bytes(path) as file:
-        start = file.read(4)
-    marked = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-    if known := marked or stated:
-        return known
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    encoding = "utf-8"
+        # It tells the forms of Unicode apart in any text, by their marks or their zero bytes.
+        unicode_form = json.detect_encoding(file.read(4))
+    if stated and unicode_form not in MARKED_ENCODINGS:
+        return stated
+    if unicode_form == "utf-8" and _is_windows_1252(path):
+        return WINDOWS_1252
+    return unicode_form
+
+
+def _is_windows_1252(path: Path) -> bool:
+    """Tells whether all that a file has beyond ASCII is invalid as UTF-8, and in short runs.
+
+    Statistical detectors, such as chardet and charset-normalizer, cannot do this job. At any
+    threshold they take some damaged UTF-8 for Windows-1252, which would garble it in silence.
+    """
+    has_other_bytes = False
     with open_text(path, "utf-8") as text:
-        while block := text.read(2**20):
-            if not block.isascii():
-                if NOT_WESTERN.search(block):
-                    return "utf-8"
-                encoding = WESTERN
-    return encoding
+        while block := text.read(CHARACTERS_PER_READ):
+            if block.isascii():
+                continue
+            if NOT_WINDOWS_1252.search(block):
+                return False
+            has_other_bytes = True
+    return has_other_bytes
 
 
 def lines_of(text: IO[str], name: str) -> Iterator[str]:
-    """Split at CR and LF only, where `splitlines` would split at U+2028 too."""
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), start=1):
+    """Yields a file's lines. They end at CR and LF only, and not at U+2028 as in `splitlines`."""
+    number = 0
+    while line := text.readline(MAX_ROW_BYTES + 1):
+        number += 1
         if len(line) > MAX_ROW_BYTES:
             raise too_large(f"{name}, line {number}")
         # Files that were joined may have a byte-order mark on any line.

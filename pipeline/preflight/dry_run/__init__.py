@@ -1,1 +1,1 @@
-"""What `rollq check` finds out about a job, without the policy's weights."""
+"""Finds out what `rollq check` shows about a job, without the policy's weights."""

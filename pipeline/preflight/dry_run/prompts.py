@@ -1,4 +1,4 @@
-"""The job's prompts as the model will see them."""
+"""Measures a job's prompts as the model will see them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +11,20 @@ from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.schemas.sections.data import DataConfig
 
-SAMPLED_ROWS = 5000
+MAX_MEASURED_ROWS = 5000
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 @dataclass(frozen=True)
 class Prompts:
+    """What `rollq check` shows of one file's prompts. The fields are keys of its JSON output."""
+
     rows: int
-    # Rendered, and cut if it is too long.
+    # The first prompt, rendered, and cut if it is too long.
     first: str
-    # The rest is of so many rows, evenly spread.
+    # The number of rows, evenly spread, from which the fields below are taken.
     measured: int
+    # The prompts' lengths, by the names in PERCENTILES.
     tokens: dict[str, int]
     limit: int | None
     overlong_fraction: float
@@ -29,24 +32,30 @@ class Prompts:
     templated_twice: bool
 
 
-def sample_of(dataset: Dataset, count: int = SAMPLED_ROWS) -> dict[int, Row]:
+def even_subset(dataset: Dataset, count: int) -> dict[int, Row]:
+    """Returns up to `count` rows by their index, evenly spread from the first to the last."""
     indices = np.linspace(0, len(dataset) - 1, min(len(dataset), count)).round().astype(int)
     return {index: dataset[index] for index in indices.tolist()}
 
 
 def survey_prompts(file: Path, data: DataConfig, tokenizer: Tokenizer) -> Prompts:
+    """Renders and tokenises a subset of a stored file's prompts."""
     dataset = Dataset(file)
-    prompts = [prompt_of(data, row) for row in sample_of(dataset).values()]
-    lengths = np.array(list(map(len, tokenizer.whole_ids(list(map(tokenizer.render, prompts))))))
-    ids, is_cut = tokenizer.encode(prompts[0])
-    special = tokenizer.special_tokens if tokenizer.is_chat else []
-    marked = [p for p in prompts if any(token in as_text(p) for token in special)]
+    prompts = [prompt_of(data, row) for row in even_subset(dataset, MAX_MEASURED_ROWS).values()]
+    rendered = [tokenizer.render(prompt) for prompt in prompts]
+    lengths = np.array([len(ids) for ids in tokenizer.uncut_ids(rendered)])
+    is_overlong = lengths > (tokenizer.limit or np.inf)
+    first_ids, first_is_cut = tokenizer.encode(prompts[0])
+    special_tokens = tokenizer.special_tokens if tokenizer.is_chat else []
+    with_special_tokens = [
+        prompt for prompt in prompts if any(token in as_text(prompt) for token in special_tokens)
+    ]
     return Prompts(
         rows=len(dataset),
-        first=tokenizer.decode(ids) if is_cut else tokenizer.render(prompts[0]),
+        first=tokenizer.decode(first_ids) if first_is_cut else rendered[0],
         measured=len(prompts),
-        tokens={name: round(np.percentile(lengths, q)) for name, q in PERCENTILES.items()},
+        tokens={name: round(np.percentile(lengths, rank)) for name, rank in PERCENTILES.items()},
         limit=tokenizer.limit,
-        overlong_fraction=float((lengths > (tokenizer.limit or np.inf)).mean()),
-        templated_twice=len(marked) > len(prompts) / 2,
+        overlong_fraction=float(is_overlong.mean()),
+        templated_twice=len(with_special_tokens) > len(prompts) / 2,
     )

@@ -1,3 +1,5 @@
+"""The order of a job's rows, and how a prompt becomes token ids."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,12 +11,18 @@ from rollq.schemas.job_file import load_job
 from tests.drivers import Stages, gather, train
 from tests.tiny import BOS, CHAT_TEMPLATE, END, EOS, THINK, ids, make_model, write_job
 
-USER, ASSISTANT = {"role": "user", "content": "c"}, {"role": "assistant", "content": "h"}
+USER = {"role": "user", "content": "c"}
+ASSISTANT = {"role": "assistant", "content": "h"}
 
 
 @pytest.fixture(scope="module")
 def chat_model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("chat"), chat_template=CHAT_TEMPLATE)
+
+
+def job_without_code(tmp_path, model, rows=None, **data):
+    """Writes a job with a built-in reward, so that checking it starts no child process."""
+    return write_job(tmp_path, model, rows, rewards=[{"type": "length"}], data=data)
 
 
 def tokenizer_for(tmp_path, model, **data):
@@ -65,7 +73,7 @@ def test_a_system_prompt_goes_before_prompts_that_have_none(tmp_path, chat_model
 
 def test_messages_without_a_chat_template_are_refused(tmp_path, model):
     with pytest.raises(InputError, match="This model has none"):
-        gather(write_job(tmp_path, model, [{"prompt": [USER]}]))
+        gather(job_without_code(tmp_path, model, [{"prompt": [USER]}]))
 
 
 def test_a_closing_assistant_turn_never_reaches_the_prompt(tmp_path, chat_model):
@@ -78,9 +86,7 @@ def test_a_closing_assistant_turn_never_reaches_the_prompt(tmp_path, chat_model)
 
 def test_a_long_prompt_loses_its_start_once_and_is_counted(tmp_path, model):
     rows = [{"prompt": "cdefgh"}, {"prompt": "cde"}]
-    finished = train(
-        write_job(tmp_path, model, rows, data={"max_prompt_tokens": 4}), "train.steps=1"
-    )
+    finished = train(job_without_code(tmp_path, model, rows, max_prompt_tokens=4), "train.steps=1")
     prompts = {row["prompt"]: row["prompt_ids"] for row in finished.rollouts()}
     assert prompts == {"cdefgh": [BOS, *ids(*"fgh")], "cde": [BOS, *ids(*"cde")]}
     assert finished.metric("generate/prompt_truncated_fraction") == [0.5]
@@ -104,7 +110,7 @@ def test_a_long_prompt_may_lose_its_middle_instead(tmp_path, model):
 
 def test_long_prompts_are_dropped_or_refused_by_their_tokens_and_not_their_bytes(tmp_path, model):
     rows = [{"prompt": prompt} for prompt in ("cd", "cdef", "ababab", "cdefg")]
-    job = write_job(tmp_path, model, rows, data={"max_prompt_tokens": 4})
+    job = job_without_code(tmp_path, model, rows, max_prompt_tokens=4)
     finished = train(job, "train.steps=1", "data.overlong_prompts=drop")
     assert {(row["row"], row["prompt"]) for row in finished.rollouts()} == {
         (0, "cd"),
@@ -122,7 +128,7 @@ def test_a_chat_template_of_ones_own_gets_its_variables_and_never_runs_the_data(
     template = "{{ messages[0].content }}{{ '3' if loud else '0' }}"
     (tmp_path / "own.jinja").write_text(template)
     data = {"chat_template": "own.jinja", "chat_template_kwargs": {"loud": True}}
-    inputs = gather(write_job(tmp_path, model, data=data))
+    inputs = gather(job_without_code(tmp_path, model, **data))
     assert inputs.job.data.chat_template == template
     assert Tokenizer(inputs.job, model).render("{{ 1 + 1 }}") == "{{ 1 + 1 }}3"
 
@@ -130,14 +136,14 @@ def test_a_chat_template_of_ones_own_gets_its_variables_and_never_runs_the_data(
 def test_a_chat_template_cannot_leave_its_sandbox(tmp_path, model):
     data = {"chat_template": "{{ messages.__class__.__mro__ }}"}
     with pytest.raises(InputError, match=r"the chat template refuses a prompt: .* unsafe"):
-        gather(write_job(tmp_path, model, data=data))
+        gather(job_without_code(tmp_path, model, **data))
 
 
 def test_a_late_row_that_the_chat_template_refuses_is_found_at_submit(tmp_path, model):
     template = "{% if messages | length > 1 %}{{ raise_exception('one turn') }}{% endif %}a"
     rows = [{"prompt": [USER]}] * 5 + [{"prompt": [USER, ASSISTANT, USER]}]
     with pytest.raises(InputError, match=r"one turn.*line 6"):
-        gather(write_job(tmp_path, model, rows, data={"chat_template": template}))
+        gather(job_without_code(tmp_path, model, rows, chat_template=template))
 
 
 def test_the_policy_and_the_rewards_get_the_templated_prompt(tmp_path, model):

@@ -17,50 +17,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollq.pipeline.data.columns import value_at
-from rollq.pipeline.data.conversation import prompt_of
-from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.data.readers import json_rows
-from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.preflight.ingest import ingest
-from rollq.pipeline.rewards.interface import Needs
 from rollq.schemas.errors import InputError
-from rollq.schemas.job_file import load_job
 from rollq.schemas.limits import MAX_NESTING, MAX_ROW_BYTES
+from tests.pipeline.data.reading import JSONL, PAIRS, ROWS, Read, table
 
-PAIRS = [('Café, "crème"; 5 €?', "007"), ("Two\nlines", "1,250"), ("null", "NA")]
-ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
-JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 USER = {"role": "user", "content": "1 + 1?"}
-
-
-def table(pairs=PAIRS, header=("prompt", "answer"), **dialect):
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n", **dialect).writerows([header, *pairs])
-    return text.getvalue()
 
 
 def parquet(rows):
     sink = io.BytesIO()
     pq.write_table(pa.Table.from_pylist(rows), sink)
     return sink.getvalue()
-
-
-class Read:
-    def __init__(self, folder, files, rewards=({"type": "exact"},), **data):
-        for name, content in files.items():
-            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        fields = {"model": "m", "data": {"train": next(iter(files))} | data, "rewards": rewards}
-        (folder / "job.yaml").write_text(json.dumps(fields))
-        self.inputs = Inputs(job := load_job(folder / "job.yaml"), folder / "inputs")
-        self.job = ingest(self.inputs, [Needs(gold=r.type == "exact") for r in job.rewards])
-        self.rows = list(Dataset(self.inputs.train_file))
-        self.prompts = [prompt_of(self.job.data, row) for row in self.rows]
-        self.notes = self.inputs.read_findings().notes
-
-    @property
-    def pairs(self):
-        golds = [value_at(row, self.job.rewards[0].answer_column) for row in self.rows]
-        return list(zip(self.prompts, golds, strict=True))
 
 
 CLEAN = {
@@ -98,9 +66,8 @@ SAVED = {
 @pytest.mark.parametrize("name", CLEAN)
 def test_a_file_gives_the_same_prompts_and_answers_however_it_was_saved(tmp_path, name):
     for how, save in SAVED.items():
-        assert Read(tmp_path, {name + ".gz" * (how == "gzip"): save(CLEAN[name])}).pairs == PAIRS, (
-            how
-        )
+        file_name = f"{name}.gz" if how == "gzip" else name
+        assert Read(tmp_path, {file_name: save(CLEAN[name])}).pairs == PAIRS, how
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.parquet.gz", "part-0"])
@@ -183,7 +150,8 @@ def test_a_dotted_path_reaches_into_objects_and_lists_unless_a_key_has_the_dot()
 
 
 def test_several_files_and_globs_are_read_in_order(tmp_path):
-    (folder := tmp_path / "run [1]").mkdir()
+    folder = tmp_path / "run [1]"
+    folder.mkdir()
     files = {"b2.csv": table(PAIRS[1:2]), "b1.csv": table(PAIRS[:1]), "a": parquet(ROWS[2:])}
     assert Read(folder, files, train=["b*.csv", "a"]).pairs == PAIRS
 
@@ -199,17 +167,6 @@ def test_a_hub_data_set_is_read_through_datasets(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match="extra `hub`"):
         Read(tmp_path, files, train=source)
-
-
-@pytest.mark.parametrize("split", [0.25, 5])
-def test_a_split_holds_out_rows_that_keep_their_numbers(tmp_path, split):
-    inputs = Read(tmp_path, {"a.csv": table([(n, n) for n in range(20)])}, eval_split=split).inputs
-    train, held = (
-        {data.row_number(index): int(data[index]["prompt"]) for index in range(len(data))}
-        for data in map(Dataset, (inputs.train_file, inputs.eval_file))
-    )
-    assert (len(held), len(train), train | held) == (5, 15, {n: n for n in range(20)})
-    assert list(held) not in (list(range(5)), list(range(15, 20)))
 
 
 def test_a_template_fills_in_columns_once_and_leaves_other_braces(tmp_path):
@@ -290,30 +247,8 @@ def test_a_row_beyond_the_size_limit_is_refused(tmp_path, name, start):
         Read(tmp_path, {f"{name}.gz": content})
 
 
-def test_what_would_show_the_policy_its_answers_is_noted(tmp_path):
-    files, template = {"a.jsonl": JSONL, "b.jsonl": JSONL}, r"{prompt} \boxed{Answer}"
-    read = Read(
-        tmp_path, files, train=["a.jsonl", "*.jsonl"], eval="b.jsonl", prompt_template=template
-    )
-    assert set(read.notes) == {"repeated_file", "eval_in_train", "gold_in_prompt"}
-
-
 def test_a_row_at_the_nesting_limit_is_taken(tmp_path):
     assert Read(tmp_path, {"a.jsonl": nested(MAX_NESTING)}).pairs == [("a", 1)]
-
-
-@pytest.mark.parametrize(
-    ("whens", "message"),
-    [
-        ([{"task": "sums"}], 'line 2: no reward\'s `when` fits this row, which has {"task": "7"}'),
-        ([{"task": 7}, {"task": "sums"}, {"task": "sum"}], "rewards.2.when: .*mean 'sums'"),
-        ([{}, {"tsak": 7}], "rewards.1.when: no row fits it. Did you mean 'task'"),
-    ],
-)
-def test_routing_must_leave_no_row_and_no_reward_out(tmp_path, whens, message):
-    files = {"a.jsonl": '{"prompt": "a", "task": "sums"}\n{"prompt": "a", "task": "7"}'}
-    with pytest.raises(InputError, match=message):
-        Read(tmp_path, files, [{"type": "length", "when": when} for when in whens])
 
 
 cells = st.text("ab ,;|\t\"'\n\\é€\u2028{}[0", min_size=1, max_size=8).map(lambda text: f"x{text}")
@@ -333,7 +268,7 @@ def test_any_rows_come_back_as_they_were_written(pairs, form, how, block):
     else:
         name, text = "a.csv", table(pairs, delimiter=form)
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "BLOCK", block)
+        patch.setattr(json_rows, "CHARACTERS_PER_READ", block)
         assert Read(Path(folder), {name: SAVED[how](text)}).pairs == pairs
 
 
@@ -351,4 +286,7 @@ def test_any_damage_is_read_or_refused_and_never_crashes(name, at, junk, cut):
             outcome = Read(Path(folder), {name: content[:place] + junk + content[place + cut :]})
         except InputError as error:
             outcome = str(error)
-    assert name in outcome if isinstance(outcome, str) else all(map(str.strip, outcome.prompts))
+    if isinstance(outcome, str):
+        assert name in outcome
+    else:
+        assert all(map(str.strip, outcome.prompts))

@@ -1,3 +1,5 @@
+"""The `math` reward, on the forms that answers take."""
+
 import pytest
 
 from rollq.pipeline.rewards.math_answer import score_answer
@@ -6,7 +8,7 @@ PROSE = "That took 3 steps and 17 apples, as anybody can check. " * 8
 
 
 @pytest.mark.parametrize(
-    ("response", "gold", "score"),
+    ("response", "reference_answer", "score"),
     [
         ("So the answer is 42.", "42", 1),
         ("So the answer is 41.", "42", 0),
@@ -63,11 +65,11 @@ PROSE = "That took 3 steps and 17 apples, as anybody can check. " * 8
         ("It is 4", None, None),
     ],
 )
-def test_the_final_answer_is_compared_with_the_gold(response, gold, score):
-    assert score_answer(response, gold) == score
+def test_the_final_answer_is_compared_with_the_reference_answer(response, reference_answer, score):
+    assert score_answer(response, reference_answer) == score
 
 
-@pytest.mark.parametrize("gold", ["", "working\n#### ", {"a": 1}])
-def test_an_unusable_gold_is_an_error_and_not_a_wrong_answer(gold):
+@pytest.mark.parametrize("reference_answer", ["", "working\n#### ", {"a": 1}])
+def test_an_unusable_reference_answer_is_an_error_and_not_a_wrong_answer(reference_answer):
     with pytest.raises(ValueError, match="the gold"):
-        score_answer("4", gold)
+        score_answer("4", reference_answer)

@@ -16,7 +16,7 @@ from rollq.schemas.job_file import load_job
 from rollq.schemas.sections.data import DataConfig
 from rollq.schemas.sections.rewards import JudgeReward
 from tests.drivers import train
-from tests.pipeline.rewards.test_reward import score
+from tests.pipeline.rewards.scoring import score
 from tests.scripted_server import completion, scripted_server
 from tests.services import free_port
 from tests.tiny import write_job
@@ -37,9 +37,14 @@ def judge(url, responses=("a",), **options):
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The endpoint's clock, which sleeping moves on at once."""
+    """Lists the endpoint's waits, each of which moves its clock on at once."""
     slept = []
-    clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept), time=lambda: 1e9)
+
+    def sleep(seconds):
+        if seconds > 0:
+            slept.append(seconds)
+
+    clock = SimpleNamespace(sleep=sleep, monotonic=lambda: sum(slept), time=lambda: 1e9)
     monkeypatch.setattr(endpoint, "time", clock)
     return slept
 
@@ -65,7 +70,8 @@ def test_the_last_verdict_counts_and_the_lack_of_one_is_no_zero(text, options, e
     outcome = read_verdict(reward(**options), completion(text))
     assert outcome.details == {"rationale": text or ""}
     if isinstance(expected, str):
-        assert (outcome.score, expected in outcome.error) == (None, True)
+        assert outcome.score is None
+        assert expected in outcome.error
     else:
         assert (outcome.score, outcome.error) == (expected, None)
 
@@ -140,7 +146,26 @@ def test_a_request_is_retried_only_when_and_as_soon_as_that_may_help(
     with scripted_server(lambda body: replies[len(server.requests) - 1]) as server:
         (outcome,) = judge(server.url, retries=2, api_key_env="JUDGE")
     assert (waits, len(server.requests)) == (expected_waits, len(replies))
-    assert (outcome.score, (error or "") in (outcome.error or "")) == (None if error else 0.8, True)
+    if error:
+        assert outcome.score is None
+        assert error in outcome.error
+    else:
+        assert outcome.score == 0.8
+
+
+def test_the_waits_double_up_to_30_seconds_and_a_retry_after_takes_the_place_of_one(waits):
+    replies = [(500, {}, {})] * 9
+    replies[1] = (429, {}, {"Retry-After": 3})
+    with scripted_server(lambda body: replies[len(server.requests) - 1]) as server:
+        judge(server.url, retries=8)
+    assert waits == [0.5, 3, 2, 4, 8, 16, 30, 30]
+
+
+def test_a_server_that_ends_on_a_retry_after_is_not_taken_for_down(waits):
+    with scripted_server(lambda body: (429, {}, {"Retry-After": 2})) as server:
+        judge(server.url, "ab", retries=1, concurrency=1)
+    assert waits == [2, 2, 2]
+    assert len(server.requests) == 4
 
 
 def test_a_server_that_is_down_is_waited_for_only_once(waits):
@@ -189,4 +214,5 @@ def test_an_endpoint_scores_a_micro_batch_and_its_error_costs_one_rollout(tmp_pa
         columns, report = score(tmp_path, model, "", rewards, ["ab", "bad", ""], rows)
     assert (columns["reward"], server.requests[0].body["prompts"]) == ([6, None, None], ["a"] * 3)
     failures = report.reward_failures["http"]
-    assert (failures.count, "HTTP 422" in failures.first_cause) == (1, True)
+    assert failures.count == 1
+    assert "HTTP 422" in failures.first_cause

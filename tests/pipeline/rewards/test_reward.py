@@ -1,26 +1,16 @@
+"""The reward stage and users' reward functions, in real child processes."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import pyarrow as pa
 import pytest
 
 from rollq.schemas.errors import InputError, RewardFailing, RollqError
 from rollq.workers.plan import control
 from tests.drivers import Stages, drive, gather, submit_inline, train
+from tests.pipeline.rewards.scoring import score
 from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
-
-
-def score(tmp_path, model, code, rewards, responses, rows=None):
-    """Scores these responses, each to a row of its own."""
-    sizes = {"train": {"prompts_per_step": len(responses)}, "generate": {"rollouts_per_prompt": 2}}
-    stages = Stages(
-        write_job(tmp_path, model, rows, code, rewards=rewards, data={"shuffle": False}, **sizes)
-    )
-    batch = stages.generate().take(list(range(0, 2 * len(responses), 2)))
-    index = batch.schema.get_field_index("response")
-    batch = batch.set_column(index, batch.schema.field(index), pa.array(responses))
-    return stages.reward(batch).to_pydict(), stages.report
 
 
 def test_scores_are_weighted_and_none_leaves_a_reward_out(tmp_path, model):
@@ -73,7 +63,7 @@ def test_the_function_gets_trls_arguments_and_each_value_as_written(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("time.sleep(600)", "timeout_seconds of 2"),
+        ("time.sleep(600)", "timeout_seconds of 1"),
         ("os.abort()", "its process died"),
         ("sys.exit(3)", "SystemExit"),
         ("1 / 0", "ZeroDivisionError: division by zero (rewards.py, line 4)"),
@@ -88,7 +78,8 @@ def test_a_fault_leaves_only_its_own_rollout_unscored(tmp_path, model, fault, ca
             return [{fault} if text == "bad" else 1 for text in completions]
         def steady(completions): return [10] * len(completions)
     """
-    rewards = [python_reward("fragile", timeout_seconds=2), python_reward("steady")]
+    timeout = 1 if "sleep" in fault else 60
+    rewards = [python_reward("fragile", timeout_seconds=timeout), python_reward("steady")]
     before = set(psutil.Process().children())
     columns, report = score(tmp_path, model, code, rewards, ["a", "bad", "c"])
     assert (columns["reward"], columns["score_steady"]) == ([11, None, 11], [10, 10, 10])
@@ -102,14 +93,9 @@ def test_a_fault_leaves_only_its_own_rollout_unscored(tmp_path, model, fault, ca
     [("[1]", "1 scores for 2"), ("1.0", "returned 1.0"), ("['1', '2']", "the score '1'")],
 )
 def test_a_result_of_the_wrong_shape_names_the_function(tmp_path, model, result, message):
+    code = f"def odd(**unused): return {result}"
     with pytest.raises(RollqError, match=rf"reward 'odd' \(rewards.py:odd\).*{message}"):
-        score(
-            tmp_path,
-            model,
-            f"def odd(**unused): return {result}",
-            [python_reward("odd")],
-            ["a", "b"],
-        )
+        score(tmp_path, model, code, [python_reward("odd")], ["a", "b"])
 
 
 def test_a_function_that_always_hangs_is_given_up_on(tmp_path, model):
@@ -120,7 +106,10 @@ def test_a_function_that_always_hangs_is_given_up_on(tmp_path, model):
 
 def test_a_function_that_starts_to_hang_is_given_up_on(tmp_path, model, monkeypatch):
     monkeypatch.setattr("rollq.pipeline.rewards.scorer.TIMEOUTS_LATER", 2)
-    code = "import time\ndef stuck(completions): return [time.sleep(600 * (completions == ['b']))]"
+    code = """
+        import time
+        def stuck(completions): return [time.sleep(600) if completions == ["b"] else None]
+    """
     rewards = [python_reward("stuck", timeout_seconds=1, micro_batch_size=1)]
     assert score(tmp_path, model, code, rewards, "abab")[1].reward_failures["stuck"].count == 2
     with pytest.raises(RewardFailing, match="stopped answering"):
@@ -201,10 +190,10 @@ VERL_ROWS = [
     {
         "prompt": "a",
         "data_source": source,
-        "reward_model": {"ground_truth": gold},
+        "reward_model": {"ground_truth": answer},
         "extra_info": {"n": 3},
     }
-    for source, gold in (("sums", "007"), ("words", "b"))
+    for source, answer in (("sums", "007"), ("words", "b"))
 ]
 
 
@@ -240,7 +229,7 @@ def test_a_column_routes_each_row_to_its_rewards(tmp_path, model):
 def test_what_a_trl_function_logs_is_kept_and_averaged(tmp_path, model):
     code = """
         def share_of_a(completions, ground_truth, log_extra, log_metric):
-            log_extra("gold", ground_truth)
+            log_extra("answer", ground_truth)
             log_metric("pass@1", sum(map(len, ground_truth)) / len(completions))
             return [0] * len(completions)
     """
@@ -249,7 +238,7 @@ def test_what_a_trl_function_logs_is_kept_and_averaged(tmp_path, model):
     finished = train(job, "train.steps=1", "rewards.0.micro_batch_size=5")
     assert finished.metric("reward/share_of_a/pass_at_1_mean") == [pytest.approx(4)]
     for row in finished.rollouts():
-        assert json.loads(row["details_share_of_a"])["gold"] == rows[row["row"]]["Ground Truth"]
+        assert json.loads(row["details_share_of_a"])["answer"] == rows[row["row"]]["Ground Truth"]
 
 
 @pytest.mark.parametrize(("ending", "scores"), [("<think>", [1, 0]), ("", [0, 1])])
@@ -280,12 +269,14 @@ def test_a_job_that_paused_for_its_reward_resumes_to_the_same_weights(tmp_path, 
                 raise ConnectionError("the sandbox is down")
             return [completion.count("a") / 8 for completion in completions]
     """
-    undisturbed = train(job := write_job(tmp_path, model, code=code))
+    job = write_job(tmp_path, model, code=code)
+    undisturbed = train(job)
     (tmp_path / "down").touch()
     ledger, store, job_id = submit_inline(job)
     state = drive(ledger, store, job_id, expect="paused").state
     assert "In step 3, reward 'share_of_a' failed on 16 of 16" in state.error
-    assert ("the sandbox is down" in state.error, list(state.checkpoints)) == (True, [2])
+    assert "the sandbox is down" in state.error
+    assert list(state.checkpoints) == [2]
     (tmp_path / "down").unlink()
     ledger.change(job_id, control.resume, 3)
     assert drive(ledger, store, job_id).checksum == undisturbed.checksum

@@ -1,6 +1,7 @@
+"""The `model` reward, against standalone calls of tiny classifiers."""
+
 import contextlib
 
-import pyarrow as pa
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -8,7 +9,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from rollq import InputError
 from rollq.pipeline.rewards.model import load_model_reward
 from rollq.pipeline.rewards.process import RewardProcess
+from rollq.pipeline.rewards.server import Server
 from tests.drivers import Stages, gather, train
+from tests.pipeline.rewards.scoring import with_responses
 from tests.tiny import CHAT_TEMPLATE, EOS, FOR_VLLM, make_classifier, write_job
 
 RESPONSES = ["a", "hgf edc 0123", "", "bb</s>", "cd cd"]
@@ -21,7 +24,7 @@ def job_for(folder, model, classifier, **options):
     return write_job(folder, model, [{"prompt": "bcd"}], rewards=[reward])
 
 
-def scores(job, in_child=False):
+def scores(job, *, in_child=False):
     rollouts = [{"data": {"prompt": "bcd"}, "response": response} for response in RESPONSES]
     if not in_child:
         return load_model_reward(gather(job), 0).function(rollouts).tolist()
@@ -59,7 +62,8 @@ def test_a_cross_encoder_reads_prompt_and_response_as_two_segments(tmp_path, mod
     assert AutoTokenizer.from_pretrained(folder)("b", "c")["token_type_ids"][-1] == 1
     job = job_for(tmp_path, model, folder, engine=engine, input="pair")
     expected = alone(folder, lambda t, response: t(["bcd"], [response], return_tensors="pt"))
-    assert scores(job, engine == "vllm") == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
+    found = scores(job, in_child=engine == "vllm")
+    assert found == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -81,19 +85,22 @@ def test_calls_hold_16_rows_sorted_by_length_and_are_halved_on_out_of_memory(
     tmp_path, model, monkeypatch
 ):
     job = job_for(tmp_path, model, make_classifier(tmp_path / "rm"), input="response")
-    stages, calls, call = Stages(job, "generate.rollouts_per_prompt=10"), [], RewardProcess.call
+    stages = Stages(job, "generate.rollouts_per_prompt=10")
+    # In this process, as a child would take seconds to import torch. The next test has a real one.
+    server = Server()
+    server.load(stages.job.model_dump(), str(stages.inputs.folder), 0)
+    calls = []
 
     def cramped(self, method, rollouts):
         if method == "score":
             calls.append([len(rollout["response"]) for rollout in rollouts])
             if len(rollouts) > 8:
                 raise MemoryError
-        return call(self, method, rollouts)
+        return getattr(server, method)(rollouts)
 
     monkeypatch.setattr(RewardProcess, "call", cramped)
-    batch, responses = stages.generate(), ["c" * (n * 7 % 40) for n in range(40)]
-    place = batch.column_names.index("response")
-    rows = stages.reward(batch.set_column(place, batch.field(place), pa.array(responses)))
+    responses = ["c" * (n * 7 % 40) for n in range(40)]
+    rows = stages.reward(with_responses(stages.generate(), responses))
     assert [len(lengths) for lengths in calls] == [16, 8, 8, 8, 8, 8]
     assert [length for lengths in calls[1:] for length in lengths] == list(range(39, -1, -1))
     function = load_model_reward(stages.inputs, 0).function
@@ -105,7 +112,8 @@ def test_calls_hold_16_rows_sorted_by_length_and_are_halved_on_out_of_memory(
 def test_what_the_model_cannot_read_whole_is_counted_and_warned_of(tmp_path, model):
     folder = make_classifier(tmp_path / "rm")
     job = job_for(tmp_path, model, folder, max_tokens=8)
-    finished, tokenizer = train(job, "train.steps=1"), AutoTokenizer.from_pretrained(folder)
+    finished = train(job, "train.steps=1")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     too_long = [len(tokenizer.encode("bcd" + row["response"])) > 8 for row in finished.rollouts()]
     assert 0 < sum(too_long) < 16
     assert finished.metric("reward/model/truncated_fraction") == [sum(too_long) / 16]

@@ -1,3 +1,5 @@
+"""The rewards that are simple rules."""
+
 import pytest
 
 from rollq.pipeline.rewards import rules
@@ -5,7 +7,7 @@ from rollq.schemas.sections.rewards import ExactReward, LengthReward, RegexRewar
 
 
 @pytest.mark.parametrize(
-    ("response", "gold", "options", "score"),
+    ("response", "reference_answer", "options", "score"),
     [
         (" New\n York ", "New York", {}, 1),
         ("7", "007", {}, 0),
@@ -19,8 +21,8 @@ from rollq.schemas.sections.rewards import ExactReward, LengthReward, RegexRewar
         ("2", "2", {"extract": "<a>(.*?)</a>"}, 0),
     ],
 )
-def test_exact(response, gold, options, score):
-    assert rules.exact(ExactReward(type="exact", **options), response, gold) == score
+def test_exact(response, reference_answer, options, score):
+    assert rules.exact(ExactReward(type="exact", **options), response, reference_answer) == score
 
 
 def test_regex():
