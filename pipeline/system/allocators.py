@@ -30,7 +30,7 @@ def tune_allocators() -> None:
 
 
 def imports_are_done() -> None:
-    """Exempts the objects that exist by now from garbage collection.
+    """Exempts the objects that exist so far from garbage collection.
 
     A full collection, as before loading a version, then takes milliseconds.
     """

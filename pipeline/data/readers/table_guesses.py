@@ -72,7 +72,7 @@ def find_header(
 def _header_line(fitting: list[Header], candidates: list[Header]) -> int:
     """Chooses among the lines that have a wanted name: as a rule, the first.
 
-    A title may be just such a name too, so a line of several cells wins over it. That does not hold
+    A title may be just such a name too, so a line of several cells wins over it. It does not win
     below another line of several cells, where it is a row.
     """
     first_wide = next((one for one in fitting if one.width > 1), None)
@@ -137,7 +137,7 @@ def _looks_like_rows(cell: str) -> bool:
 
 
 def value_of(cell: str, place: str) -> object:
-    """Returns a cell's text, or the list of messages that it holds as JSON or as pandas writes it.
+    """Returns a cell's text, or its list of messages, written as JSON or as pandas writes it.
 
     Left as text, such a list would be taken for a question.
     """

@@ -81,7 +81,7 @@ def test_the_choice_of_label_output_and_input(tmp_path, model, options, labels, 
     assert found == pytest.approx(expected.tolist(), abs=1e-5)
 
 
-def test_calls_hold_16_rows_sorted_by_length_and_are_halved_on_out_of_memory(
+def test_calls_have_16_rows_sorted_by_length_and_are_halved_on_out_of_memory(
     tmp_path, model, monkeypatch
 ):
     job = job_for(tmp_path, model, make_classifier(tmp_path / "rm"), input="response")
