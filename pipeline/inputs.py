@@ -1,4 +1,4 @@
-"""A job with its own copy of all that it reads."""
+"""A job, with its own copy of everything that it reads."""
 
 import json
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Findings(BaseModel):
-    """What checking the job's data found out."""
+    """What was found out when the job's data was checked."""
 
-    # By kind, what the user should know of how it was read. They become the job's first warnings.
+    # What the user should know of how the data was read, by kind. These are the first warnings.
     notes: dict[str, str] = {}
-    # By its place, a prompt for each order of roles.
+    # One prompt for each order of roles that occurs, by its place in the data.
     examples: dict[str, Any] = {}
     # How the chat template ends every prompt, if one is used.
     template_ending: str | None = None
@@ -26,6 +26,8 @@ class Findings(BaseModel):
 
 @dataclass(frozen=True)
 class Inputs:
+    """A job, and the folder of the data, code and model files that were copied at submit."""
+
     job: Job
     folder: Path
 
@@ -55,11 +57,12 @@ class Inputs:
 
     @property
     def model_folder(self) -> Path:
-        """The model's configuration and tokenizer, and its weights unless the hub has them."""
+        """The folder of the model's configuration, tokenizer and, unless on the hub, weights."""
         return self.folder / "model"
 
     @property
     def model_source(self) -> str:
+        """The hub name or the folder that `from_pretrained` loads version 0 from."""
         return self.job.model.path if self.job.model.revision else str(self.model_folder)
 
     @property
@@ -73,15 +76,18 @@ class Inputs:
 
     @property
     def adapter_config(self) -> dict[str, Any]:
+        """The configuration of the user's adapter, which is empty if the job names none."""
         file = self.adapter_folder / ADAPTER_CONFIG
         return dict(json.loads(file.read_bytes())) if self.has_adapter else {}
 
     @property
     def lora_rank(self) -> int:
-        """The highest of any layer."""
-        own = (self.job.lora and self.job.lora.rank) or DEFAULT_RANK
+        """The highest LoRA rank of any layer."""
+        lora = self.job.lora
+        job_rank = lora.rank if lora and lora.rank else DEFAULT_RANK
         config = self.adapter_config
-        return int(max([config.get("r", own), *(config.get("rank_pattern") or {}).values()]))
+        ranks_by_layer = config.get("rank_pattern") or {}
+        return int(max([config.get("r", job_rank), *ranks_by_layer.values()]))
 
     @property
     def algorithm_folder(self) -> Path:

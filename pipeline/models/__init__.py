@@ -1,1 +1,1 @@
-"""Runs a language model: the fast path, and the plain one that it must equal."""
+"""Loads, runs and saves a language model, on the fast path or the plain one that it must equal."""

@@ -21,49 +21,56 @@ from rollq.pipeline.versions import START, Save, Version
 
 
 class Adapters:
+    """The `Models` of a LoRA job, which are one frozen model with one adapter loaded at a time."""
+
     def __init__(self, inputs: Inputs) -> None:
         self._job = job = inputs.job
         self._policy = load_policy(inputs.model_source, DTYPES[job.model.dtype], job.model.revision)
-        self._peft = add_adapter(self._policy.model, inputs)
-        self._start = adapter_weights(self._peft)
-        # The weights in training, while other weights may be in the model.
-        self._trained: Weights = {}
+        self._peft_model = add_adapter(self._policy.model, inputs)
+        self._start_weights = adapter_weights(self._peft_model)
+        # The adapter in training is kept here, as another one may take its place in the model.
+        self._trained_weights: Weights = {}
         self._trained_key: str | None = None
-        self._held_key: str | None = START.key
+        # The version that is in the model. None while the adapter there is being trained.
+        self._loaded_key: str | None = START.key
 
     def policy(self, version: Version) -> Policy:
-        if version.key != self._held_key:
-            if version.key == self._trained_key:
-                self._write(as_published(self._trained, self._job))
-            elif version.open is None:
-                self._write(self._start)
-            else:
-                with version.open() as folder:
-                    self._write(load_file(folder / WEIGHTS_FILE))
-            self._held_key = version.key
+        if version.key == self._loaded_key:
+            return self._policy
+        if version.key == self._trained_key:
+            self._load(as_published(self._trained_weights, self._job))
+        elif version.open is None:
+            self._load(self._start_weights)
+        else:
+            with version.open() as folder:
+                self._load(load_file(folder / WEIGHTS_FILE))
+        self._loaded_key = version.key
         return self._policy
 
     def start_training(self) -> Policy:
-        self._trained = self._start
+        self._trained_weights = self._start_weights
         self.resume_training()
         return self._policy
 
     def resume_training(self) -> None:
         self._trained_key = None
-        self._write(self._trained)
+        self._load(self._trained_weights)
 
     def mark_trained(self, key: str) -> None:
-        self._trained, self._trained_key = adapter_weights(self._peft), key
+        self._trained_weights = adapter_weights(self._peft_model)
+        self._trained_key = key
 
     def copy_weights(self) -> Save:
-        return functools.partial(save_adapter, self._peft, self._trained, self._job)
+        return functools.partial(save_adapter, self._peft_model, self._trained_weights, self._job)
 
     def stop_training(self) -> None:
-        self._trained, self._trained_key = {}, None
+        self._trained_weights = {}
+        self._trained_key = None
 
     def move_to(self, device: torch.device) -> None:
-        self._peft.to(device)
+        self._peft_model.to(device)
 
-    def _write(self, weights: Weights) -> None:
-        self._held_key = None
-        set_peft_model_state_dict(self._peft, dict(weights))
+    def _load(self, weights: Weights) -> None:
+        """Copies an adapter's weights into the model."""
+        self._loaded_key = None
+        set_peft_model_state_dict(self._peft_model, dict(weights))

@@ -1,4 +1,4 @@
-"""The models that one process holds for one job. Stages share them, and none is loaded twice."""
+"""The models that one process has loaded for one job. Stages share them, so none loads twice."""
 
 from typing import Protocol
 
@@ -11,27 +11,31 @@ from rollq.pipeline.versions import Save, Version
 
 
 class Models(Protocol):
-    """A policy that it gives is valid until the next call."""
+    """A job's loaded models. A policy that it returns is valid until the next call."""
 
     def policy(self, version: Version) -> Policy:
-        """That version, for forward passes. Version 0 is the reference."""
+        """Returns the policy of a version, for forward passes. Version 0 is the reference."""
 
     def start_training(self) -> Policy:
-        """Version 0 with float32 weights to train, which the caller will change."""
+        """Returns version 0 with float32 weights to train, which the caller will change."""
 
     def resume_training(self) -> None:
-        """Makes that policy valid again. Its weights are no version until `mark_trained`."""
+        """Makes the policy in training valid again. It is no version until `mark_trained`."""
 
     def mark_trained(self, key: str) -> None:
-        """Says which version the trained weights now are."""
+        """Records which version the trained weights have become."""
 
     def copy_weights(self) -> Save:
-        """Takes that version off the device, to be written while the device works on."""
+        """Copies the trained weights to host memory, and returns what writes them.
 
-    def stop_training(self) -> None: ...
+        The device can work on while they are written.
+        """
+
+    def stop_training(self) -> None:
+        """Forgets the trained weights."""
 
     def move_to(self, device: torch.device) -> None:
-        """To the CPU while vLLM has the GPU, and back."""
+        """Moves every loaded model: to the CPU while vLLM has the GPU, and back."""
 
 
 def models_for(inputs: Inputs) -> Models:

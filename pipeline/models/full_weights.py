@@ -13,13 +13,15 @@ from rollq.pipeline.versions import START, Save, Version
 
 
 class FullWeights:
+    """The `Models` of a job without LoRA: up to three whole models, each loaded on demand."""
+
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self._dtype = DTYPES[inputs.job.model.dtype]
         self._reference: Policy | None = None
         self._sampler: Policy | None = None
         self._trainable: Policy | None = None
-        # Which version's weights the last two hold. None while they are changing.
+        # The version that each of the last two has loaded. None while its weights are changing.
         self._sampler_key: str | None = None
         self._trainable_key: str | None = None
 
@@ -34,7 +36,7 @@ class FullWeights:
             return self._sampler
         self._sampler_key = None
         if trained:
-            # The version may not be in the store yet.
+            # Copied from the trained model, as the version may not be in the store yet.
             self._sampler = self._sampler or self._load(START)
             self._sampler.model.load_state_dict(trained.model.state_dict())
         else:
@@ -47,12 +49,16 @@ class FullWeights:
     def start_training(self) -> Policy:
         self.stop_training()
         if self._sampler_key == START.key and self._dtype == torch.float32:
-            self._trainable, self._sampler, self._sampler_key = self._sampler, None, None
+            # The sampler is already what training starts from, so it is handed over.
+            self._trainable = self._sampler
+            self._sampler = None
+            self._sampler_key = None
         self._trainable = self._trainable or self._load(START, trainable=True)
         return self._trainable
 
     def stop_training(self) -> None:
-        self._trainable = self._trainable_key = None
+        self._trainable = None
+        self._trainable_key = None
 
     def resume_training(self) -> None:
         self._trainable_key = None
@@ -63,11 +69,13 @@ class FullWeights:
     def copy_weights(self) -> Save:
         assert self._trainable
         model = self._trainable.model
-        return functools.partial(write_weights, model, weights_of(model, self._dtype), self._dtype)
+        weights = weights_of(model, self._dtype)
+        return functools.partial(write_weights, model, weights, self._dtype)
 
     def move_to(self, device: torch.device) -> None:
-        for policy in filter(None, (self._reference, self._sampler, self._trainable)):
-            torch.nn.Module.to(policy.model, device)
+        for policy in (self._reference, self._sampler, self._trainable):
+            if policy:
+                torch.nn.Module.to(policy.model, device)
 
     def _load(self, version: Version, trainable: bool = False) -> Policy:
         if version.open is None:

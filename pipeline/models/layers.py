@@ -1,4 +1,4 @@
-"""A model's decoder layers, and activation checkpointing on them."""
+"""Finds a model's decoder layers, and puts activation checkpointing on them."""
 
 import functools
 from collections.abc import Callable
@@ -17,8 +17,12 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 
 def checkpoint_activations(model: nn.Module) -> None:
-    """transformers' own switch needs training mode, which would turn dropout on."""
-    if not (layers := layers_of(model)):
+    """Makes the backward pass run each layer again, in place of keeping its activations.
+
+    transformers' own switch needs training mode, which would turn dropout on.
+    """
+    layers = layers_of(model)
+    if not layers:
         raise RollqError(
             "train.activation_checkpointing: transformers marks no layer of this model as one "
             "that can be run again. Turn it off."

@@ -30,11 +30,13 @@ def find_device() -> torch.device:
 
 
 def use_threads(count: int | None) -> None:
+    """Sets the number of torch's CPU threads, unless `count` is None."""
     if count:
         torch.set_num_threads(count)
 
 
 def resolve_dtype(setting: Dtype | Literal["auto"]) -> Dtype:
+    """Resolves `auto` to bfloat16 on a GPU that has it natively, and else to float32."""
     if setting != "auto":
         return setting
     native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -48,11 +50,12 @@ def load_policy(
     trainable: bool = False,
     device: torch.device | None = None,
 ) -> Policy:
-    """A policy that computes in `dtype`. If it is to be trained, its weights are float32."""
+    """Loads a policy that computes in `dtype`. A `trainable` one has float32 weights."""
     config = AutoConfig.from_pretrained(path, revision=revision)
     reason = why_not_fast(config)
     attention = exact_attention(config) if reason else FAST_ATTENTION
-    model = load_model(path, torch.float32 if trainable else dtype, revision, attention)
+    weights_dtype = torch.float32 if trainable else dtype
+    model = load_model(path, weights_dtype, revision, attention)
     device = device or find_device()
     for parameter in model.parameters():
         # A copy even on the CPU: where a mapped file puts a matrix can change how it is rounded.
@@ -68,6 +71,7 @@ def load_policy(
 def load_model(
     path: str, dtype: torch.dtype, revision: str | None, attention: str | None = None
 ) -> Any:
+    """Loads a transformers model into host memory, and refuses an incomplete checkpoint."""
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         path,
         revision=revision,
@@ -83,12 +87,16 @@ def load_model(
 
 
 def exact_attention(config: PreTrainedConfig) -> str | None:
-    """Of transformers' own kernels, only the eager one applies a soft cap to attention."""
+    """Names the attention kernel that a model needs, or None if the default is exact.
+
+    Of transformers' own kernels, only the eager one applies a soft cap to attention.
+    """
     return "eager" if getattr(config, "attn_logit_softcapping", None) else None
 
 
 def refuse_missing_weights(path: str, loading: dict[str, Any]) -> None:
-    if missing := sorted(loading["missing_keys"]):
+    missing = sorted(loading["missing_keys"])
+    if missing:
         raise RollqError(
             f"the checkpoint {path} lacks {len(missing)} of the model's weights, such as "
             f"{missing[0]}, which would start out random. Use a complete checkpoint."

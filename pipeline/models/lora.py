@@ -21,26 +21,30 @@ from rollq.schemas.job import Job
 from rollq.schemas.sections.lora import DEFAULT_RANK
 
 WEIGHTS_FILE = "adapter_model.safetensors"
-CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The ways to initialise an adapter that also change the weights of the model under it.
+INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def add_adapter(model: PreTrainedModel, inputs: Inputs) -> Any:
-    """Puts version 0's adapter into the model's layers, in float32, and freezes all else."""
+    """Puts version 0's adapter into the model's layers, and returns peft's wrapper of the model.
+
+    The adapter is float32, and all other weights are frozen.
+    """
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for GPT-2.
-        # On the CPU, where peft draws the new weights.
+        # Only the CPU's generator is seeded, as that is where peft draws the new weights.
         torch.default_generator.manual_seed(derive_seed("lora", inputs.job.seed))
-        wrapped: Any = peft.get_peft_model(model, _config(inputs))
+        wrapped: Any = peft.get_peft_model(model, _peft_config(inputs))
         for parameter in wrapped.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
     if inputs.has_adapter:
-        _load_start(wrapped, inputs)
+        _load_users_adapter(wrapped, inputs)
     return wrapped.eval()
 
 
 def check_adapter(inputs: Inputs) -> None:
-    """Tries it on a model without weights."""
+    """Refuses an adapter that does not fit the model, by trying it on one without weights."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(inputs.model_folder))
     layers = {name for name, module in model.named_modules() if hasattr(module, "weight")}
@@ -61,53 +65,72 @@ def check_adapter(inputs: Inputs) -> None:
 
 
 def adapter_weights(wrapped: Any) -> Weights:
-    """A copy in host memory."""
+    """Copies the adapter's weights to host memory."""
     weights = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
     return {name: whole(tensor).to("cpu", copy=True) for name, tensor in weights.items()}
 
 
 def as_published(weights: Weights, job: Job) -> Weights:
+    """Rounds an adapter's weights to the job's dtype, as a stored version has them."""
     return {name: tensor.to(DTYPES[job.model.dtype]) for name, tensor in weights.items()}
 
 
 def save_adapter(wrapped: Any, weights: Weights, job: Job, folder: Path) -> None:
-    """What peft's `save_pretrained` writes, but with the same bytes in every process."""
+    """Writes what peft's `save_pretrained` does, but with the same bytes in every process."""
     save_file(as_published(weights, job), folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    config = wrapped.active_peft_config.to_dict() | {"inference_mode": True}
-    config |= {"base_model_name_or_path": job.model.path, "revision": job.model.revision}
+    config = wrapped.active_peft_config.to_dict() | {
+        "inference_mode": True,
+        "base_model_name_or_path": job.model.path,
+        "revision": job.model.revision,
+    }
+    # `default` sorts the sets in it, whose order differs from one process to the next.
     text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
     (folder / ADAPTER_CONFIG).write_text(text, encoding="utf-8")
 
 
 def save_merged(inputs: Inputs, adapter: Path, folder: Path) -> None:
-    """Merges on the CPU in float32, so that the sum is rounded only once."""
+    """Writes the job's model with an adapter merged into its weights.
+
+    It merges on the CPU in float32, so that the sum is rounded only once.
+    """
     job = inputs.job
     model = load_model(inputs.model_source, torch.float32, job.model.revision)
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    names = [name for name, module in model.named_modules() if module in ends]
-    with safe_open(adapter / WEIGHTS_FILE, framework="pt") as tensors:
-        adapted = any(f".{name}." in key for name in names for key in tensors.keys())  # noqa: SIM118
-    if adapted and ends[0].weight is ends[1].weight:
-        # Else what is merged into one would change the other too.
-        ends[1].weight = torch.nn.Parameter(ends[1].weight.clone())
-        model.config.tie_word_embeddings = False
-        model.all_tied_weights_keys = {}
+    _untie_adapted_embeddings(model, adapter)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         wrapped: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     save_weights(wrapped.merge_and_unload(), DTYPES[job.model.dtype], folder)
 
 
-def _config(inputs: Inputs) -> Any:
+def _untie_adapted_embeddings(model: Any, adapter: Path) -> None:
+    """Gives the output head a weight of its own, if the adapter is on it or on the embedding.
+
+    What is merged into one of two tied weights would change the other too.
+    """
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    names = [name for name, module in model.named_modules() if module in (embedding, head)]
+    with safe_open(adapter / WEIGHTS_FILE, framework="pt") as tensors:
+        keys = tensors.keys()
+    is_adapted = any(f".{name}." in key for name in names for key in keys)
+    if is_adapted and embedding.weight is head.weight:
+        head.weight = torch.nn.Parameter(head.weight.clone())
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
+
+
+def _peft_config(inputs: Inputs) -> Any:
+    """Returns the configuration of the user's adapter, or else that of a new one."""
     if inputs.has_adapter:
         config: Any = peft.PeftConfig.from_pretrained(str(inputs.adapter_folder))
-        start = getattr(config, "init_lora_weights", True)
-        if not isinstance(config, peft.LoraConfig) or str(start).startswith(CHANGING_THE_BASE):
+        init = str(getattr(config, "init_lora_weights", True))
+        if not isinstance(config, peft.LoraConfig) or init.startswith(INITS_THAT_CHANGE_THE_BASE):
             raise InputError(
                 "lora.adapter: only a LoRA adapter on the unchanged model can be trained further. "
                 "Merge this one into its model, and name that as `model`."
             )
-        config.inference_mode, config.base_model_name_or_path = False, None
+        config.inference_mode = False
+        config.base_model_name_or_path = None
         return config
     lora = inputs.job.lora
     assert lora
@@ -117,15 +140,18 @@ def _config(inputs: Inputs) -> Any:
     return peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **options)
 
 
-def _load_start(wrapped: Any, inputs: Inputs) -> None:
+def _load_users_adapter(wrapped: Any, inputs: Inputs) -> None:
     weights = load_file(inputs.adapter_folder / WEIGHTS_FILE)
     expected = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
     # peft saves a copy of an embedding that has an adapter, in case it was changed.
-    for name in [name for name in weights if ".base_layer." in name and name not in expected]:
-        saved, own = weights.pop(name), wrapped.get_parameter(name)
-        if not (own.is_meta or torch.equal(saved.to(own), own)):
+    base_copies = [name for name in weights if ".base_layer." in name and name not in expected]
+    for name in base_copies:
+        saved = weights.pop(name)
+        base = wrapped.get_parameter(name)
+        if not base.is_meta and not torch.equal(saved.to(base), base):
             raise RollqError(f"lora.adapter: it has its own {name}. Merge it into its model first.")
     # peft would leave the layers that the file lacks as they were drawn, with only a warning.
-    if odd := sorted(set(weights) ^ set(expected)):
-        raise ValueError(f"the adapter and the model differ in {odd[0]}.")
+    unmatched = sorted(set(weights) ^ set(expected))
+    if unmatched:
+        raise ValueError(f"the adapter and the model differ in {unmatched[0]}.")
     peft.set_peft_model_state_dict(wrapped, weights)

@@ -8,13 +8,15 @@ from torch import Tensor
 from rollq.pipeline.models.policy import Policy, Tokens
 from rollq.pipeline.system.memory import Budget, in_micro_batches
 
-# Gives a tensor whose first dimension is the rollouts' response tokens.
+# From rollouts to [response tokens, ...], rollout after rollout.
 Compute = Callable[[Sequence[Tokens]], Tensor]
 
 
 def per_token(
     compute: Compute, rollouts: Sequence[Tokens], policy: Policy, budget: Budget
 ) -> list[Tensor]:
+    """Runs `compute` in micro-batches that fit the budget, and returns each rollout's rows."""
+
     def in_parts(ordered: Sequence[Tokens]) -> Tensor:
         return torch.cat(in_micro_batches(compute, ordered, budget, policy.added_tokens))
 
@@ -23,9 +25,13 @@ def per_token(
 
 @torch.no_grad()
 def by_rollout(compute: Compute, rollouts: Sequence[Tokens]) -> list[Tensor]:
-    """Each one's share. `compute` gets them sorted, so that common prefixes lie side by side."""
+    """Runs `compute` on all the rollouts, and returns each one's rows, in the order given.
+
+    `compute` gets them sorted, so that common prefixes lie side by side.
+    """
     order = sorted(range(len(rollouts)), key=lambda index: rollouts[index].inputs)
     ordered = [rollouts[index] for index in order]
-    rows = compute(ordered).cpu().split([len(rollout.response) for rollout in ordered])
-    placed = dict(zip(order, rows, strict=True))
-    return [placed[index] for index in range(len(rollouts))]
+    lengths = [len(rollout.response) for rollout in ordered]
+    rows = compute(ordered).cpu().split(lengths)
+    rows_by_index = dict(zip(order, rows, strict=True))
+    return [rows_by_index[index] for index in range(len(rollouts))]

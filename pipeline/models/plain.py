@@ -20,6 +20,8 @@ from rollq.pipeline.models.policy import (
 
 
 class PlainPolicy(Policy):
+    """A policy for any causal model, which runs one rollout at a time."""
+
     def score(
         self,
         rollouts: Sequence[Tokens],
@@ -27,10 +29,14 @@ class PlainPolicy(Policy):
         entropy: bool = False,
         head: Head | None = None,
     ) -> TokenScores:
-        chosen, entropies, values = [], [], []
+        chosen = []
+        entropies = []
+        values = []
         for rollout in rollouts:
             output = self.forward(rollout.inputs, use_cache=False, output_hidden_states=bool(head))
+            # The prompt's last token predicts the response's first.
             first = len(rollout.prompt) - 1
+            # [response tokens, vocabulary]
             logprobs = tempered_logprobs(output.logits[0, first:], temperature)
             targets = torch.tensor(rollout.response, device=self.device)
             chosen.append(logprobs.gather(1, targets[:, None])[:, 0])
@@ -39,20 +45,23 @@ class PlainPolicy(Policy):
             if head:
                 values.append(head(output.hidden_states[-1][0, first:]))
         return TokenScores(
-            torch.cat(chosen),
-            torch.cat(entropies) if entropy else None,
-            torch.cat(values) if head else None,
+            logprobs=torch.cat(chosen),
+            entropy=torch.cat(entropies) if entropy else None,
+            values=torch.cat(values) if head else None,
         )
 
     def decoder(self, prompts: Sequence[list[int]], rollouts: int, new_tokens: int) -> Decoder:
         return PlainDecoder(self, prompts)
 
     def forward(self, token_ids: list[int], **options: Any) -> Any:
+        """Runs the model on one sequence, as a batch of one."""
         with self.autocast():
             return self.model(input_ids=torch.tensor([token_ids], device=self.device), **options)
 
 
 class PlainDecoder:
+    """The plain path's `Decoder`, in which each slot has a transformers cache of its own."""
+
     logits: Tensor
 
     def __init__(self, policy: PlainPolicy, prompts: Sequence[list[int]]) -> None:
@@ -61,18 +70,20 @@ class PlainDecoder:
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         children = Counter(parents)
-        caches = [self._caches[parent] for parent in parents]
-        self._run(
-            [[*self._sequences[p], token] for p, token in zip(parents, tokens, strict=True)],
+        sequences = []
+        caches = []
+        for parent, token in zip(parents, tokens, strict=True):
+            sequences.append([*self._sequences[parent], token])
+            cache = self._caches[parent]
             # A forward pass writes into its cache, so siblings cannot share one.
-            [
-                copy.deepcopy(c) if children[p] > 1 else c
-                for p, c in zip(parents, caches, strict=True)
-            ],
-        )
+            caches.append(copy.deepcopy(cache) if children[parent] > 1 else cache)
+        self._run(sequences, caches)
 
     def _run(self, sequences: list[list[int]], caches: list[Any]) -> None:
-        logits, self._caches, self._sequences = [], [], sequences
+        """Computes the logits that follow each sequence. A cache covers all but its last token."""
+        self._sequences = sequences
+        self._caches = []
+        logits = []
         for sequence, cache in zip(sequences, caches, strict=True):
             if cache is None:
                 output = self._policy.forward(sequence, use_cache=True)

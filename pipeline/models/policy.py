@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+# From hidden states, [tokens, width], to one value for each, [tokens].
 Head = Callable[[Tensor], Tensor]
 
 
@@ -21,12 +22,12 @@ class Tokens:
 
     @property
     def inputs(self) -> list[int]:
-        """The last token is predicted and predicts nothing, so the model never runs on it."""
+        """The ids that the model runs on: all but the last, which predicts nothing."""
         return self.prompt + self.response[:-1]
 
 
 class TokenScores(NamedTuple):
-    """One float32 value for each response token, rollout after rollout."""
+    """What a policy makes of responses: a float32 for each token, rollout after rollout."""
 
     logprobs: Tensor
     entropy: Tensor | None = None
@@ -34,26 +35,29 @@ class TokenScores(NamedTuple):
 
 
 class Decoder(Protocol):
-    """Distinct sequences that grow by a token at a time, each in a slot."""
+    """A set of distinct sequences, each in a slot, that grow by a token at a time."""
 
-    # [slots, vocabulary]
+    # The logits of each slot's next token: [slots, vocabulary].
     logits: Tensor
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
-        """Slot i becomes the old slot `parents[i]` followed by `tokens[i]`."""
+        """Makes slot i the old slot `parents[i]` followed by `tokens[i]`, and updates `logits`."""
 
 
 class Policy(ABC):
+    """A language model that scores responses and decodes new ones, computing in `dtype`."""
+
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, notice: str | None = None):
         # Never switched to training mode, so dropout is off in the update as well.
         self.model = model.eval()
         self.dtype = dtype
         self.device = model.device
+        # A warning for the user about how this model is run, if there is one.
         self.notice = notice
 
     @property
     def width(self) -> int:
-        """Of the last hidden state."""
+        """The size of the last hidden state."""
         return int(self.model.get_output_embeddings().weight.shape[1])
 
     def autocast(self) -> torch.autocast:
@@ -68,28 +72,35 @@ class Policy(ABC):
         entropy: bool = False,
         head: Head | None = None,
     ) -> TokenScores:
-        """Under the softmax of logits / temperature, over the whole vocabulary."""
+        """Returns the log-prob of each response token, and its entropy and value if asked.
+
+        The distribution is the softmax of logits / temperature, over the whole vocabulary.
+        """
 
     def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
-        """What the head makes of the hidden state that predicts each response token."""
-        values = self.score(rollouts, 1.0, head=head).values
+        """Applies the head to the hidden state that predicts each response token."""
+        values = self.score(rollouts, temperature=1.0, head=head).values
         assert values is not None
         return values
 
     @abstractmethod
     def decoder(self, prompts: Sequence[list[int]], rollouts: int, new_tokens: int) -> Decoder:
-        """Starts with a slot for each prompt, and has room for this many rollouts and tokens."""
+        """Starts a decoder with a slot for each prompt, and room for these rollouts and tokens."""
 
     def added_tokens(self, previous: Tokens | None, rollout: Tokens) -> int:
-        """The tokens that a rollout adds to a micro-batch whose rollouts are sorted by `inputs`."""
+        """Counts the tokens that a rollout adds to a micro-batch that is sorted by `inputs`."""
         return len(rollout.inputs)
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
+    """Returns the log-softmax of logits / temperature over the last dimension, in float32."""
     logits = logits.float()
-    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    tempered = logits if temperature == 1 else logits / temperature
+    return tempered.log_softmax(-1)
 
 
 def entropy_of(logprobs: Tensor) -> Tensor:
+    """Returns the entropy of each row of [rows, vocabulary], without a gradient."""
+    # A log-prob of -inf would make its term 0 * -inf, which is NaN.
     finite = logprobs.detach().clamp(min=torch.finfo(logprobs.dtype).min)
     return -finite.exp().mul_(finite).sum(-1)

@@ -22,7 +22,10 @@ Weights = dict[str, Tensor]
 
 
 def weights_of(model: PreTrainedModel, dtype: torch.dtype, keep: bool = True) -> Weights:
-    """In host memory. A rank that will not write them takes part without `keep`."""
+    """Brings a model's whole weights to host memory, in `dtype`.
+
+    Every rank must take part. One that will not write them passes `keep=False`.
+    """
     converted = {}
     for parameter in model.parameters():
         tensor = whole(parameter.detach().to(dtype))
@@ -35,10 +38,12 @@ def weights_of(model: PreTrainedModel, dtype: torch.dtype, keep: bool = True) ->
 def write_weights(
     model: PreTrainedModel, weights: Weights, dtype: torch.dtype, folder: Path
 ) -> None:
-    """Under the names of the model's own checkpoints, which are those that vLLM knows."""
-    weights = revert_weight_conversion(
-        model, remove_tied_weights_from_state_dict(dict(weights), model)
-    )
+    """Writes weights as safetensors shards, with the model's configuration.
+
+    They get the names of the model's own checkpoints, which are those that vLLM knows.
+    """
+    weights = remove_tied_weights_from_state_dict(dict(weights), model)
+    weights = revert_weight_conversion(model, weights)
     split = split_torch_state_dict_into_shards(weights, max_shard_size=SHARD_BYTES)
 
     def write_shard(file: str) -> None:
@@ -51,7 +56,8 @@ def write_weights(
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX_FILE).write_text(json.dumps(index, sort_keys=True), encoding="utf-8")
     config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = dtype, [type(model).__name__]
+    config.dtype = dtype
+    config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
 
 

@@ -1,18 +1,23 @@
-"""Goes between a whole tensor and one that is spread over ranks, if it is."""
+"""Converts between whole tensors and tensors that may be sharded over ranks."""
 
 from torch import Tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Every rank must ask for a sharded one, in the same order."""
+    """Returns a tensor detached, and gathered from all ranks if it is sharded.
+
+    Every rank must ask for the sharded ones, in the same order.
+    """
     tensor = tensor.detach()
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
-    """A copy on the parameter's device, sharded like it unless it is a single number."""
+    """Copies a tensor to a parameter's device, sharded like it unless it is a single number."""
     tensor = tensor.to(parameter.device, copy=True)
-    if not (hasattr(parameter, "device_mesh") and hasattr(parameter, "placements") and tensor.ndim):
+    if not hasattr(parameter, "device_mesh") or not hasattr(parameter, "placements"):
+        return tensor
+    if tensor.ndim == 0:
         return tensor
     from torch.distributed.tensor import distribute_tensor
 

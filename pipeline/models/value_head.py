@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class ValueHead(nn.Module):
+    """A linear map from normalised hidden states, [tokens, width], to values, [tokens]."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         # Zeros: the first advantages are then the rewards' own, with no noise and no seed.

@@ -1,4 +1,4 @@
-"""Which models the fast path computes exactly."""
+"""Decides which models the fast path computes exactly."""
 
 from transformers import PreTrainedConfig
 
@@ -28,6 +28,7 @@ LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
 
 def why_not_fast(config: PreTrainedConfig) -> str | None:
+    """Returns the reason why a model must take the plain path, or None if it need not."""
     if config.model_type not in FAST_MODEL_TYPES:
         return f"the fast path does not cover the {config.model_type} architecture"
     if getattr(config, "use_bidirectional_attention", False):

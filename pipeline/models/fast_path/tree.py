@@ -11,8 +11,12 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Nodes are in depth-first order: j is i or an ancestor of it when j <= i < subtree_ends[j]."""
+    """Sequences merged into a tree, with a node for each distinct prefix.
 
+    Nodes are in depth-first order: j is i or an ancestor of it when j <= i < subtree_ends[j].
+    """
+
+    # For each node: its token, its position in a sequence, and the first node after its subtree.
     tokens: Indices
     positions: Indices
     subtree_ends: Indices
@@ -27,11 +31,13 @@ def build_tree(sequences: Sequence[list[int]]) -> PrefixTree:
     path: Indices = np.zeros(0, dtype=np.int64)
     paths = [path] * len(sequences)
     previous: list[int] = []
+    # In sorted order, no earlier sequence shares more with this one than the previous does.
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
         shared = shared_prefix(previous, sequence)
         new_nodes = np.arange(len(tokens), len(tokens) + len(sequence) - shared)
-        paths[index] = path = np.concatenate([path[:shared], new_nodes])
+        path = np.concatenate([path[:shared], new_nodes])
+        paths[index] = path
         tokens += sequence[shared:]
         positions += range(shared, len(sequence))
         subtree_ends[path] = len(tokens)
@@ -40,5 +46,8 @@ def build_tree(sequences: Sequence[list[int]]) -> PrefixTree:
 
 
 def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    """Counts the tokens at the start that two sequences have in common."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))

@@ -48,12 +48,14 @@ def test_the_exported_adapter_and_merged_model_are_the_policy_that_sampled(
     job = write_job(
         tmp_path, model, lora={"rank": 4, "target_modules": targets}, algorithm={"beta": 0.1}
     )
-    two_steps, rows = train(job, "train.steps=2"), train(job).rollouts(step=3)
+    two_steps = train(job, "train.steps=2")
+    rows = train(job).rollouts(step=3)
     Client(store=str(tmp_path / "store")).export(two_steps.state.id, tmp_path / "out")
     assert all("lora_" in name for name in two_steps.weights())
     assert max(abs(row["logprobs"][0] - row["ref_logprobs"][0]) for row in rows) > 0.05
     assert_column(rows, "logprobs", with_adapter(model, tmp_path / "out/adapter"))
-    assert_column(rows, "logprobs", merged := oracle.load(tmp_path / "out/model"))
+    merged = oracle.load(tmp_path / "out/model")
+    assert_column(rows, "logprobs", merged)
     assert_column(rows, "ref_logprobs", oracle.load(model))
     tied = merged.get_input_embeddings().weight is merged.get_output_embeddings().weight
     assert tied == (targets is None)
@@ -74,10 +76,8 @@ def test_what_vllm_cannot_sample_is_refused_or_left_to_transformers(
     tmp_path, model_type, rank, message
 ):
     job = write_job(tmp_path, make_model(tmp_path / "model", model_type), lora={"rank": rank})
-    assert [gather(job, *more).job.generate.engine for more in ([], ["lora=null"])] == [
-        "transformers",
-        "auto",
-    ]
+    assert gather(job).job.generate.engine == "transformers"
+    assert gather(job, "lora=null").job.generate.engine == "auto"
     with pytest.raises(InputError, match=message):
         gather(job, "generate.engine=vllm")
 

@@ -49,11 +49,9 @@ def small_blocks(monkeypatch):
 @pytest.mark.parametrize(("model_type", "changes", "kind"), CASES)
 def test_logprobs_entropy_and_gradients_are_the_models_own(tmp_path, model_type, changes, kind):
     folder = make_model(tmp_path, model_type, **changes)
-    policy, own, rollouts = (
-        load_policy(str(folder), torch.float32),
-        oracle.load(folder),
-        varied_rollouts(),
-    )
+    policy = load_policy(str(folder), torch.float32)
+    own = oracle.load(folder)
+    rollouts = varied_rollouts()
     assert type(policy) is kind
     assert (policy.notice is None) == (kind is FastPolicy)
 
@@ -90,7 +88,7 @@ def test_decoding_with_forks_and_drops_gives_the_models_own_logits(
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=8))
-def test_a_tree_holds_each_distinct_prefix_once(sequences):
+def test_a_tree_has_each_distinct_prefix_once(sequences):
     tree = build_tree(sequences)
     prefixes = {tuple(s[:end]) for s in sequences for end in range(1, len(s) + 1)}
     assert len(tree.tokens) == len(prefixes)
@@ -102,7 +100,8 @@ def test_a_tree_holds_each_distinct_prefix_once(sequences):
 
 
 def test_the_model_runs_on_distinct_tokens_and_its_head_on_response_tokens(model):
-    policy, sizes = load_policy(str(model), torch.float32), []
+    policy = load_policy(str(model), torch.float32)
+    sizes = []
     for layer in (policy.model.get_input_embeddings(), policy.model.get_output_embeddings()):
         layer.register_forward_hook(lambda _, __, output: sizes.append(output.shape[-2]))
     prompt = [0, 4, 5, 6, 7]
@@ -119,9 +118,8 @@ def test_a_soft_cap_of_30_turns_a_logit_of_100_into_29_924(tmp_path):
     folder = make_model(tmp_path, "gemma2", final_logit_softcapping=30.0)
     policy = load_policy(str(folder), torch.float32)
     row = policy.model.get_output_embeddings().weight[0].detach()
-    assert policy.logits(100 * row[None] / row.dot(row))[0, 0].item() == pytest.approx(
-        29.924, abs=1e-3
-    )
+    hidden = 100 * row[None] / row.dot(row)
+    assert policy.logits(hidden)[0, 0].item() == pytest.approx(29.924, abs=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
