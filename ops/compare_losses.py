@@ -1,4 +1,4 @@
-"""Gives rollq's losses and TRL's the same tensors. Runs in TRL's environment."""
+"""Compares rollq's losses and gradients with TRL's on the same tensors, in TRL's environment."""
 
 import sys
 import tempfile
@@ -16,7 +16,7 @@ from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.registry import load_algorithm
-from rollq.pipeline.algorithms.samples import Sample
+from rollq.pipeline.algorithms.samples import PerToken, Sample
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.policy import Tokens, TokenScores
 from rollq.schemas.job import Job
@@ -24,12 +24,16 @@ from tests.tiny import make_model, make_tokenizer
 
 TOLERANCE = 1e-5
 # Rollouts i and i + PROMPTS are a group, which is the order of TRL's online DPO.
-PROMPTS, TOKENS = 8, 12
+PROMPTS = 8
+TOKENS = 12
 
 torch.manual_seed(0)
+# All but REWARDS are [rollouts, tokens]. NEW, OLD, REFERENCE and SAMPLER are log-probs.
 MASK = torch.arange(TOKENS) < torch.randint(1, TOKENS + 1, (2 * PROMPTS, 1))
 NEW = -3 * torch.rand(MASK.shape)
-OLD, REFERENCE, SAMPLER = (NEW + 0.3 * torch.randn(MASK.shape) for _ in range(3))
+OLD = NEW + 0.3 * torch.randn(MASK.shape)
+REFERENCE = NEW + 0.3 * torch.randn(MASK.shape)
+SAMPLER = NEW + 0.3 * torch.randn(MASK.shape)
 REWARDS = torch.randn(2 * PROMPTS)
 IDS = torch.full(MASK.shape, 5)
 DATA = Dataset.from_dict({"prompt": ["a"] * 16})
@@ -38,36 +42,57 @@ DATA = Dataset.from_dict({"prompt": ["a"] * 16})
 TrlLoss = Callable[[str, Tensor, Tensor], Tensor]
 
 
-def rollq_loss(settings: dict[str, Any], logprobs: Tensor) -> tuple[Tensor, Tensor]:
-    sections = {"model": {"path": "-"}, "data": {"train": "-"}, "rewards": [{"type": "math"}]}
-    sections |= {"algorithm": settings, "generate": {"max_new_tokens": TOKENS}}
-    algorithm = load_algorithm(Inputs(Job.model_validate(sections), Path()))
-    samples = []
-    for row, mask in enumerate(MASK):
-        arrays = [table[row][mask].double().numpy() for table in (OLD, SAMPLER, REFERENCE, OLD)]
-        everything = np.ones(len(arrays[0]), dtype=bool)
+def sample_of(row: int) -> Sample:
+    """Makes the sample of one row of the tensors."""
+
+    def unpadded(table: Tensor) -> PerToken:
+        return table[row][MASK[row]].double().numpy()
+
+    return Sample(
+        group=row % PROMPTS,
         # The prompt only serves to find the row again.
-        tokens = Tokens([row], [])
-        samples.append(
-            Sample(row % PROMPTS, tokens, REWARDS[row].item(), False, everything, *arrays)
-        )
+        tokens=Tokens(prompt=[row], response=[]),
+        reward=REWARDS[row].item(),
+        truncated=False,
+        loss_mask=np.ones(int(MASK[row].sum()), dtype=bool),
+        logprobs=unpadded(OLD),
+        sampler_logprobs=unpadded(SAMPLER),
+        ref_logprobs=unpadded(REFERENCE),
+        # No loss reads it.
+        entropy=unpadded(OLD),
+    )
+
+
+def rollq_loss(settings: dict[str, Any], logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the loss and the advantages of rollq's algorithm with these settings."""
+    sections = {
+        "model": {"path": "-"},
+        "data": {"train": "-"},
+        "rewards": [{"type": "math"}],
+        "algorithm": settings,
+        "generate": {"max_new_tokens": TOKENS},
+    }
+    algorithm = load_algorithm(Inputs(Job.model_validate(sections), Path()))
+    samples = [sample_of(row) for row in range(len(MASK))]
     algorithm.prepare(samples)
-    run = [sample for example in algorithm.examples(samples) for sample in example]
-    rows = [sample.tokens.prompt[0] for sample in run]
-    batch = MicroBatch(run, TokenScores(logprobs[rows][MASK[rows]]))
+    trained = [sample for example in algorithm.examples(samples) for sample in example]
+    rows = [sample.tokens.prompt[0] for sample in trained]
+    batch = MicroBatch(trained, TokenScores(logprobs[rows][MASK[rows]]))
     advantages = torch.tensor([sample.advantage for sample in samples])
     return algorithm.loss(batch) / algorithm.denominator(samples), advantages
 
 
 def common(folder: str) -> dict[str, Any]:
+    """Returns the settings that every TRL trainer gets."""
     return {"output_dir": folder, "use_cpu": True, "bf16": False, "report_to": "none"}
 
 
 def no_reward(**unused: object) -> None:
-    """The trainers want a reward function, and never get to call it."""
+    """Stands in for the reward function that the trainers want, and never get to call."""
 
 
 def policy_gradient_loss(trainer: Any, logprobs: Tensor, advantages: Tensor) -> Tensor:
+    """Returns a TRL trainer's loss, with our tensors in place of its model's outputs."""
     trainer.model.eval()
     trainer._get_per_token_logps_and_entropies = lambda *_, **__: (logprobs, OLD, None)
     tensors = {
@@ -155,12 +180,12 @@ def main(folder: str) -> None:
         logprobs = NEW.clone().requires_grad_()
         ours, advantages = rollq_loss(settings, logprobs)
         difference = ours - trl_loss(folder, logprobs, advantages)
-        gaps = (
-            difference.abs().item(),
-            torch.autograd.grad(difference, logprobs)[0].abs().max().item(),
-        )
-        print(f"| {settings} | {ours.item():.5f} | {gaps[0]:.1e} | {gaps[1]:.1e} |")
-        worst = float(np.max([worst, *gaps]))
+        (gradient,) = torch.autograd.grad(difference, logprobs)
+        loss_gap = difference.abs().item()
+        gradient_gap = gradient.abs().max().item()
+        print(f"| {settings} | {ours.item():.5f} | {loss_gap:.1e} | {gradient_gap:.1e} |")
+        # NumPy's maximum keeps a NaN, which then fails the comparison below.
+        worst = float(np.max([worst, loss_gap, gradient_gap]))
     if not worst <= TOLERANCE:
         sys.exit(f"They differ by {worst:.1e}.")
 

@@ -1,1 +1,1 @@
-"""An algorithm turns a step's rollouts into a loss."""
+"""The algorithms, each of which turns a step's rollouts into a loss."""

@@ -12,31 +12,44 @@ from rollq.schemas.metrics import Metrics
 
 
 class Algorithm(ABC):
+    """The base class of algorithms, which turn a step's rollouts into a loss.
+
+    In each step the update stage calls `prepare` once, `denominator` and `examples` for each
+    minibatch, `loss` for each micro-batch of those examples, and at the end `means`.
+    """
+
     def __init__(self, job: Job) -> None:
         self.job = job
-        # All that it may carry from one step to the next.
+        # All that the algorithm may carry from one step to the next. Checkpoints save it.
         self.state: dict[str, float] = {}
-        # The means that its loss logs, which are 0 in a step that never computes the loss.
+        # The names of the means that `loss` logs. They are 0 in a step that never calls it.
         self.logged = ["clip_ratio_low", "clip_ratio_high"]
 
     @abstractmethod
     def prepare(self, samples: Sequence[Sample]) -> Metrics:
-        """Sees a whole step, to set advantages and leave rollouts out of the loss."""
+        """Sets the advantages of a whole step's samples, and returns any metrics of its own.
+
+        It may also leave samples out of the loss.
+        """
 
     @abstractmethod
     def loss(self, batch: MicroBatch) -> Tensor:
-        """A sum, which is then divided by the `denominator` of the whole minibatch."""
+        """Returns a micro-batch's loss as a sum, to be divided by the minibatch's `denominator`."""
 
     def denominator(self, minibatch: Sequence[Sample]) -> float:
+        """Returns what a minibatch's summed loss is divided by: by default, its token count."""
         return count_tokens(minibatch)
 
     def examples(self, minibatch: Sequence[Sample]) -> list[list[Sample]]:
-        """The rollouts to run, in lists that a micro-batch never splits."""
+        """Returns the samples to run the model on, in lists that a micro-batch never splits."""
         return [[sample] for sample in minibatch if sample.in_loss]
 
     def means(self, tallies: Mapping[str, float], trained: Sequence[Sample]) -> dict[str, float]:
-        return {name: total / max(1, count_tokens(trained)) for name, total in tallies.items()}
+        """Turns the step's summed tallies into metrics: by default, means over trained tokens."""
+        tokens = max(1, count_tokens(trained))
+        return {name: total / tokens for name, total in tallies.items()}
 
 
 def count_tokens(samples: Sequence[Sample]) -> int:
+    """Counts the tokens in the samples' loss masks."""
     return sum(int(sample.loss_mask.sum()) for sample in samples)

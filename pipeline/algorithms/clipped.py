@@ -14,6 +14,8 @@ from rollq.schemas.sections.algorithms import ClippedConfig
 
 
 class Clipped(Algorithm):
+    """The base class of algorithms whose loss is a policy gradient with a clipped ratio."""
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         assert isinstance(job.algorithm, ClippedConfig)
@@ -24,21 +26,27 @@ class Clipped(Algorithm):
             self.logged += ["weight_clip_ratio"]
 
     def token_losses(self, batch: MicroBatch) -> Tensor:
+        """Returns the loss of each token, [rollouts, tokens], before the mask is applied."""
+        advantages = batch.advantages
         ratio = self._ratio(batch, batch.logprobs - batch.old_logprobs)
-        lowest, highest = 1 - self.config.epsilon_low, 1 + self.config.epsilon_high
+        lowest = 1 - self.config.epsilon_low
+        highest = 1 + self.config.epsilon_high
         bounded = ratio.detach().clamp(lowest, highest)
         if self.config.clipping == "weight":
-            batch.log_token_mean("weight_clip_ratio", (bounded != ratio) & (batch.advantages != 0))
-            losses = -batch.advantages * bounded * batch.logprobs
+            # The bounded ratio only weighs the log-prob, so every token keeps its gradient.
+            batch.log_token_mean("weight_clip_ratio", (bounded != ratio) & (advantages != 0))
+            losses = -advantages * bounded * batch.logprobs
         else:
-            low = (ratio < lowest) & (batch.advantages < 0)
-            high = (ratio > highest) & (batch.advantages > 0)
-            batch.log_token_mean("clip_ratio_low", low)
-            batch.log_token_mean("clip_ratio_high", high)
-            losses = -batch.advantages * torch.where(low | high, bounded, ratio)
-        if cap := self.job.importance_cap:
-            weights = self._ratio(batch, batch.old_logprobs - batch.sampler_logprobs)
-            losses = losses * weights.clamp(max=cap)
+            # A token loses its gradient once it has moved far enough the way its advantage points.
+            clipped_low = (ratio < lowest) & (advantages < 0)
+            clipped_high = (ratio > highest) & (advantages > 0)
+            batch.log_token_mean("clip_ratio_low", clipped_low)
+            batch.log_token_mean("clip_ratio_high", clipped_high)
+            losses = -advantages * torch.where(clipped_low | clipped_high, bounded, ratio)
+        cap = self.job.importance_cap
+        if cap:
+            importance_weights = self._ratio(batch, batch.old_logprobs - batch.sampler_logprobs)
+            losses = losses * importance_weights.clamp(max=cap)
         return losses
 
     def loss(self, batch: MicroBatch) -> Tensor:
@@ -46,16 +54,17 @@ class Clipped(Algorithm):
         return by_rollout(self.token_losses(batch)).sum()
 
     def denominator(self, minibatch: Sequence[Sample]) -> float:
+        if self.config.aggregation == "token_mean":
+            return count_tokens(minibatch)
         rollouts = sum(sample.in_loss for sample in minibatch)
-        return {
-            "token_mean": count_tokens(minibatch),
-            "sequence_mean": rollouts,
-            "constant": rollouts * self.job.generate.max_new_tokens,
-        }[self.config.aggregation]
+        if self.config.aggregation == "sequence_mean":
+            return rollouts
+        return rollouts * self.job.generate.max_new_tokens
 
     def means(self, tallies: Mapping[str, float], trained: Sequence[Sample]) -> dict[str, float]:
         means = super().means(tallies, trained)
-        if (cap := self.job.importance_cap) and trained:
+        cap = self.job.importance_cap
+        if cap and trained:
             # From the samples, since those without a gradient are in no micro-batch.
             batch = MicroBatch.without_policy(trained)
             weights = self._ratio(batch, batch.old_logprobs - batch.sampler_logprobs)[batch.mask]
@@ -64,6 +73,7 @@ class Clipped(Algorithm):
         return means
 
     def _ratio(self, batch: MicroBatch, log_ratios: Tensor) -> Tensor:
+        """Turns log-ratios into ratios: each token's own, or its rollout's on every token."""
         if self.config.ratio != "token":
             by_rollout = batch.means if self.config.ratio == "sequence_mean" else batch.sums
             log_ratios = by_rollout(log_ratios)[:, None].expand_as(log_ratios)

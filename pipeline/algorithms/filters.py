@@ -1,4 +1,4 @@
-"""What happens to a step's rollouts before any algorithm sees them."""
+"""Filters and penalises a step's rollouts, before any algorithm sees them."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,20 +10,24 @@ from rollq.schemas.metrics import Metrics
 
 
 def apply_filters(samples: Sequence[Sample], job: Job) -> Metrics:
+    """Applies the job's filters and length penalty to the samples, and returns their metrics."""
     metrics: Metrics = {}
     # Before the length penalty, by which the rewards of nearly every group would differ.
     if job.algorithm.sampling_rounds > 1:
         metrics |= _keep_informative_groups(samples, job.train.prompts_per_step)
     if job.algorithm.overlong_buffer:
         metrics |= _penalise_length(samples, job)
-    for sample in samples:
-        if job.algorithm.overlong_filter and sample.truncated:
-            sample.leave_out()
+    if job.algorithm.overlong_filter:
+        for sample in samples:
+            if sample.truncated:
+                sample.leave_out()
     return metrics
 
 
 def _keep_informative_groups(samples: Sequence[Sample], wanted: int) -> Metrics:
-    groups, kept = by_group(samples), 0
+    """Keeps the first `wanted` groups whose rewards differ, and leaves the rest out of the loss."""
+    groups = by_group(samples)
+    kept = 0
     for group in groups:
         if kept < wanted and rewards_differ(sample.reward for sample in group):
             kept += 1
@@ -34,11 +38,15 @@ def _keep_informative_groups(samples: Sequence[Sample], wanted: int) -> Metrics:
 
 
 def _penalise_length(samples: Sequence[Sample], job: Job) -> Metrics:
+    """Lowers each reward by how far its response reaches into the buffer before the limit."""
     longest = job.generate.max_new_tokens
-    buffer, penalties = job.algorithm.overlong_buffer * longest, []
+    buffer = job.algorithm.overlong_buffer * longest
+    longest_unpenalised = longest - buffer
+    penalties = []
     for sample in samples:
-        excess = max(0.0, len(sample.tokens.response) - (longest - buffer))
-        penalties.append(job.algorithm.overlong_penalty * excess / buffer)
+        excess = max(0.0, len(sample.tokens.response) - longest_unpenalised)
+        penalty = job.algorithm.overlong_penalty * excess / buffer
+        penalties.append(penalty)
         if sample.reward is not None:
-            sample.reward -= penalties[-1]
+            sample.reward -= penalty
     return {"update/length_penalty": statistics.fmean(penalties)}

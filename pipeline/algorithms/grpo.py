@@ -15,45 +15,67 @@ from rollq.schemas.sections.algorithms import FamilyConfig
 
 
 class Grpo(Clipped):
+    """GRPO and its relatives, which differ only in their settings.
+
+    A subclass may override `advantages` to compare a group's rewards in another way, or
+    `token_losses` to change the loss.
+    """
+
     config: FamilyConfig
 
     def advantages(self, rewards: Sequence[float | None]) -> Sequence[float]:
-        """Of one group. A filtered rollout is among them, and an unscored one is None."""
+        """Turns the rewards of one group into an advantage for each rollout.
+
+        A filtered rollout's reward is among them, and an unscored one's is None.
+        """
         return BY_GROUP[self.config.advantage](rewards)
 
     def prepare(self, samples: Sequence[Sample]) -> Metrics:
         beta = self.config.beta if self.config.kl_in == "reward" else 0.0
         if self.config.advantage == "whitened":
-            for sample in samples:
-                if sample.reward is None:
-                    sample.leave_out()
-                else:
-                    kl_to_come = sample.log_ratios[::-1].cumsum()[::-1]
-                    sample.advantage = sample.reward - beta * kl_to_come
-            whiten(samples)
+            _set_whitened_returns(samples, beta)
             return {}
         for group in by_group(samples):
-            kls = [float((sample.logprobs - sample.ref_logprobs).sum()) for sample in group]
-            rewards = [
-                sample.reward - beta * kl if beta and sample.reward is not None else sample.reward
-                for sample, kl in zip(group, kls, strict=True)
-            ]
+            rewards = [_reward_less_kl(sample, beta) for sample in group]
             for sample, advantage in zip(group, self.advantages(rewards), strict=True):
                 sample.advantage = advantage
         return {}
 
     def examples(self, minibatch: Sequence[Sample]) -> list[list[Sample]]:
-        # A subclass's loss may have a gradient where the advantage is 0.
-        runs_all = self._kl_weight or type(self) is not Grpo
-        return super().examples([s for s in minibatch if runs_all or np.any(s.advantage)])
+        """Returns the samples to run, without those that are known to have no gradient."""
+        # The KL term has a gradient where the advantage is 0, and so may a subclass's loss.
+        if self._kl_weight or type(self) is not Grpo:
+            return super().examples(minibatch)
+        return super().examples([sample for sample in minibatch if np.any(sample.advantage)])
 
     def token_losses(self, batch: MicroBatch) -> Tensor:
+        """Returns each token's clipped loss, plus its KL penalty if that goes in the loss."""
         losses = super().token_losses(batch)
         if self._kl_weight:
             log_ratio = (batch.ref_logprobs - batch.logprobs).clamp(max=MAX_LOG_RATIO)
-            losses = losses + self._kl_weight * (log_ratio.expm1() - log_ratio)
+            kl = log_ratio.expm1() - log_ratio
+            losses = losses + self._kl_weight * kl
         return losses
 
     @property
     def _kl_weight(self) -> float:
         return self.config.beta if self.config.kl_in == "loss" else 0.0
+
+
+def _reward_less_kl(sample: Sample, beta: float) -> float | None:
+    """Returns a rollout's reward, less `beta` times its whole response's KL from the reference."""
+    if not beta or sample.reward is None:
+        return sample.reward
+    kl = float((sample.logprobs - sample.ref_logprobs).sum())
+    return sample.reward - beta * kl
+
+
+def _set_whitened_returns(samples: Sequence[Sample], beta: float) -> None:
+    """Sets each token's advantage to its return, whitened over the step, as REINFORCE++ does."""
+    for sample in samples:
+        if sample.reward is None:
+            sample.leave_out()
+        else:
+            kl_to_come = sample.log_ratios[::-1].cumsum()[::-1]
+            sample.advantage = sample.reward - beta * kl_to_come
+    whiten(samples)

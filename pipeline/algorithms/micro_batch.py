@@ -1,4 +1,4 @@
-"""What a loss is computed from: some rollouts, with the log-probs that they have now."""
+"""What a loss is computed from: some rollouts, with their log-probs under the current weights."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,7 +13,11 @@ from rollq.pipeline.models.policy import TokenScores
 
 
 class MicroBatch:
-    """Tensors are [rollouts, tokens], padded with 0. `logprobs` and `values` have gradients."""
+    """The samples of one forward pass, as tensors of [rollouts, tokens] padded with 0.
+
+    `logprobs` and `values` come from that pass, and have gradients. `old_logprobs` are those of
+    the version that sampled. `mask` is true for the tokens in the loss.
+    """
 
     def __init__(self, samples: Sequence[Sample], scores: TokenScores) -> None:
         self.samples = samples
@@ -27,27 +31,30 @@ class MicroBatch:
         self.old_logprobs = self.padded(sample.logprobs for sample in samples)
         self.sampler_logprobs = self.padded(sample.sampler_logprobs for sample in samples)
         self.ref_logprobs = self.padded(sample.ref_logprobs for sample in samples)
+        # Sums by name, which `Algorithm.means` turns into the step's metrics.
         self.tallies: dict[str, float] = {}
 
     @classmethod
     def without_policy(cls, samples: Sequence[Sample]) -> "MicroBatch":
-        """With the log-probs that the rollouts were sampled with in place of today's."""
+        """Makes a micro-batch with no forward pass, whose `logprobs` are the old ones."""
         logprobs = np.concatenate([sample.logprobs for sample in samples])
         return cls(samples, TokenScores(torch.from_numpy(logprobs)))
 
     def padded(self, rows: Iterable[ArrayLike]) -> Tensor:
-        """A tensor from each sample's array, or from its one number repeated."""
+        """Makes a [rollouts, tokens] tensor of each sample's array, or its one number repeated."""
         table = np.zeros(self.logprobs.shape)
         for target, sample, row in zip(table, self.samples, rows, strict=True):
             target[: len(sample.loss_mask)] = row
         return torch.from_numpy(table).to(self.logprobs)
 
     def sums(self, per_token: Tensor) -> Tensor:
-        """For each rollout, over its tokens in the mask."""
+        """Sums each rollout's tokens in the mask: from [rollouts, tokens] to [rollouts]."""
         return per_token.masked_fill(~self.mask, 0).sum(-1)
 
     def means(self, per_token: Tensor) -> Tensor:
-        return self.sums(per_token) / self.mask.sum(-1).clamp(min=1)
+        """Averages each rollout's tokens in the mask: from [rollouts, tokens] to [rollouts]."""
+        token_counts = self.mask.sum(-1).clamp(min=1)
+        return self.sums(per_token) / token_counts
 
     def log_token_mean(self, name: str, per_token: Tensor) -> None:
         """Logs `update/NAME`: the mean over all tokens in the step's loss mask."""

@@ -19,6 +19,8 @@ MARGIN_TOLERANCE = 1e-4
 
 
 class OnlineDpo(Algorithm):
+    """DPO on one pair from each group: its best response is chosen, and its worst rejected."""
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         assert isinstance(job.algorithm, OnlineDpoConfig)
@@ -26,15 +28,20 @@ class OnlineDpo(Algorithm):
         self.logged += ["margin", "accuracy"]
 
     def prepare(self, samples: Sequence[Sample]) -> Metrics:
-        """The chosen response gets the advantage 1, and the rejected one -1."""
-        groups, chosen, rejected = by_group(samples), [], []
+        """Gives each chosen response the advantage 1 and each rejected one -1. Others are out."""
+        groups = by_group(samples)
+        chosen = []
+        rejected = []
         for group in groups:
             usable = [sample for sample in group if sample.reward is not None and sample.in_loss]
             rewards = [sample.reward or 0.0 for sample in usable]
             if rewards_differ(rewards):
-                chosen.append(usable[rewards.index(max(rewards))])
-                rejected.append(usable[rewards.index(min(rewards))])
-                chosen[-1].advantage, rejected[-1].advantage = 1.0, -1.0
+                best = usable[rewards.index(max(rewards))]
+                worst = usable[rewards.index(min(rewards))]
+                best.advantage = 1.0
+                worst.advantage = -1.0
+                chosen.append(best)
+                rejected.append(worst)
         for sample in samples:
             if not sample.advantage:
                 sample.leave_out()
@@ -47,16 +54,20 @@ class OnlineDpo(Algorithm):
         }
 
     def examples(self, minibatch: Sequence[Sample]) -> list[list[Sample]]:
+        """Returns the pairs, each with its chosen response first."""
         pairs = by_group(sample for sample in minibatch if sample.in_loss)
         return [pair if pair[0].advantage == 1 else pair[::-1] for pair in pairs]
 
     def denominator(self, minibatch: Sequence[Sample]) -> float:
+        """Counts the pairs."""
         return sum(sample.in_loss for sample in minibatch) / 2
 
     def loss(self, batch: MicroBatch) -> Tensor:
         config = self.config
         by_rollout = batch.means if config.length_normalise else batch.sums
-        chosen, rejected = by_rollout(batch.logprobs - batch.ref_logprobs).view(-1, 2).T
+        log_ratios = by_rollout(batch.logprobs - batch.ref_logprobs)
+        # Rollouts alternate between chosen and rejected, so each of these is [pairs].
+        chosen, rejected = log_ratios.view(-1, 2).T
         preference = chosen - rejected
         if config.loss == "ipo":
             losses = (preference - 1 / (2 * config.beta)).square()
@@ -64,11 +75,13 @@ class OnlineDpo(Algorithm):
             losses = -logsigmoid(config.beta * preference)
         batch.tallies["margin"] = config.beta * preference.sum().item()
         batch.tallies["accuracy"] = (preference > MARGIN_TOLERANCE).sum().item()
-        total: Tensor = (losses - config.nll_weight * batch.means(batch.logprobs)[::2]).sum()
+        chosen_mean_logprobs = batch.means(batch.logprobs)[::2]
+        total: Tensor = (losses - config.nll_weight * chosen_mean_logprobs).sum()
         return total
 
     def means(self, tallies: Mapping[str, float], trained: Sequence[Sample]) -> dict[str, float]:
-        return {name: total / max(1, self.denominator(trained)) for name, total in tallies.items()}
+        pairs = max(1, self.denominator(trained))
+        return {name: total / pairs for name, total in tallies.items()}
 
 
 def _mean_entropy(samples: Sequence[Sample]) -> float | None:

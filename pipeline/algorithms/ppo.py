@@ -16,10 +16,15 @@ from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.sections.algorithms import PpoConfig
 
+# Beta adapts as if the KL missed its target by at most this share.
 MAX_KL_ERROR = 0.2
+# Returns that vary less than this leave the critic nothing to explain.
+MIN_RETURN_VARIANCE = 1e-12
 
 
 class Ppo(Clipped):
+    """PPO, whose loss trains the policy and the critic's value head together."""
+
     config: PpoConfig
 
     def __init__(self, job: Job) -> None:
@@ -29,46 +34,70 @@ class Ppo(Clipped):
 
     def prepare(self, samples: Sequence[Sample]) -> Metrics:
         config = self.config
-        beta = config.beta * (self.state["beta_factor"] if config.target_kl else 1)
-        returns, errors, kls = [], [], []
+        beta = config.beta * self.state["beta_factor"] if config.target_kl else config.beta
         for sample in samples:
-            if sample.reward is None or not sample.in_loss:
+            if sample.reward is None:
                 sample.leave_out()
-                continue
-            mask = sample.loss_mask
-            rewards = -beta * sample.log_ratios[mask]
-            rewards[-1] += sample.reward
-            sample.advantage = np.zeros(len(mask))
-            sample.advantage[mask] = advantages = generalised_advantages(
-                rewards, np.asarray(sample.values)[mask], config.gamma, config.gae_lambda
-            )
-            sample.returns = sample.advantage + sample.values
-            returns.append(np.asarray(sample.returns)[mask])
-            errors.append(advantages)
-            kls.append(float(sample.log_ratios.sum()))
+        trained = [sample for sample in samples if sample.in_loss]
+        for sample in trained:
+            self._set_advantages_and_returns(sample, beta)
+        # Before whitening, while the advantages still are the critic's errors.
+        explained_variance = _explained_variance(trained)
         if config.whiten:
             whiten(samples)
-        if config.target_kl and kls:
-            error = np.clip(
-                statistics.fmean(kls) / config.target_kl - 1, -MAX_KL_ERROR, MAX_KL_ERROR
-            )
-            self.state["beta_factor"] *= 1 + float(error) * min(1, len(kls) / config.kl_horizon)
-        variance = np.concatenate(returns).var() if kls else 0.0
-        explained = float(1 - np.concatenate(errors).var() / variance) if variance > 1e-12 else None
-        return {"update/beta": beta, "update/explained_variance": explained}
+        if config.target_kl and trained:
+            self._adapt_beta(trained, config.target_kl)
+        return {"update/beta": beta, "update/explained_variance": explained_variance}
 
     def token_losses(self, batch: MicroBatch) -> Tensor:
+        value_losses, value_clipped = self._value_losses(batch)
+        policy_losses = super().token_losses(batch)
+        log_ratio = (batch.logprobs - batch.old_logprobs).clamp(max=MAX_LOG_RATIO)
+        batch.log_token_mean("policy_loss", policy_losses)
+        batch.log_token_mean("value_loss", value_losses)
+        batch.log_token_mean("value_clip_ratio", value_clipped)
+        batch.log_token_mean("approx_kl", log_ratio.expm1() - log_ratio)
+        return policy_losses + self.config.value_weight * value_losses
+
+    def _set_advantages_and_returns(self, sample: Sample, beta: float) -> None:
+        """Runs GAE over a sample's tokens in the loss. The others get the advantage 0."""
+        mask = sample.loss_mask
+        # Every token pays its KL penalty, and the last one also earns the rollout's reward.
+        rewards = -beta * sample.log_ratios[mask]
+        rewards[-1] += sample.reward
+        values = np.asarray(sample.values)[mask]
+        advantages = np.zeros(len(mask))
+        advantages[mask] = generalised_advantages(
+            rewards, values, self.config.gamma, self.config.gae_lambda
+        )
+        sample.advantage = advantages
+        sample.returns = advantages + sample.values
+
+    def _adapt_beta(self, trained: Sequence[Sample], target_kl: float) -> None:
+        """Raises the next step's beta if the responses' KL is above the target, else lowers it."""
+        mean_kl = statistics.fmean([float(sample.log_ratios.sum()) for sample in trained])
+        error = float(np.clip(mean_kl / target_kl - 1, -MAX_KL_ERROR, MAX_KL_ERROR))
+        share_of_horizon = min(1, len(trained) / self.config.kl_horizon)
+        self.state["beta_factor"] *= 1 + error * share_of_horizon
+
+    def _value_losses(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Returns the critic's loss on each token, and whether clipping took its gradient away."""
         assert batch.values is not None
         returns = batch.padded(sample.returns for sample in batch.samples)
         old_values = batch.padded(sample.values for sample in batch.samples)
         reach = self.config.value_clip or torch.inf
         bounded = batch.values.detach().clamp(old_values - reach, old_values + reach)
+        # Of the value and the bounded value, the one further from the return counts.
         clipped = (bounded - returns).abs() > (batch.values - returns).abs()
-        value_losses = (torch.where(clipped, bounded, batch.values) - returns).square() / 2
-        policy_losses = super().token_losses(batch)
-        log_ratio = (batch.logprobs - batch.old_logprobs).clamp(max=MAX_LOG_RATIO)
-        batch.log_token_mean("policy_loss", policy_losses)
-        batch.log_token_mean("value_loss", value_losses)
-        batch.log_token_mean("value_clip_ratio", clipped)
-        batch.log_token_mean("approx_kl", log_ratio.expm1() - log_ratio)
-        return policy_losses + self.config.value_weight * value_losses
+        errors = torch.where(clipped, bounded, batch.values) - returns
+        return errors.square() / 2, clipped
+
+
+def _explained_variance(samples: Sequence[Sample]) -> float | None:
+    """Returns the share of the returns' variance that the critic predicted, if they vary."""
+    if not samples:
+        return None
+    returns = np.concatenate([np.asarray(sample.returns)[sample.loss_mask] for sample in samples])
+    errors = np.concatenate([np.asarray(sample.advantage)[sample.loss_mask] for sample in samples])
+    variance = returns.var()
+    return float(1 - errors.var() / variance) if variance > MIN_RETURN_VARIANCE else None

@@ -17,19 +17,25 @@ ALGORITHMS: dict[type, type[Algorithm]] = {
 
 
 def load_algorithm(inputs: Inputs) -> Algorithm:
+    """Makes the job's algorithm: a built-in one, or the user's own class."""
     job = inputs.job
-    if built_in := ALGORITHMS.get(type(job.algorithm)):
+    built_in = ALGORITHMS.get(type(job.algorithm))
+    if built_in:
         return built_in(job)
     try:
         own = load_object(job.algorithm.type, inputs.algorithm_folder)
         if not (isinstance(own, type) and issubclass(own, Algorithm)):
             raise InputError("name a subclass of rollq.Grpo or rollq.Algorithm.")
-        compares = issubclass(own, Grpo) and (own.advantages, own.prepare) == (
-            Grpo.advantages,
-            Grpo.prepare,
-        )
-        if compares and not job.has_token_advantages and job.generate.rollouts_per_prompt < 2:
+        compares_rollouts = _keeps_grpos_advantages(own) and not job.has_token_advantages
+        if compares_rollouts and job.generate.rollouts_per_prompt < 2:
             raise InputError("it compares rollouts. Set generate.rollouts_per_prompt to 2 or more.")
         return own(job)
     except Exception as error:
         raise InputError(f"algorithm.type: cannot use it: {describe(error)}") from None
+
+
+def _keeps_grpos_advantages(own: type[Algorithm]) -> bool:
+    """Whether a class is a `Grpo` that overrides neither of the methods that set advantages."""
+    return (
+        issubclass(own, Grpo) and own.advantages == Grpo.advantages and own.prepare == Grpo.prepare
+    )

@@ -14,50 +14,58 @@ PerToken = NDArray[np.float64]
 
 @dataclass
 class Sample:
-    """One rollout. The arrays have a value for each response token."""
+    """One rollout, as an algorithm takes it. The arrays have a value for each response token."""
 
     group: int
     tokens: Tokens
-    # Less any length penalty. None if it is unscored.
+    # The reward less any length penalty. None if the rollout is unscored.
     reward: float | None
     truncated: bool
     loss_mask: NDArray[np.bool_]
+    # From a forward pass of the version that sampled.
     logprobs: PerToken
+    # As the engine gave them while it sampled.
     sampler_logprobs: PerToken
-    # Equal to `logprobs` if the job has no reference.
+    # From the reference model. Equal to `logprobs` if the job has none.
     ref_logprobs: PerToken
     entropy: PerToken
     advantage: float | PerToken = 0.0
-    # The critic's estimates and their targets, if there is one.
+    # The critic's estimates and their targets, if the algorithm has a critic.
     values: float | PerToken = 0.0
     returns: float | PerToken = 0.0
 
     @property
     def in_loss(self) -> bool:
+        """Whether any of the rollout's tokens is in the loss."""
         return bool(self.loss_mask.any())
 
     @property
     def log_ratios(self) -> PerToken:
-        """Of the version that sampled to the reference, and 0 outside the loss mask."""
+        """The log-ratios of the version that sampled to the reference, 0 outside the loss mask."""
         return np.where(self.loss_mask, self.logprobs - self.ref_logprobs, 0.0)
 
     def rebase(self, logprobs: PerToken) -> None:
-        """Takes the same version's log-probs as rounded elsewhere, and keeps the log-ratios."""
+        """Replaces `logprobs` with the same version's log-probs as another model rounds them.
+
+        The reference's move by as much, so that the log-ratios stay.
+        """
         self.ref_logprobs = self.ref_logprobs + (logprobs - self.logprobs)
         self.logprobs = logprobs
 
     def leave_out(self) -> None:
+        """Takes all of the rollout's tokens out of the loss."""
         self.loss_mask[:] = False
 
 
 def samples_of(rollouts: pa.Table) -> list[Sample]:
+    """Makes a sample of each row, with every token in the loss."""
     return [
         Sample(
             group=row["group"],
             tokens=Tokens(row["prompt_ids"], row["response_ids"]),
             reward=row["reward"],
             truncated=row["finish_reason"] == "length",
-            # A replayed step comes with the mask that its update left.
+            # Not the row's own mask: a replayed step comes with the one that its update left.
             loss_mask=np.ones(len(row["response_ids"]), dtype=bool),
             logprobs=np.array(row["logprobs"]),
             sampler_logprobs=np.array(row["sampler_logprobs"]),
@@ -69,6 +77,7 @@ def samples_of(rollouts: pa.Table) -> list[Sample]:
 
 
 def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:
+    """Gathers samples into their groups, in the order of the groups' numbers."""
     groups: dict[int, list[Sample]] = {}
     for sample in samples:
         groups.setdefault(sample.group, []).append(sample)

@@ -24,9 +24,11 @@ class Bench:
     def __init__(self, folder, model, **sections):
         sections["train"] = {"max_grad_norm": 0} | sections.get("train", {})
         self.job = load_job(write_job(folder, model, **sections))
-        self.own, self.policy = oracle.load(model), load_policy(str(model), torch.float32)
+        self.own = oracle.load(model)
+        self.policy = load_policy(str(model), torch.float32)
         self.stage = UpdateStage(load_algorithm(Inputs(self.job, folder)), self.policy)
-        self.gradient, self.rows = {}, []
+        self.gradient = {}
+        self.rows = []
         for name, parameter in self.policy.model.named_parameters():
             parameter.register_post_accumulate_grad_hook(
                 lambda p, name=name: self.gradient.update({name: p.grad.clone()})
@@ -42,29 +44,45 @@ class Bench:
         ref_gap=0.0,
         sampler_gap=0.0,
     ):
-        prompt, response = (
-            [0, 5 + group],
-            random.Random(len(self.rows)).choices(range(4, 18), k=length),
-        )
-        now = oracle.logprobs(self.own, prompt, response).detach()
-        old = (now - torch.tensor(log_ratio)).tolist()
+        """Adds a rollout of random tokens.
+
+        Each of the last three is a number or one for each token: new less old log-probs, the
+        reference's less new, and old less the sampler's.
+        """
+        prompt = [0, 5 + group]
+        response = random.Random(len(self.rows)).choices(range(4, 18), k=length)
+        new = oracle.logprobs(self.own, prompt, response).detach()
+        old = (new - torch.tensor(log_ratio)).tolist()
         self.rows.append(
-            dict.fromkeys(("data", "prompt", "response"), "")
-            | dict.fromkeys(("logprobs", "entropy"), old)
-            | {"sampler_logprobs": (torch.tensor(old) - torch.tensor(sampler_gap)).tolist()}
-            | {"step": 1, "version": 0, "row": 0, "group": group, "rollout": len(self.rows)}
-            | {"prompt_ids": prompt, "response_ids": response, "prompt_truncated": False}
-            | {"reward": reward, "score_share_of_a": reward, "loss_mask": [True] * length}
-            | {"finish_reason": "length" if truncated else "stop"}
-            | {"ref_logprobs": (now + torch.tensor(ref_gap)).tolist()}
+            {
+                "step": 1,
+                "version": 0,
+                "row": 0,
+                "group": group,
+                "rollout": len(self.rows),
+                "data": "",
+                "prompt": "",
+                "prompt_ids": prompt,
+                "prompt_truncated": False,
+                "response": "",
+                "response_ids": response,
+                "finish_reason": "length" if truncated else "stop",
+                "loss_mask": [True] * length,
+                "reward": reward,
+                "score_share_of_a": reward,
+                "logprobs": old,
+                "entropy": old,
+                "sampler_logprobs": (torch.tensor(old) - torch.tensor(sampler_gap)).tolist(),
+                "ref_logprobs": (new + torch.tensor(ref_gap)).tolist(),
+            }
         )
 
     def run(self):
+        """Trains on the rollouts in a shuffled order, and returns the step's metrics."""
         self.report = Report()
         rows = random.Random(0).sample(self.rows, len(self.rows))
-        table = self.stage(
-            pa.Table.from_pylist(rows, schema_after("logprob", self.job)), self.report
-        )
+        rollouts = pa.Table.from_pylist(rows, schema_after("logprob", self.job))
+        table = self.stage(rollouts, self.report)
         self.out = table.to_pylist()
         metrics = rollout_metrics(table, self.job, []) | self.report.metrics
         check_metrics(metrics, self.job)

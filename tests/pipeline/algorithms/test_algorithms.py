@@ -46,8 +46,11 @@ def add_noisy_rollouts(bench):
     for group, rewards in enumerate([[1, 0, 0.5], [2, 2], [0, 3], [1, -1, 4, 0]]):
         for reward in rewards:
             length = chance.randint(1, 8)
-            noise = [[chance.gauss(0, 0.4) for _ in range(length)] for _ in range(3)]
-            bench.add(reward, length, group, False, *noise)
+            noise = {
+                name: [chance.gauss(0, 0.4) for _ in range(length)]
+                for name in ("log_ratio", "ref_gap", "sampler_gap")
+            }
+            bench.add(reward, length, group, **noise)
 
 
 def as_published(bench):
@@ -98,8 +101,10 @@ def test_ppos_loss_and_gradient_follow_the_paper(tmp_path, model_type, micro_bat
     )
     add_noisy_rollouts(bench)
     torch.manual_seed(0)
-    before, now = torch.randn(32) / 10, (torch.randn(32) / 10).requires_grad_()
-    head, gradients = bench.stage.value_head, []
+    before = torch.randn(32) / 10
+    now = (torch.randn(32) / 10).requires_grad_()
+    head = bench.stage.value_head
+    gradients = []
     head.weight.data = before.clone()
     head.weight.register_post_accumulate_grad_hook(lambda p: gradients.append(p.grad.clone()))
     prepare = bench.stage.algorithm.prepare
@@ -109,7 +114,8 @@ def test_ppos_loss_and_gradient_follow_the_paper(tmp_path, model_type, micro_bat
         return prepare(samples)
 
     bench.stage.algorithm.prepare = then_move_the_head
-    metrics, rollouts = bench.run(), as_published(bench)
+    metrics = bench.run()
+    rollouts = as_published(bench)
     for r in rollouts:
         ids = torch.tensor([r.prompt_ids + r.response_ids])
         hidden = bench.own.base_model(ids).last_hidden_state[0, len(r.prompt_ids) - 1 : -1]
@@ -131,9 +137,18 @@ def ppo_on(tmp_path, model, **settings):
 
 def sample(reward, values, mask=None, kl=0.0):
     zeros = np.zeros(len(values))
-    mask = np.array(mask or [True] * len(values))
-    arrays = zeros, zeros, zeros - kl, zeros
-    return Sample(0, Tokens([], []), reward, False, mask, *arrays, values=np.array(values))
+    return Sample(
+        group=0,
+        tokens=Tokens([], []),
+        reward=reward,
+        truncated=False,
+        loss_mask=np.array(mask or [True] * len(values)),
+        logprobs=zeros,
+        sampler_logprobs=zeros,
+        ref_logprobs=zeros - kl,
+        entropy=zeros,
+        values=np.array(values),
+    )
 
 
 def test_a_masked_tokens_value_is_not_in_the_advantages(tmp_path, model):
@@ -259,10 +274,8 @@ def test_in_bfloat16_rounding_is_not_taken_for_a_change_of_policy(tmp_path, mode
     job = write_job(tmp_path, model, algorithm={"type": kind}, train=sizes)
     finished = train(job, "model.dtype=bfloat16")
     assert min(finished.metric("update/first_ratio_gap")) > 1e-3
-    assert finished.metric("update/accuracy" if kind == "online_dpo" else "update/clip_ratio") == [
-        0,
-        0,
-    ]
+    sign_of_change = "update/accuracy" if kind == "online_dpo" else "update/clip_ratio"
+    assert finished.metric(sign_of_change) == [0, 0]
 
 
 def test_fewer_pairs_than_minibatches_skip_nothing_and_surplus_groups_are_no_ties(tmp_path, model):
