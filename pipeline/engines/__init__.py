@@ -1,1 +1,1 @@
-"""Engines sample responses: token ids in, token ids out."""
+"""The engines, which sample responses: token ids in, token ids out."""

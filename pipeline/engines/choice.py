@@ -1,4 +1,4 @@
-"""Which engine samples a job."""
+"""Decides which engine samples a job, and refuses what vLLM cannot do."""
 
 import json
 from pathlib import Path
@@ -15,12 +15,14 @@ WITHOUT_LORA = ("bloom", "falcon", "gpt2", "gptj")
 
 
 def default_engine() -> EngineName:
+    """Returns what `auto` means on this machine: vLLM if it is installed and there is a GPU."""
     import torch
 
     return "vllm" if torch.cuda.is_available() and has_vllm() else "transformers"
 
 
 def check_vllm(job: Job, on_a_worker: bool = False) -> None:
+    """Refuses a job that needs vLLM, unless that is installed here or `on_a_worker`."""
     if job.vllm_stages and not (on_a_worker or has_vllm()):
         key = next(iter(job.vllm_stages.values()))
         raise InputError(
@@ -30,11 +32,14 @@ def check_vllm(job: Job, on_a_worker: bool = False) -> None:
 
 
 def possible_engine(inputs: Inputs) -> str:
-    """The job's `generate.engine`, with `auto` as transformers if vLLM cannot sample it."""
+    """Returns the job's `generate.engine`, with `auto` as transformers if vLLM cannot sample it.
+
+    It refuses a job that asks vLLM for a policy or a reward model that vLLM cannot run.
+    """
     job = inputs.job
     for index, reward in enumerate(job.rewards):
         on_vllm = reward.type == "model" and reward.engine == "vllm"
-        if on_vllm and _config(inputs.reward_folder(index)).get("model_type") == "distilbert":
+        if on_vllm and _model_config(inputs.reward_folder(index)).get("model_type") == "distilbert":
             raise InputError(f"rewards.{index}.engine: vLLM has no DistilBERT. Use transformers.")
     reason = _why_not_vllm(inputs)
     if reason and job.generate.engine == "vllm":
@@ -43,10 +48,13 @@ def possible_engine(inputs: Inputs) -> str:
 
 
 def _why_not_vllm(inputs: Inputs) -> str | None:
-    job, config = inputs.job, _config(inputs.model_folder)
+    """Returns the reason why vLLM cannot sample the job's policy, or None if it can."""
+    job = inputs.job
+    config = _model_config(inputs.model_folder)
     if "text_config" in config:
         return "vLLM names the weights of a multimodal model unlike the text model that is trained"
-    heads, ranks = config.get("num_attention_heads", 0), job.generate.tensor_parallel_size
+    heads = config.get("num_attention_heads", 0)
+    ranks = job.generate.tensor_parallel_size
     if heads % ranks:
         return f"vLLM cannot split {heads} attention heads over a tensor_parallel_size of {ranks}"
     if job.lora is None:
@@ -56,14 +64,11 @@ def _why_not_vllm(inputs: Inputs) -> str | None:
     if inputs.lora_rank > max(LORA_RANKS):
         return f"vLLM takes a LoRA rank of at most {max(LORA_RANKS)}"
     adapter = inputs.adapter_config
-    if (
-        adapter.get("use_dora")
-        or adapter.get("modules_to_save")
-        or adapter.get("bias", "none") != "none"
-    ):
+    has_biases = adapter.get("bias", "none") != "none"
+    if adapter.get("use_dora") or adapter.get("modules_to_save") or has_biases:
         return "vLLM takes no adapter with DoRA, biases or whole modules"
     return None
 
 
-def _config(folder: Path) -> dict[str, Any]:
+def _model_config(folder: Path) -> dict[str, Any]:
     return dict(json.loads((folder / "config.json").read_bytes()))

@@ -20,10 +20,14 @@ ToText = Callable[[list[int]], str]
 
 
 class TransformersEngine:
+    """The `Engine` that decodes in this process, with the policy that `policy_of` loads."""
+
     def __init__(
         self, policy_of: Callable[[Version], Policy], to_text: ToText, budget: Budget
     ) -> None:
-        self._policy_of, self._to_text, self.budget = policy_of, to_text, budget
+        self._policy_of = policy_of
+        self._to_text = to_text
+        self.budget = budget
 
     def load(self, version: Version) -> None:
         self._policy_of(version)
@@ -38,23 +42,22 @@ class TransformersEngine:
         return [response for part in parts for response in part]
 
     def sleep(self) -> None:
-        """It holds nothing between calls."""
+        """Does nothing, as the engine has no memory of its own between calls."""
 
     def close(self) -> None:
-        """Likewise."""
+        """Does nothing, as the models belong to the job's stages."""
 
 
 @torch.no_grad()
 def _decode(
     policy: Policy, requests: Sequence[Request], sampling: Sampling, to_text: ToText
 ) -> list[Response]:
-    """Rollouts share a slot for as long as their tokens agree, and leave it when they end."""
-    prompts: dict[tuple[int, ...], int] = {}
-    slot_of = {
-        index: prompts.setdefault(tuple(request.prompt_ids), len(prompts))
-        for index, request in enumerate(requests)
-    }
-    decoder = policy.decoder([list(ids) for ids in prompts], len(requests), sampling.max_new_tokens)
+    """Samples the responses to one micro-batch of requests, a token of each at a time.
+
+    Rollouts share a slot for as long as their tokens agree, and leave it when they end.
+    """
+    prompts, slot_of = _first_slots(requests)
+    decoder = policy.decoder(prompts, len(requests), sampling.max_new_tokens)
     streams = [np.random.default_rng(request.seed) for request in requests]
     responses = [Response() for _ in requests]
     while True:
@@ -62,7 +65,8 @@ def _decode(
         slots = torch.tensor(list(slot_of.values()), device=policy.device)
         allowed = keep_likeliest(logprobs, sampling.top_k, sampling.top_p)
         tokens = draw(allowed, slots, [streams[index] for index in slot_of])
-        drawn = zip(slot_of, tokens.tolist(), logprobs[slots, tokens].tolist(), strict=True)
+        token_logprobs = logprobs[slots, tokens]
+        drawn = zip(slot_of, tokens.tolist(), token_logprobs.tolist(), strict=True)
         unfinished: dict[int, Branch] = {}
         for index, token, logprob in drawn:
             if math.isnan(logprob):
@@ -83,17 +87,33 @@ def _decode(
         decoder.advance([parent for parent, _ in branches], [token for _, token in branches])
 
 
+def _first_slots(requests: Sequence[Request]) -> tuple[list[list[int]], dict[int, int]]:
+    """Returns the distinct prompts, one for each slot, and the slot of each request's index."""
+    slot_of_prompt: dict[tuple[int, ...], int] = {}
+    slot_of = {}
+    for index, request in enumerate(requests):
+        slot_of[index] = slot_of_prompt.setdefault(tuple(request.prompt_ids), len(slot_of_prompt))
+    return [list(prompt) for prompt in slot_of_prompt], slot_of
+
+
 def _has_stop(token_ids: list[int], stop: Sequence[str], to_text: ToText) -> bool:
+    """Whether a response's last token has completed one of the stop strings."""
     if not stop:
         return False
     # A token has at least a byte. One more, as a tokenizer may drop a text's first space.
-    tail = to_text(token_ids[-max(len(text.encode()) for text in stop) - 1 :])
+    tail_tokens = max(len(text.encode()) for text in stop) + 1
+    tail = to_text(token_ids[-tail_tokens:])
     return any(text in tail for text in stop)
 
 
 def _assign_slots(branches: Iterable[Branch]) -> list[Branch]:
-    """The distinct branches, each in its parent's slot where it can be, as a move is a copy."""
+    """Returns the distinct branches, in the order of their new slots.
+
+    A branch stays in its parent's slot where it can, as moving it copies its cache.
+    """
     distinct = list(dict.fromkeys(branches))
-    staying = {branch[0]: branch for branch in distinct if branch[0] < len(distinct)}
-    moving = (branch for branch in distinct if staying.get(branch[0]) != branch)
+    # By slot. Of a parent's several branches, the last stays.
+    staying = {parent: (parent, token) for parent, token in distinct if parent < len(distinct)}
+    placed = set(staying.values())
+    moving = (branch for branch in distinct if branch not in placed)
     return [staying.get(slot) or next(moving) for slot in range(len(distinct))]

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -18,7 +18,7 @@ from rollq.schemas.errors import RollqError
 
 Result = TypeVar("Result")
 
-# How long it samples before it looks for more requests again.
+# How long the child samples before the engine looks for more requests again.
 TURN_SECONDS = 0.5
 START_ADVICE = (
     "If memory is short, change generate.gpu_memory_utilization or set data.max_prompt_tokens. "
@@ -26,66 +26,55 @@ START_ADVICE = (
 )
 
 
+class _Call(NamedTuple):
+    """The arguments of one call of `generate`."""
+
+    version_key: str
+    requests: Sequence[Request]
+    sampling: Sampling
+
+
 class VllmEngine:
+    """The `Engine` that drives a vLLM server in a child process.
+
+    While the child has room, it is also given the requests of the calls that will come next.
+    """
+
+    # The module that the child runs.
     server = "rollq.pipeline.engines.vllm_server"
 
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self.budget = Budget(inputs.job.generate.micro_batch_size)
         self._child: Child | None = None
-        self._key: str | None = None
-        # The calls that it has started on, oldest first, and how many of them the child has.
-        self._queue: list[tuple[str, Sequence[Request], Sampling]] = []
-        self._added = 0
-        # vLLM may read an adapter again, so the loaded version's folder stays.
-        self._folder = contextlib.ExitStack()
+        # The version that the child has loaded.
+        self._loaded_key: str | None = None
+        # The calls that have been started on, oldest first, and how many of them the child has.
+        self._calls: list[_Call] = []
+        self._calls_sent = 0
+        # Keeps the loaded version's folder open, as vLLM may read an adapter again.
+        self._folder_stack = contextlib.ExitStack()
 
     def load(self, version: Version) -> None:
-        self._retrying(lambda: self._holding(version), self.budget.size)
+        self._retrying(lambda: self._child_with(version), self.budget.size)
 
     def generate(
         self, version: Version, requests: Sequence[Request], sampling: Sampling, ahead: Ahead = list
     ) -> list[Response]:
-        if self._queue and self._queue[0] != (version.key, requests, sampling):
-            self._queue.clear()  # Those calls were called off.
+        call = _Call(version.key, requests, sampling)
+        if self._calls and self._calls[0] != call:
+            # The calls that were started on ahead have been called off.
+            self._calls.clear()
             self.close()
-        self._queue = self._queue or [(version.key, requests, sampling)]
-        responses = self._retrying(lambda: self._finish_first(version, ahead), len(requests))
-        del self._queue[0]
-        self._added -= 1
+        if not self._calls:
+            self._calls.append(call)
+        responses = self._retrying(lambda: self._finish_oldest_call(version, ahead), len(requests))
+        del self._calls[0]
+        self._calls_sent -= 1
         return responses
 
-    def _finish_first(self, version: Version, ahead: Ahead) -> list[Response]:
-        child, (key, _, sampling) = self._holding(version), self._queue[0]
-        settings = dataclasses.asdict(sampling) | {"eos_ids": sorted(sampling.eos_ids)}
-        while True:
-            for _, requests, _ in self._queue[self._added :]:
-                child.call("add", prompts=[(r.prompt_ids, r.seed) for r in requests], **settings)
-                self._added += 1
-            if child.call("unfinished") < self.budget.size and (later := ahead()):
-                self._queue.append((key, later, sampling))
-            elif (responses := child.call("run", seconds=TURN_SECONDS)) is not None:
-                return [Response(*response) for response in responses]
-            note_progress()
-
-    def _retrying(self, work: Callable[[], Result], sequences: int) -> Result:
-        while True:
-            try:
-                return work()
-            except BaseException as error:
-                # It may hold half a version, or requests that never finished.
-                self.close()
-                if not isinstance(error, MemoryError):
-                    self._queue.clear()
-                    raise
-                if self.budget.size == 1:
-                    raise RollqError(f"vLLM ran out of memory. {START_ADVICE}") from None
-                self.budget.halve(
-                    min(self.budget.size, max(2, sequences * (len(self._queue) or 1)))
-                )
-
     def sleep(self) -> None:
-        if self._added:
+        if self._calls_sent:
             self.close()
         if self._child:
             try:
@@ -96,28 +85,75 @@ class VllmEngine:
     def close(self) -> None:
         if self._child:
             self._child.close()
-        self._child, self._key, self._added = None, None, 0
-        self._folder.close()
+        self._child = None
+        self._loaded_key = None
+        self._calls_sent = 0
+        self._folder_stack.close()
 
-    def _holding(self, version: Version) -> Child:
-        # Version 0's files are not ours, and may not be in a form that can be reloaded.
-        back_to_start = version.open is None and self._key != version.key
-        is_mid_call = self._added and self._key != version.key
-        if self._child and (
-            not self._child.is_alive or is_mid_call or (back_to_start and not self._inputs.job.lora)
-        ):
+    def _finish_oldest_call(self, version: Version, ahead: Ahead) -> list[Response]:
+        """Runs the child until the oldest call has its responses, adding later calls that fit."""
+        child = self._child_with(version)
+        oldest = self._calls[0]
+        sampling = oldest.sampling
+        settings = dataclasses.asdict(sampling) | {"eos_ids": sorted(sampling.eos_ids)}
+        while True:
+            for call in self._calls[self._calls_sent :]:
+                prompts = [(request.prompt_ids, request.seed) for request in call.requests]
+                child.call("add", prompts=prompts, **settings)
+                self._calls_sent += 1
+            has_room = child.call("unfinished") < self.budget.size
+            later_requests = ahead() if has_room else []
+            if later_requests:
+                self._calls.append(_Call(oldest.version_key, later_requests, sampling))
+            else:
+                responses = child.call("run", seconds=TURN_SECONDS)
+                if responses is not None:
+                    return [Response(*response) for response in responses]
+            note_progress()
+
+    def _retrying(self, work: Callable[[], Result], sequences_per_call: int) -> Result:
+        """Does the work, again with half as many sequences at once whenever memory runs out."""
+        while True:
+            try:
+                return work()
+            except BaseException as error:
+                # The child may be left with half a version, or with requests that never finished.
+                self.close()
+                if not isinstance(error, MemoryError):
+                    self._calls.clear()
+                    raise
+                if self.budget.size == 1:
+                    raise RollqError(f"vLLM ran out of memory. {START_ADVICE}") from None
+                sequences = sequences_per_call * max(1, len(self._calls))
+                failed_size = min(self.budget.size, max(2, sequences))
+                self.budget.halve(failed_size)
+
+    def _child_with(self, version: Version) -> Child:
+        """Returns a child that has loaded the version, after starting one if need be."""
+        if self._child and not (self._child.is_alive and self._can_switch_to(version)):
             self.close()
-        if self._child and self._key == version.key:
+        if self._child and self._loaded_key == version.key:
             return self._child
-        self._folder.close()
-        folder = str(self._folder.enter_context(version.open())) if version.open else None
+        self._folder_stack.close()
+        folder = str(self._folder_stack.enter_context(version.open())) if version.open else None
         if self._child:
             self._child.call("load", folder=folder)
         else:
             self._start(folder)
         assert self._child
-        self._key = version.key
+        self._loaded_key = version.key
         return self._child
+
+    def _can_switch_to(self, version: Version) -> bool:
+        """Whether the running child has the version, or can load it without a restart."""
+        if self._loaded_key == version.key:
+            return True
+        if self._calls_sent:
+            return False
+        # Version 0's files are not ours, and may not be in a form that can be reloaded.
+        # With LoRA they never are reloaded, as only the adapter changes.
+        is_start = version.open is None
+        return not is_start or self._inputs.job.lora is not None
 
     def _start(self, folder: str | None) -> None:
         inputs = self._inputs

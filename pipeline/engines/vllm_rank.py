@@ -9,14 +9,17 @@ from torch import Tensor
 
 
 class Rank:
+    """An extension of vLLM's worker. Its attributes have a prefix, as they sit among vLLM's."""
+
     _rollq_temperature: float | None = None
     _rollq_tempered = False
 
     def load_version(self: Any, folder: str, tied: Mapping[str, str]) -> None:
+        """Replaces the model's weights with those in a version's folder."""
         self.reload_weights(weights_iterator=_weights(Path(folder), tied))
 
     def set_temperature(self: Any, temperature: float) -> None:
-        """Divides the logits as they leave the model.
+        """Has the logits divided by the temperature as they leave the model.
 
         vLLM gives log-probs from before its own temperature or from after top-k and top-p.
         Ours are from between the two.
@@ -34,16 +37,22 @@ class Rank:
             for module in self.get_model().modules():
                 if isinstance(module, LogitsProcessor | LogitsProcessorWithLoRA):
                     module.register_forward_hook(temper)
-        self._rollq_temperature, self._rollq_tempered = temperature, False
+        self._rollq_temperature = temperature
+        self._rollq_tempered = False
 
     def has_tempered(self) -> bool:
+        """Whether any logits have been divided since the temperature was set."""
         return self._rollq_tempered
 
 
 def _weights(folder: Path, tied: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor under every name: vLLM silently keeps the old value of one that it misses."""
+    """Yields every tensor of a version, under each of its names.
+
+    vLLM silently keeps the old value of a weight that it is not given.
+    """
     for file in sorted(folder.glob("*.safetensors")):
         with safe_open(file, framework="pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118
-                for alias in (name, *(target for target in tied if tied[target] == name)):
+                tied_names = [target for target, source in tied.items() if source == name]
+                for alias in (name, *tied_names):
                     yield alias, tensors.get_tensor(name)

@@ -16,18 +16,27 @@ from rollq.pipeline.system.vllm_setup import LORA_RANKS, start_vllm
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
 
+# As `max_model_len`, this has vLLM take the longest that it has memory for.
 FIT_IN_MEMORY = -1
 
 
 class Server:
-    """A `folder` is that of a version, and None stands for version 0."""
+    """One vLLM instance, whose public methods `VllmEngine` calls by name.
+
+    A `folder` is that of a version, and None stands for version 0.
+    """
 
     def start(
         self, job: dict[str, Any], inputs_folder: str, folder: str | None, sequences: int
     ) -> None:
+        """Starts vLLM on a version, with room for so many sequences at once."""
         self._inputs = inputs = Inputs(Job.model_validate(job), Path(inputs_folder))
-        model, generate, lora = inputs.job.model, inputs.job.generate, inputs.job.lora
+        model = inputs.job.model
+        generate = inputs.job.generate
+        lora = inputs.job.lora
+        # A LoRA job's version is only an adapter, which goes on top of the job's model.
         weights = None if lora else folder
+        lora_options = {"enable_lora": True, "max_lora_rank": self._lora_rank()} if lora else {}
         self._llm = start_vllm(
             weights or inputs.model_source,
             revision=None if weights else model.revision,
@@ -42,9 +51,10 @@ class Server:
             gpu_memory_utilization=generate.gpu_memory_utilization,
             enable_sleep_mode=torch.cuda.is_available(),
             worker_extension_cls="rollq.pipeline.engines.vllm_rank.Rank",
-            **({"enable_lora": True, "max_lora_rank": self._lora_rank()} if lora else {}),
+            **lora_options,
         )
-        self._asleep, self._adapters_loaded = False, 0
+        self._asleep = False
+        self._adapters_loaded = 0
         self._adapter: Any = None
         # The ids of each call's requests, oldest call first, and the outputs of finished ones.
         self._calls: list[list[str]] = []
@@ -54,6 +64,7 @@ class Server:
             self.load(folder)
 
     def load(self, folder: str | None) -> None:
+        """Replaces the weights, or the adapter, with those of another version."""
         self._wake()
         if self._inputs.job.lora:
             start = str(self._inputs.adapter_folder) if self._inputs.has_adapter else None
@@ -71,23 +82,26 @@ class Server:
         eos_ids: list[int],
         stop: list[str],
     ) -> None:
+        """Queues one call's requests, each of which is a prompt's ids and a seed."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self._wake()
         longest = max(len(ids) for ids, _ in prompts) + max_new_tokens
-        if longest > (room := self._llm.model_config.max_model_len):
+        room = self._llm.model_config.max_model_len
+        if longest > room:
             raise RollqError(
                 f"a rollout may reach {longest} tokens, but vLLM has memory for {room}. Raise "
                 "generate.gpu_memory_utilization, or lower data.max_prompt_tokens."
             )
         if not self._calls:
-            # It may be an older version's, and would make rounding depend on earlier units.
+            # The cache may be an older version's, and would make rounding depend on earlier units.
             if not self._llm.reset_prefix_cache():
                 raise RuntimeError("vLLM could not clear its prefix cache")
             self._llm.collective_rpc("set_temperature", args=(temperature,))
             self._temperature = temperature
         settings = {
             "max_tokens": max_new_tokens,
+            # `set_temperature` has the logits tempered before vLLM samples from them.
             "temperature": 1.0,
             "top_k": top_k,
             "top_p": top_p,
@@ -99,20 +113,22 @@ class Server:
             "logprobs": 0,
             "output_kind": RequestOutputKind.FINAL_ONLY,
         }
-        self._calls.append([next(self._ids) for _ in prompts])
-        for request, (ids, seed) in zip(self._calls[-1], prompts, strict=True):
+        request_ids = [next(self._ids) for _ in prompts]
+        self._calls.append(request_ids)
+        for request_id, (ids, seed) in zip(request_ids, prompts, strict=True):
             self._llm.llm_engine.add_request(
-                request,
+                request_id,
                 {"type": "token", "prompt_token_ids": ids},
                 SamplingParams(seed=seed, **settings),
                 lora_request=self._adapter,
             )
 
     def unfinished(self) -> int:
+        """Counts the requests that are still being sampled, or waiting to be."""
         return sum(map(len, self._calls)) - len(self._finished)
 
     def run(self, seconds: float) -> list[tuple[list[int], list[float], str]] | None:
-        """The responses of the oldest call, if they are there within that time."""
+        """Samples for up to so many seconds, and returns the oldest call's responses if done."""
         deadline = time.monotonic() + seconds
         while not all(request in self._finished for request in self._calls[0]):
             if time.monotonic() > deadline:
@@ -128,6 +144,7 @@ class Server:
         return [_response(self._finished.pop(request)) for request in self._calls.pop(0)]
 
     def sleep(self) -> None:
+        """Pauses vLLM and frees its GPU memory, until the next `load` or `add`."""
         if not self._asleep:
             # Level 1 keeps the weights in host memory. On a CPU there is only the pause.
             self._llm.sleep(level=1 if torch.cuda.is_available() else 0)
@@ -149,10 +166,12 @@ class Server:
         self._adapter = LoRARequest(f"version-{number}", number, folder) if folder else None
 
     def _lora_rank(self) -> int:
+        """Returns the lowest rank that vLLM supports and that the job's adapter fits in."""
         return min(rank for rank in LORA_RANKS if rank >= self._inputs.lora_rank)
 
 
 def _response(output: Any) -> tuple[list[int], list[float], str]:
+    """Turns vLLM's output for one request into the fields of a `Response`."""
     tokens = list(output.token_ids)
     logprobs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs, strict=True)]
     if output.finish_reason not in ("stop", "length"):
@@ -163,12 +182,17 @@ def _response(output: Any) -> tuple[list[int], list[float], str]:
 
 
 def _longest_rollout(job: Job) -> int | None:
-    new_tokens = max(job.generate.max_new_tokens, (job.eval and job.eval.max_new_tokens) or 0)
-    return job.data.max_prompt_tokens and job.data.max_prompt_tokens + new_tokens
+    """Returns the most tokens that a rollout can have, or None if prompts have no limit."""
+    if not job.data.max_prompt_tokens:
+        return None
+    new_tokens = job.generate.max_new_tokens
+    if job.eval and job.eval.max_new_tokens:
+        new_tokens = max(new_tokens, job.eval.max_new_tokens)
+    return job.data.max_prompt_tokens + new_tokens
 
 
 def _tied_weights(folder: str) -> dict[str, str]:
-    """Each name that the files leave out, with the name that they have it under."""
+    """Maps each weight's name that the files leave out to the name that they have it under."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     return dict(model.all_tied_weights_keys)

@@ -1,59 +1,13 @@
 """The contract that every engine keeps. Its tests share an engine, which is slow to start."""
 
-import contextlib
 from collections import Counter
-from dataclasses import replace
 
-import peft
 import pytest
 import torch
 
-from rollq.pipeline.engines.interface import Request, Sampling
-from rollq.pipeline.stages.job_stages import JobStages
-from rollq.pipeline.versions import START, Version
 from tests import oracle
-from tests.drivers import gather
-from tests.tiny import BOS, END, EOS, FOR_VLLM, VOCABULARY, ids, make_model, write_job
-
-SAMPLING = Sampling(8, temperature=1.0, top_k=0, top_p=1.0, eos_ids=frozenset({EOS, END}))
-SHORT, LONG = [BOS, *ids("c", "d")], [BOS, *ids(*"bcdefgh0123" * 13)]
-LORA = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
-
-
-class Rig:
-    def __init__(self, folder, engine, lora=None, **generate):
-        shipped = {"top_k": 1, "repetition_penalty": 5.0, "eos_token_id": EOS}
-        self.model = make_model(folder / "model", generation=shipped, **FOR_VLLM)
-        job = write_job(folder, self.model, generate={"engine": engine, **generate}, lora=lora)
-        self.folder, self.job_stages = folder, JobStages(gather(job))
-        self.own = oracle.load(self.model)
-
-    def sample(self, prompts, version=START, **settings):
-        requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-        return self.job_stages.engine.generate(version, requests, replace(SAMPLING, **settings))
-
-    def new_version(self, number):
-        """Other weights, as a version and as a plain model."""
-        torch.manual_seed(number)
-        own, folder = oracle.load(self.model), self.folder / f"version-{number}"
-        if self.job_stages.inputs.job.lora:
-            own = peft.get_peft_model(own, LORA).eval()
-        else:
-            for parameter in own.parameters():
-                parameter.data += torch.randn_like(parameter) / 20
-            own.generation_config.top_k = None
-        own.save_pretrained(folder)
-        return Version(number, str(number), lambda: contextlib.nullcontext(folder)), own
-
-    def assert_logprobs(self, own, version=START, temperature=0.7):
-        prompts = [SHORT, LONG] * 3
-        responses = self.sample(prompts, version, temperature=temperature, top_k=5, top_p=0.9)
-        for prompt, response in zip(prompts, responses, strict=True):
-            expected = oracle.logprobs(own, prompt, response.token_ids, temperature)
-            assert response.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
-            tables = oracle.distributions(own, prompt, response.token_ids, temperature)
-            for table, token in zip(tables, response.token_ids, strict=True):
-                assert table.exp()[table > table[token]].sum() < 0.9 * table.exp().topk(5)[0].sum()
+from tests.pipeline.engines.rig import LONG, SHORT, Rig
+from tests.tiny import END, EOS, VOCABULARY
 
 
 @pytest.fixture(
@@ -78,7 +32,7 @@ def test_logprobs_are_tempered_and_from_before_top_k_and_top_p(rig, temperature)
     rig.assert_logprobs(rig.own, temperature=temperature)
 
 
-def test_samples_follow_the_tempered_softmax_whatever_the_checkpoint_ships(rig):
+def test_responses_follow_the_tempered_softmax_whatever_the_checkpoint_ships(rig):
     responses = rig.sample([SHORT] * 1500, max_new_tokens=1, temperature=2.0)
     counts = Counter(response.token_ids[0] for response in responses)
     expected = oracle.distributions(rig.own, SHORT, [0], 2.0)[0].exp().tolist()
