@@ -13,26 +13,35 @@ from rollq.schemas.rollouts import score_column
 
 
 def pass_at(k: int, rollouts: int, passed: int) -> float:
-    """The chance that k of these rollouts, drawn without replacement, hold one that passed."""
+    """Returns the chance that k of these rollouts, drawn without replacement, include a pass."""
     return 1 - math.comb(rollouts - passed, k) / math.comb(rollouts, k)
 
 
 def evaluation_metrics(rollouts: pa.Table, job: Job) -> Metrics:
+    """Computes the `eval/` metrics. Each is a mean, or None if there is nothing to average."""
     assert job.eval
-    scores = rollouts[score_column(job.eval.pass_reward or job.reward_names[0])].to_pylist()
+    groups = _passes_by_group(rollouts, job)
+    to_average: dict[str, Sequence[float]] = {"reward_mean": values_of(rollouts, "reward")}
+    for k in job.eval.ks:
+        to_average[f"pass_at_{k}"] = [
+            pass_at(k, len(passes), sum(passes)) for passes in groups if len(passes) >= k
+        ]
+    for name in job.reward_names:
+        to_average[f"{name}/mean"] = values_of(rollouts, score_column(name))
+    to_average["unscored_fraction"] = rollouts["reward"].is_null().to_pylist()
+    to_average["response_len_mean"] = values_of(rollouts, "response_ids")
+    finish_reasons = rollouts["finish_reason"].to_pylist()
+    to_average["truncated_fraction"] = [reason == "length" for reason in finish_reasons]
+    return {f"eval/{name}": fmean(some) if some else None for name, some in to_average.items()}
+
+
+def _passes_by_group(rollouts: pa.Table, job: Job) -> list[list[bool]]:
+    """Returns, for each group, whether each of its scored rollouts passed."""
+    assert job.eval
+    pass_reward = job.eval.pass_reward or job.reward_names[0]
+    scores = rollouts[score_column(pass_reward)].to_pylist()
     passes: dict[int, list[bool]] = {}
     for group, score in zip(rollouts["group"].to_pylist(), scores, strict=True):
         if score is not None:
             passes.setdefault(group, []).append(score >= job.eval.pass_threshold)
-    values: dict[str, Sequence[float]] = {
-        "reward_mean": values_of(rollouts, "reward"),
-        **{
-            f"pass_at_{k}": [pass_at(k, len(p), sum(p)) for p in passes.values() if len(p) >= k]
-            for k in job.eval.ks
-        },
-        **{f"{name}/mean": values_of(rollouts, score_column(name)) for name in job.reward_names},
-        "unscored_fraction": rollouts["reward"].is_null().to_pylist(),
-        "response_len_mean": values_of(rollouts, "response_ids"),
-        "truncated_fraction": [end == "length" for end in rollouts["finish_reason"].to_pylist()],
-    }
-    return {f"eval/{name}": fmean(some) if some else None for name, some in values.items()}
+    return list(passes.values())

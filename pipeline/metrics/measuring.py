@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -14,8 +15,9 @@ from rollq.schemas.report import Report
 
 @contextlib.contextmanager
 def measured() -> Iterator[Report]:
-    """A report whose time and peak memory are those of the block."""
-    report, started = Report(), time.perf_counter()
+    """Yields a report, and afterwards fills in the block's time and peak memory."""
+    report = Report()
+    started = time.perf_counter()
     _reset_peak_memory()
     yield report
     report.peak_memory_mb = max(report.peak_memory_mb, _peak_memory_bytes() / 2**20)
@@ -24,23 +26,35 @@ def measured() -> Iterator[Report]:
 
 @contextlib.contextmanager
 def loading(report: Report) -> Iterator[None]:
+    """Adds the block's time to what the report counts as loading weights."""
     started = time.perf_counter()
     yield
     report.load_seconds += time.perf_counter() - started
 
 
+def _cuda_in_use() -> Any:
+    """Returns `torch.cuda` if this process uses a GPU, and else None. It never imports torch."""
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
 def _reset_peak_memory() -> None:
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
+    cuda = _cuda_in_use()
+    if cuda:
+        cuda.reset_peak_memory_stats()
     with contextlib.suppress(OSError):
+        # On Linux, this resets the process's peak resident size.
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def _peak_memory_bytes() -> int:
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-        return int(torch.cuda.max_memory_allocated())
+    """Returns the peak on the GPU if one is in use, else the process's peak or present size."""
+    cuda = _cuda_in_use()
+    if cuda:
+        cuda.synchronize()
+        return int(cuda.max_memory_allocated())
     with contextlib.suppress(OSError):
-        if peak := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        if peak:
             return int(peak[1]) * 1024
     return int(psutil.Process().memory_info().rss)

@@ -12,16 +12,20 @@ from numpy.typing import NDArray
 
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
-from rollq.schemas.report import Report
+from rollq.schemas.report import Report, RewardFailures
 from rollq.schemas.rollouts import details_column, score_column
 from rollq.schemas.sections.rewards import as_metric_name
 
 # Log-ratios are capped before `exp`, which overflows float32 at 89.
 MAX_LOG_RATIO = 20.0
+# The most keys that are read from one reward's details.
 MAX_DETAILS = 20
+# A detail this large is left out of its mean, whose sum could overflow.
+HUGE_DETAIL = 1e300
 
 
 def rollout_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> Metrics:
+    """Computes a step's `generate/`, `reward/` and `logprob/` metrics."""
     return {
         **_generate_metrics(rollouts),
         **_reward_metrics(rollouts, job, reports),
@@ -30,7 +34,7 @@ def rollout_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> 
 
 
 def details_of(rollouts: pa.Table, reward_name: str) -> dict[str, list[Any]]:
-    """By key, what a reward gave beside its scores, with None for a rollout that lacks it."""
+    """Returns what a reward gave beside its scores, by key, with None where a rollout lacks it."""
     column = details_column(reward_name)
     texts = rollouts[column].to_pylist() if column in rollouts.column_names else []
     rows = [json.loads(text or "{}") for text in texts]
@@ -39,67 +43,89 @@ def details_of(rollouts: pa.Table, reward_name: str) -> dict[str, list[Any]]:
 
 
 def values_of(rollouts: pa.Table, column: str) -> list[float]:
-    """A column's numbers without its nulls. Of a list, its length."""
+    """Returns a column's numbers without its nulls. For a column of lists, their lengths."""
     values = rollouts[column].drop_null()
-    return list(
-        (pc.list_value_length(values) if pa.types.is_list(values.type) else values).to_pylist()
-    )
+    if pa.types.is_list(values.type):
+        values = pc.list_value_length(values)
+    return list(values.to_pylist())
 
 
 def token_values(rollouts: pa.Table, column: str) -> NDArray[np.float64]:
+    """Returns a per-token column as one flat array, rollout after rollout."""
     return np.asarray(pc.list_flatten(rollouts[column]).to_numpy(), dtype=np.float64)
 
 
 def rewards_by_group(rollouts: pa.Table) -> list[list[float]]:
+    """Returns each group's rewards, without those of unscored rollouts."""
     groups: dict[int, list[float]] = {}
     for row in rollouts.select(["group", "reward"]).to_pylist():
-        groups.setdefault(row["group"], []).extend([] if row["reward"] is None else [row["reward"]])
+        rewards = groups.setdefault(row["group"], [])
+        if row["reward"] is not None:
+            rewards.append(row["reward"])
     return list(groups.values())
 
 
 def rewards_differ(rewards: Iterable[float | None]) -> bool:
+    """Whether any two scored rollouts have different rewards."""
     return len(set(rewards) - {None}) > 1
+
+
+def failures_of(reports: Sequence[Report], reward_name: str) -> list[RewardFailures]:
+    """Returns a reward's failures, from each report that has any."""
+    return [
+        report.reward_failures[reward_name]
+        for report in reports
+        if reward_name in report.reward_failures
+    ]
 
 
 def _generate_metrics(rollouts: pa.Table) -> Metrics:
     metrics: Metrics = {}
     for part in ("prompt", "response"):
-        lengths, name = values_of(rollouts, f"{part}_ids"), f"generate/{part}_len_"
-        metrics |= {
-            **_mean_and_std(name, lengths),
-            f"{name}min": min(lengths),
-            f"{name}max": max(lengths),
-        }
+        lengths = values_of(rollouts, f"{part}_ids")
+        prefix = f"generate/{part}_len_"
+        metrics |= _mean_and_std(prefix, lengths)
+        metrics[f"{prefix}min"] = min(lengths)
+        metrics[f"{prefix}max"] = max(lengths)
     truncated = rollouts["finish_reason"].to_pylist().count("length")
-    return metrics | {
-        "generate/truncated_fraction": truncated / len(rollouts),
-        "generate/prompt_truncated_fraction": statistics.fmean(
-            values_of(rollouts, "prompt_truncated")
-        ),
-    }
+    metrics["generate/truncated_fraction"] = truncated / len(rollouts)
+    prompts_truncated = values_of(rollouts, "prompt_truncated")
+    metrics["generate/prompt_truncated_fraction"] = statistics.fmean(prompts_truncated)
+    return metrics
 
 
 def _reward_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> Metrics:
     groups = rewards_by_group(rollouts)
     stds = [statistics.stdev(rewards) for rewards in groups if len(rewards) > 1]
+    varying_groups = sum(std > 0 for std in stds)
     metrics: Metrics = {
         **_mean_and_std("reward/", values_of(rollouts, "reward")),
         "reward/group_std": statistics.fmean(stds) if stds else 0.0,
-        "reward/zero_std_fraction": 1 - sum(std > 0 for std in stds) / len(groups),
+        "reward/zero_std_fraction": 1 - varying_groups / len(groups),
         "reward/unscored_fraction": rollouts["reward"].null_count / len(rollouts),
     }
     for name, reward in zip(job.reward_names, job.rewards, strict=True):
         metrics |= _mean_and_std(f"reward/{name}/", values_of(rollouts, score_column(name)))
-        failed = sum(r.reward_failures[name].count for r in reports if name in r.reward_failures)
+        failed = sum(failures.count for failures in failures_of(reports, name))
         given = sum(report.reward_rollouts.get(name, 0) for report in reports)
         metrics[f"reward/{name}/failed_fraction"] = failed / (given or len(rollouts))
-        for key, values in details_of(rollouts, name).items():
-            if numbers := [v for v in values if isinstance(v, int | float) and abs(v) < 1e300]:
-                stem = as_metric_name(key) or "_"
-                metrics[f"reward/{name}/{stem}_mean"] = statistics.fmean(numbers)
+        metrics |= _detail_means(rollouts, name)
         if reward.type == "model":
             truncated = sum(report.reward_truncations.get(name, 0) for report in reports)
             metrics[f"reward/{name}/truncated_fraction"] = truncated / len(rollouts)
+    return metrics
+
+
+def _detail_means(rollouts: pa.Table, reward_name: str) -> Metrics:
+    """Averages each of a reward's details that has numbers."""
+    metrics: Metrics = {}
+    for key, values in details_of(rollouts, reward_name).items():
+        numbers = [
+            value for value in values if isinstance(value, int | float) and abs(value) < HUGE_DETAIL
+        ]
+        if numbers:
+            stem = as_metric_name(key) or "_"
+            metrics[f"reward/{reward_name}/{stem}_mean"] = statistics.fmean(numbers)
     return metrics
 
 
@@ -114,8 +140,9 @@ def _logprob_metrics(rollouts: pa.Table) -> Metrics:
     if "ref_logprobs" in rollouts.column_names:
         log_ratio = token_values(rollouts, "ref_logprobs") - logprobs
         metrics["logprob/response_kl"] = float((-log_ratio).sum() / len(rollouts))
-        log_ratio = np.minimum(log_ratio, MAX_LOG_RATIO)
-        metrics["logprob/kl"] = float((np.expm1(log_ratio) - log_ratio).mean())
+        capped = np.minimum(log_ratio, MAX_LOG_RATIO)
+        token_kls = np.expm1(capped) - capped
+        metrics["logprob/kl"] = float(token_kls.mean())
     return metrics
 
 

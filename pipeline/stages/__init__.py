@@ -1,1 +1,1 @@
-"""The four stages: each a function from a batch to that batch with its columns added."""
+"""The four stages of a step. Generate starts a batch, and each later one adds its columns."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,32 +18,43 @@ from rollq.schemas.job import Job
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import schema_after
 
-# Takes on one more batch of the same version, and gives its step and number, if there is one.
+# Takes on one more batch of the same version, and returns its step and number, if there is one.
 Later = Callable[[], tuple[int, int] | None]
 
 
 class GenerateStage:
+    """The stage that samples rollouts, for the training data or for the held-out data."""
+
     def __init__(self, inputs: Inputs, engine: Engine, evaluation: bool = False) -> None:
         self._job = job = inputs.job.for_evaluation() if evaluation else inputs.job
-        self._engine, self._evaluation = engine, evaluation
+        self._engine = engine
+        self._evaluation = evaluation
         self._dataset = Dataset(inputs.eval_file if evaluation else inputs.train_file)
         self._tokenizer = Tokenizer(job, inputs.model_folder)
         self._sampling = Sampling(
-            job.generate.max_new_tokens,
-            job.generate.temperature,
-            job.generate.top_k,
-            job.generate.top_p,
-            self._tokenizer.eos_ids,
-            job.generate.stop,
+            max_new_tokens=job.generate.max_new_tokens,
+            temperature=job.generate.temperature,
+            top_k=job.generate.top_k,
+            top_p=job.generate.top_p,
+            eos_ids=self._tokenizer.eos_ids,
+            stop=job.generate.stop,
         )
 
     def __call__(
         self, step: int, batch: int, version: Version, report: Report, later: Later = lambda: None
     ) -> pa.Table:
-        def ahead() -> list[Request]:
-            return self._prompts(*place, Report())[1] if (place := later()) else []
+        """Samples one batch of a step. The engine may start on those that `later` gives too."""
 
-        rollouts, requests = self._prompts(step, batch, report)
+        def ahead() -> list[Request]:
+            place = later()
+            if place is None:
+                return []
+            later_step, later_batch = place
+            # That batch's own call will report its warnings.
+            _, later_requests = self._start_batch(later_step, later_batch, Report())
+            return later_requests
+
+        rollouts, requests = self._start_batch(step, batch, report)
         with loading(report):
             self._engine.load(version)
         responses = self._engine.generate(version, requests, self._sampling, ahead)
@@ -58,43 +70,54 @@ class GenerateStage:
             )
         return pa.Table.from_pylist(rollouts, schema_after("generate", self._job))
 
-    def _prompts(
+    def _start_batch(
         self, step: int, batch: int, report: Report
-    ) -> tuple[list[dict[str, object]], list[Request]]:
+    ) -> tuple[list[dict[str, Any]], list[Request]]:
+        """Returns, for each rollout of a batch, the columns of its prompt and its request."""
         job = self._job
         # Every evaluation has the same rows and seeds, so that only the weights differ.
-        seeded_as = 0 if self._evaluation else step
-        rollouts, requests = [], []
+        seed_step = 0 if self._evaluation else step
+        rollouts = []
+        requests = []
         for group in _groups_of(job, batch):
-            dataset = self._dataset
-            index = group if self._evaluation else row_of_group(job, len(dataset), step, group)
-            prompt = prompt_of(job.data, data := dataset[index])
-            prompt_ids, truncated = self._tokenizer.encode(prompt)
-            if truncated:
-                report.warnings["prompt_truncated"] = (
-                    f"{dataset.place(index)}: the prompt was cut to {len(prompt_ids)} tokens. "
-                    "Raise data.max_prompt_tokens, lower generate.max_new_tokens or set "
-                    "data.overlong_prompts=drop; generate/prompt_truncated_fraction counts them."
-                )
-            shared = {
-                "step": step,
-                "group": group,
-                "row": dataset.row_number(index),
-                "data": json.dumps(data, ensure_ascii=False),
-                "prompt": as_text(prompt),
-                "prompt_ids": prompt_ids,
-                "prompt_truncated": truncated,
-            }
+            shared = self._prompt_columns(step, group, report)
             for rollout in range(job.generate.rollouts_per_prompt):
                 rollouts.append({**shared, "rollout": rollout})
-                requests.append(
-                    Request(prompt_ids, rollout_seed(job.seed, seeded_as, group, rollout))
-                )
+                seed = rollout_seed(job.seed, seed_step, group, rollout)
+                requests.append(Request(shared["prompt_ids"], seed))
         return rollouts, requests
+
+    def _prompt_columns(self, step: int, group: int, report: Report) -> dict[str, Any]:
+        """Picks and tokenises a group's prompt, and returns the columns that its rollouts share."""
+        dataset = self._dataset
+        index = group if self._evaluation else row_of_group(self._job, len(dataset), step, group)
+        data = dataset[index]
+        prompt = prompt_of(self._job.data, data)
+        prompt_ids, truncated = self._tokenizer.encode(prompt)
+        if truncated:
+            report.warnings["prompt_truncated"] = (
+                f"{dataset.place(index)}: the prompt was cut to {len(prompt_ids)} tokens. "
+                "Raise data.max_prompt_tokens, lower generate.max_new_tokens or set "
+                "data.overlong_prompts=drop; generate/prompt_truncated_fraction counts them."
+            )
+        return {
+            "step": step,
+            "group": group,
+            "row": dataset.row_number(index),
+            "data": json.dumps(data, ensure_ascii=False),
+            "prompt": as_text(prompt),
+            "prompt_ids": prompt_ids,
+            "prompt_truncated": truncated,
+        }
 
 
 def _groups_of(job: Job, batch: int) -> range:
-    """Batches and groups are numbered on through the rounds of dynamic sampling."""
-    round_, place = divmod(batch, job.batches_per_step)
-    prompts, size = job.train.prompts_per_step, job.prompts_per_batch
-    return range(round_ * prompts, (round_ + 1) * prompts)[place * size : (place + 1) * size]
+    """Returns the numbers of a batch's groups.
+
+    Batches and groups are numbered on through the rounds of dynamic sampling.
+    """
+    round_number, batch_in_round = divmod(batch, job.batches_per_step)
+    round_start = round_number * job.train.prompts_per_step
+    round_end = round_start + job.train.prompts_per_step
+    start = round_start + batch_in_round * job.prompts_per_batch
+    return range(start, min(start + job.prompts_per_batch, round_end))

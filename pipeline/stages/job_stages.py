@@ -21,14 +21,17 @@ if TYPE_CHECKING:
     from rollq.pipeline.stages.logprob import LogprobStage
     from rollq.pipeline.stages.update import UpdateStage
 
-# Who has the device.
+# Who has the device: vLLM, the models of this process ("transformers"), or neither.
 Turn = EngineName | None
 
 
 class JobStages(contextlib.ExitStack):
+    """The stages of one job, each made when it is first used. Closing it stops their children."""
+
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self.inputs = inputs
+        # By whether it is the one for evaluations.
         self._generate: dict[bool, GenerateStage] = {}
         self._update: UpdateStage | None = None
         self._turn: Turn = None
@@ -58,7 +61,7 @@ class JobStages(contextlib.ExitStack):
         return self._logprob(batch, version, report)
 
     def training(self) -> "UpdateStage":
-        """The update stage, ready to change the weights. It starts from version 0."""
+        """Returns the update stage, ready to change the weights. A new one starts at version 0."""
         from rollq.pipeline.algorithms.registry import load_algorithm
         from rollq.pipeline.stages.update import UpdateStage
 
@@ -69,6 +72,7 @@ class JobStages(contextlib.ExitStack):
         return self._update
 
     def stop_training(self) -> None:
+        """Frees the optimiser and the trained weights."""
         if self._update:
             self._update = None
             self.models.stop_training()
@@ -90,9 +94,8 @@ class JobStages(contextlib.ExitStack):
         if job.generate.engine == "vllm":
             return self.enter_context(contextlib.closing(VllmEngine(self.inputs)))
         to_text = Tokenizer(job, self.inputs.model_folder).decode
-        return TransformersEngine(
-            self.models.policy, to_text, Budget(job.generate.micro_batch_size)
-        )
+        budget = Budget(job.generate.micro_batch_size)
+        return TransformersEngine(self.models.policy, to_text, budget)
 
     @functools.cached_property
     def _logprob(self) -> "LogprobStage":
@@ -101,11 +104,14 @@ class JobStages(contextlib.ExitStack):
         return LogprobStage(self.inputs, self.models)
 
     def leave_device(self) -> None:
-        """For another job's turn."""
+        """Frees the device for another job's turn."""
         self._take_turn(None)
 
     def _take_turn(self, turn: Turn) -> None:
-        """vLLM and the models here each want the whole GPU, so the other waits in host memory."""
+        """Gives the device to vLLM, to the models of this process, or to neither.
+
+        Each of the two wants the whole GPU, so the other waits in host memory.
+        """
         if turn == self._turn:
             return
         import torch
@@ -114,7 +120,9 @@ class JobStages(contextlib.ExitStack):
 
         if self._turn == "vllm":
             self.engine.sleep()
-        if "models" in vars(self) and "transformers" in (turn, self._turn):
+        # Reading the cached property would load them.
+        has_models = "models" in vars(self)
+        if has_models and "transformers" in (turn, self._turn):
             device = find_device() if turn == "transformers" else torch.device("cpu")
             self.models.move_to(device)
             if self._update:

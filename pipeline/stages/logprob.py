@@ -16,39 +16,49 @@ from rollq.pipeline.versions import START, Version
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
 
+# The columns of what `LogprobStage._score` returns.
+LOGPROB = 0
+ENTROPY = 1
+
 
 class LogprobStage:
+    """The stage that adds log-probs and entropy, and the reference's log-probs if needed."""
+
     def __init__(self, inputs: Inputs, models: Models) -> None:
-        self._job, self._models = inputs.job, models
+        self._job = inputs.job
+        self._models = models
         self._budget = Budget(inputs.job.train.micro_batch_tokens)
 
     def __call__(self, batch: pa.Table, version: Version, report: Report) -> pa.Table:
-        rollouts = list(
-            map(Tokens, batch["prompt_ids"].to_pylist(), batch["response_ids"].to_pylist())
-        )
+        prompts = batch["prompt_ids"].to_pylist()
+        responses = batch["response_ids"].to_pylist()
+        rollouts = list(map(Tokens, prompts, responses))
         with loading(report):
             policy = self._models.policy(version)
         if policy.notice:
             report.warnings["plain_path"] = policy.notice
         rows = self._score(policy, rollouts, with_entropy=True)
         columns = {
-            "logprobs": [row[:, 0].tolist() for row in rows],
-            "entropy": [row[:, 1].tolist() for row in rows],
+            "logprobs": [row[:, LOGPROB].tolist() for row in rows],
+            "entropy": [row[:, ENTROPY].tolist() for row in rows],
         }
         if self._job.needs_reference:
+            # Version 0 is the reference, so its rows serve for both.
             if version.key != START.key:
                 with loading(report):
                     reference = self._models.policy(START)
                 rows = self._score(reference, rollouts)
-            columns["ref_logprobs"] = [row[:, 0].tolist() for row in rows]
+            columns["ref_logprobs"] = [row[:, LOGPROB].tolist() for row in rows]
         report.oom_splits = self._budget.take_splits()
         return with_columns(batch, "logprob", self._job, columns)
 
     def _score(
         self, policy: Policy, rollouts: Sequence[Tokens], with_entropy: bool = False
     ) -> list[Tensor]:
+        """Returns [response tokens, columns] for each rollout. ENTROPY is only there if asked."""
+
         def compute(some: Sequence[Tokens]) -> Tensor:
-            scores = policy.score(some, self._job.generate.temperature, with_entropy)
+            scores = policy.score(some, self._job.generate.temperature, entropy=with_entropy)
             return torch.stack([column for column in scores if column is not None], dim=1)
 
         return per_token(compute, rollouts, policy, self._budget)

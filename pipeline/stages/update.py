@@ -30,6 +30,7 @@ from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
 from rollq.schemas.sections.algorithms import PpoConfig
 
+# The prefix of the names of the value head's parameters.
 VALUE_HEAD = "value_head"
 
 SKIP_WARNINGS = {
@@ -42,27 +43,35 @@ SKIP_WARNINGS = {
 
 
 class Backward(NamedTuple):
-    """Of one micro-batch."""
+    """What the backward pass of one micro-batch leaves, apart from its gradient."""
 
     loss: float
     tallies: dict[str, float]
+    # How far from 1 the ratio of any token's new to old probability is.
     ratio_gap: float
 
 
 @dataclass
 class _Update:
+    """The outcome of one minibatch: an optimiser step, or the reason why none was made."""
+
     minibatch: Sequence[Sample] = ()
-    parts: list[Backward] = field(default_factory=list)
+    backwards: list[Backward] = field(default_factory=list)
     grad_norm: float = 0.0
+    # A key of SKIP_WARNINGS.
     skipped: str | None = None
 
 
 class UpdateStage:
-    """Holds the optimiser, so one instance must be given every step, in order."""
+    """The stage that trains the policy on a step's rollouts.
+
+    It has the optimiser's state, so one instance must be given every step, in order.
+    """
 
     def __init__(self, algorithm: Algorithm, policy: Policy) -> None:
         self._job = job = algorithm.job
-        self.algorithm, self._policy = algorithm, policy
+        self.algorithm = algorithm
+        self._policy = policy
         if job.train.activation_checkpointing:
             checkpoint_activations(policy.model)
         self.value_head: ValueHead | None = None
@@ -74,88 +83,115 @@ class UpdateStage:
         self._budget = Budget(job.train.micro_batch_tokens)
 
     def parameters(self) -> dict[str, Parameter]:
-        """Those that it trains."""
-        head = self.value_head.named_parameters(VALUE_HEAD) if self.value_head else ()
-        named = (*self._policy.model.named_parameters(), *head)
+        """Returns the parameters that are trained, by name: the policy's and the value head's."""
+        named = list(self._policy.model.named_parameters())
+        if self.value_head:
+            named += self.value_head.named_parameters(VALUE_HEAD)
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
     def __call__(self, rollouts: pa.Table, report: Report, steps: int | None = None) -> pa.Table:
-        """`steps` is the length of the schedule, if that differs from the job's."""
+        """Trains on one step, and returns its rollouts with their advantages and loss masks.
+
+        `steps` is the length of the schedule, if that differs from the job's.
+        """
         rollouts = rollouts.sort_by([("group", "ascending"), ("rollout", "ascending")])
-        step, train = rollouts["step"][0].as_py(), self._job.train
+        step = rollouts["step"][0].as_py()
+        sampled_by = rollouts["version"][0].as_py()
+        train = self._job.train
+        schedule = train.model_copy(update={"steps": steps or train.steps})
+
         samples = samples_of(rollouts)
         report.metrics = apply_filters(samples, self._job)
         self._estimate_values(samples)
         report.metrics |= self.algorithm.prepare(samples) or {}
-        factor = schedule_factor(train.model_copy(update={"steps": steps or train.steps}), step)
-        first, *later = self._minibatches(samples, step)
+        factor = schedule_factor(schedule, step)
         # In bfloat16 this model rounds unlike the logprob stage's, by more than some algorithms
         # clip at. While it still is the version that sampled, its own log-probs are the old ones.
-        rebase = self._policy.dtype != torch.float32 and rollouts["version"][0].as_py() == step - 1
-        if rebase:
-            self._rebase(later[: (len(later) + 1) // train.passes - 1])
-        updates = [
-            self._update(first, factor, rebase),
-            *(self._update(some, factor) for some in later),
-        ]
+        rebase = self._policy.dtype != torch.float32 and sampled_by == step - 1
+        updates = self._train(list(self._minibatches(samples, step)), factor, rebase=rebase)
 
         report.oom_splits = self._budget.take_splits()
         report.metrics |= self._summarise(updates)
         report.metrics["update/learning_rate"] = train.learning_rate * factor
-        for cause in filter(None, (update.skipped for update in updates)):
-            report.warnings[f"skipped_{cause}"] = SKIP_WARNINGS[cause]
-        columns: dict[str, Sequence[object]] = {
-            "advantage": [float(np.mean(sample.advantage)) for sample in samples],
-            "token_advantages": [s.advantage + np.zeros(len(s.loss_mask)) for s in samples],
-            "values": [sample.values for sample in samples],
-            "loss_mask": [sample.loss_mask for sample in samples],
-        }
-        return with_columns(rollouts, "update", self._job, columns)
+        for update in updates:
+            if update.skipped:
+                report.warnings[f"skipped_{update.skipped}"] = SKIP_WARNINGS[update.skipped]
+        return with_columns(rollouts, "update", self._job, _columns_of(samples))
 
     def _estimate_values(self, samples: Sequence[Sample]) -> None:
-        if (head := self.value_head) is not None:
-            rows = self._per_token(lambda some: self._policy.values(some, head), samples)
-            for sample, row in zip(samples, rows, strict=True):
-                sample.values = row.double().numpy()
+        """Sets each sample's `values` to the critic's, if there is a critic."""
+        head = self.value_head
+        if head is None:
+            return
+        rows = self._per_token(lambda some: self._policy.values(some, head), samples)
+        for sample, row in zip(samples, rows, strict=True):
+            sample.values = row.double().numpy()
 
-    def _rebase(self, minibatches: Sequence[Sequence[Sample]]) -> None:
-        policy, temperature = self._policy, self._job.generate.temperature
-        for minibatch in minibatches:
-            if samples := list(itertools.chain(*self.algorithm.examples(minibatch))):
-                rows = self._per_token(lambda s: policy.score(s, temperature).logprobs, samples)
-                for sample, row in zip(samples, rows, strict=True):
-                    sample.rebase(row.double().numpy())
+    def _train(
+        self, minibatches: Sequence[Sequence[Sample]], factor: float, *, rebase: bool
+    ) -> list[_Update]:
+        """Makes an update on each minibatch. With `rebase`, old log-probs are this model's own."""
+        first, *later = minibatches
+        if rebase:
+            # The first minibatch is rebased by its own forward pass. The rest of the first pass
+            # over the samples must be rebased before that update changes the weights.
+            per_pass = len(minibatches) // self._job.train.passes
+            for minibatch in minibatches[1:per_pass]:
+                self._rebase(minibatch)
+        updates = [self._update(first, factor, rebase=rebase)]
+        for minibatch in later:
+            updates.append(self._update(minibatch, factor, rebase=False))
+        return updates
+
+    def _rebase(self, minibatch: Sequence[Sample]) -> None:
+        """Replaces the old log-probs of a minibatch's examples with those of this model."""
+        samples = list(itertools.chain(*self.algorithm.examples(minibatch)))
+        if not samples:
+            return
+        temperature = self._job.generate.temperature
+        rows = self._per_token(lambda some: self._policy.score(some, temperature).logprobs, samples)
+        for sample, row in zip(samples, rows, strict=True):
+            sample.rebase(row.double().numpy())
 
     def _minibatches(self, samples: Sequence[Sample], step: int) -> Iterator[list[Sample]]:
-        groups, train = by_group(sample for sample in samples if sample.in_loss), self._job.train
-        for pass_ in range(train.passes):
-            order = permutation(len(groups), "minibatches", self._job.seed, step, pass_)
-            for part in np.array_split(order, max(1, min(len(groups), train.minibatches))):
-                yield [sample for group in sorted(part) for sample in groups[group]]
+        """Yields the minibatches of each pass: whole groups, shuffled anew for every pass."""
+        train = self._job.train
+        groups = by_group(sample for sample in samples if sample.in_loss)
+        per_pass = max(1, min(len(groups), train.minibatches))
+        for pass_number in range(train.passes):
+            order = permutation(len(groups), "minibatches", self._job.seed, step, pass_number)
+            for indices in np.array_split(order, per_pass):
+                yield [sample for index in sorted(indices) for sample in groups[index]]
 
-    def _update(self, minibatch: Sequence[Sample], factor: float, rebase: bool = False) -> _Update:
+    def _update(self, minibatch: Sequence[Sample], factor: float, *, rebase: bool) -> _Update:
+        """Makes one optimiser step, unless the minibatch is empty or its loss is not finite."""
         # One denominator for the whole minibatch, so the gradient does not depend on the cut.
         denominator = self.algorithm.denominator(minibatch) if minibatch else 0
         if not denominator:
             return _Update(skipped="empty")
-        examples = sorted(self.algorithm.examples(minibatch), key=lambda e: e[0].tokens.inputs)
-        parts = self._accumulate(examples, denominator, rebase)
+        # Sorted, so that common prefixes lie side by side.
+        examples = sorted(
+            self.algorithm.examples(minibatch), key=lambda example: example[0].tokens.inputs
+        )
+        backwards = self._accumulate(examples, denominator, rebase=rebase)
         # A clamp can hide a NaN from the gradient, so the loss is looked at too.
-        loss = sum(part.loss for part in parts)
-        norm = self.optimiser.step(factor) if math.isfinite(loss) else math.nan
-        if not math.isfinite(norm):
+        loss = sum(backward.loss for backward in backwards)
+        grad_norm = self.optimiser.step(factor) if math.isfinite(loss) else math.nan
+        if not math.isfinite(grad_norm):
             self.optimiser.drop_gradients()
             return _Update(skipped="not_finite")
-        return _Update(minibatch, parts, norm)
+        return _Update(minibatch, backwards, grad_norm)
 
     def _per_token(self, compute: Compute, samples: Sequence[Sample]) -> list[Tensor]:
+        """Runs `compute` without gradients, and returns each sample's rows."""
         return per_token(compute, [sample.tokens for sample in samples], self._policy, self._budget)
 
     def _accumulate(
-        self, examples: Sequence[list[Sample]], denominator: float, rebase: bool
+        self, examples: Sequence[list[Sample]], denominator: float, *, rebase: bool
     ) -> list[Backward]:
+        """Adds up the examples' gradient, in micro-batches that fit the budget."""
         return in_micro_batches(
-            lambda some: self._backward(some, denominator, rebase),
+            lambda some: self._backward(some, denominator, rebase=rebase),
             examples,
             self._budget,
             self._added_tokens,
@@ -163,40 +199,64 @@ class UpdateStage:
         )
 
     def _added_tokens(self, previous: list[Sample] | None, example: list[Sample]) -> int:
-        rollouts = [sample.tokens for sample in example]
-        before = [previous[-1].tokens if previous else None, *rollouts]
-        return sum(map(self._policy.added_tokens, before, rollouts))
+        """Counts the tokens that an example adds to a micro-batch after the previous one."""
+        added = 0
+        before = previous[-1].tokens if previous else None
+        for sample in example:
+            added += self._policy.added_tokens(before, sample.tokens)
+            before = sample.tokens
+        return added
 
     def _backward(
-        self, examples: Sequence[list[Sample]], denominator: float, rebase: bool
+        self, examples: Sequence[list[Sample]], denominator: float, *, rebase: bool
     ) -> Backward:
+        """Runs the forward and the backward pass of one micro-batch."""
         samples = list(itertools.chain(*examples))
-        rollouts, temperature = [s.tokens for s in samples], self._job.generate.temperature
-        scores = self._policy.score(rollouts, temperature, False, self.value_head)
-        now = scores.logprobs.detach().cpu().double().numpy()
-        log_ratios = np.minimum(now - np.concatenate([s.logprobs for s in samples]), MAX_LOG_RATIO)
+        rollouts = [sample.tokens for sample in samples]
+        scores = self._policy.score(rollouts, self._job.generate.temperature, head=self.value_head)
+        new_logprobs = scores.logprobs.detach().cpu().double().numpy()
+        # From before the rebase, which would hide the gap.
+        old_logprobs = np.concatenate([sample.logprobs for sample in samples])
+        log_ratios = np.minimum(new_logprobs - old_logprobs, MAX_LOG_RATIO)
         if rebase:
             ends = np.cumsum([len(sample.logprobs) for sample in samples])
-            for sample, row in zip(samples, np.split(now, ends[:-1]), strict=True):
+            for sample, row in zip(samples, np.split(new_logprobs, ends[:-1]), strict=True):
                 sample.rebase(row)
         batch = MicroBatch(samples, scores)
         loss = self.algorithm.loss(batch) / denominator
         loss.backward()
-        return Backward(loss.item(), batch.tallies, float(np.abs(np.expm1(log_ratios)).max()))
+        ratio_gap = float(np.abs(np.expm1(log_ratios)).max())
+        return Backward(loss.item(), batch.tallies, ratio_gap)
 
     def _summarise(self, updates: Sequence[_Update]) -> Metrics:
+        """Computes a step's `update/` metrics, over the updates that were not skipped."""
         made = [update for update in updates if not update.skipped]
-        parts = [part for update in made for part in update.parts]
+        backwards = [backward for update in made for backward in update.backwards]
         tallies = dict.fromkeys(self.algorithm.logged, 0.0)
-        for name, total in (tally for part in parts for tally in part.tallies.items()):
-            tallies[name] = tallies.get(name, 0.0) + total
-        means = self.algorithm.means(tallies, [s for update in made for s in update.minibatch])
-        first = made[0].parts if made else []
+        for backward in backwards:
+            for name, total in backward.tallies.items():
+                tallies[name] = tallies.get(name, 0.0) + total
+        trained = [sample for update in made for sample in update.minibatch]
+        means = self.algorithm.means(tallies, trained)
+        first_gaps = [backward.ratio_gap for backward in made[0].backwards] if made else []
         return {
             **{f"update/{name}": mean for name, mean in means.items()},
-            "update/loss": sum(part.loss for part in parts) / max(1, len(made)),
-            "update/grad_norm": fmean([update.grad_norm for update in made] or [0.0]),
+            "update/loss": sum(backward.loss for backward in backwards) / max(1, len(made)),
+            "update/grad_norm": fmean([update.grad_norm for update in made]) if made else 0.0,
             "update/clip_ratio": means["clip_ratio_low"] + means["clip_ratio_high"],
-            "update/first_ratio_gap": max((part.ratio_gap for part in first), default=0.0),
+            "update/first_ratio_gap": max(first_gaps, default=0.0),
             "update/skipped": 1 - len(made) / len(updates),
         }
+
+
+def _columns_of(samples: Sequence[Sample]) -> dict[str, Sequence[object]]:
+    """Returns the columns that the update adds to the samples' rollouts, or replaces in them."""
+    return {
+        "advantage": [float(np.mean(sample.advantage)) for sample in samples],
+        # Adding zeros repeats a rollout's one advantage for each of its tokens.
+        "token_advantages": [
+            sample.advantage + np.zeros(len(sample.loss_mask)) for sample in samples
+        ],
+        "values": [sample.values for sample in samples],
+        "loss_mask": [sample.loss_mask for sample in samples],
+    }

@@ -1,1 +1,1 @@
-"""Holds a job's optimiser, in this process or on ranks, and checkpoints it."""
+"""Runs a job's optimiser, in this process or on ranks, and checkpoints it."""

@@ -22,8 +22,9 @@ WEIGHT = "weight"
 
 
 def save_checkpoint(stage: UpdateStage, folder: Path | None) -> None:
-    """Tensors are whole, and named KIND/PARAMETER, where KIND is `weight` or an entry of AdamW's.
+    """Writes the trained weights, AdamW's state and the algorithm's state to a folder.
 
+    Tensors are whole, and named KIND/PARAMETER, where KIND is `weight` or an entry of AdamW's.
     Of several ranks, all but the first take part with no folder.
     """
     for number, shard in enumerate(_shards(stage)):
@@ -45,6 +46,7 @@ def read_algorithm_state(folder: Path) -> dict[str, float]:
 
 
 def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """Yields a checkpoint's tensors with their keys, reading one at a time."""
     for file in sorted(folder.glob("*.safetensors")):
         with safe_open(file, framework="pt") as tensors:
             for key in tensors.keys():  # noqa: SIM118
@@ -55,11 +57,14 @@ def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
 def restore(
     stage: UpdateStage, algorithm_state: dict[str, float], tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
-    parameters, found = stage.parameters(), set()
+    """Puts a checkpoint's contents into the stage, and refuses those of another model."""
+    parameters = stage.parameters()
+    found = set()
     for key, tensor in tensors:
         kind, _, name = key.partition("/")
         found.add(name)
-        if (parameter := parameters.get(name)) is None:
+        parameter = parameters.get(name)
+        if parameter is None:
             continue
         if kind == WEIGHT:
             parameter.copy_(placed_like(parameter, tensor))
@@ -67,23 +72,24 @@ def restore(
             stage.optimiser.state_of(parameter)[kind] = placed_like(parameter, tensor)
         note_progress()
     # A branch may change to or from PPO, and so gain or lose the value head.
-    if odd := sorted(name for name in found ^ set(parameters) if not name.startswith(VALUE_HEAD)):
+    unmatched = sorted(name for name in found ^ set(parameters) if not name.startswith(VALUE_HEAD))
+    if unmatched:
         raise RollqError(
-            f"the checkpoint and the model differ in {odd[0]}. Use the versions of transformers "
-            "and peft that wrote it."
+            f"the checkpoint and the model differ in {unmatched[0]}. Use the versions of "
+            "transformers and peft that wrote it."
         )
     stage.algorithm.state.update(algorithm_state)
 
 
 def _shards(stage: UpdateStage) -> Iterator[dict[str, Tensor]]:
+    """Yields the tensors to save, by key, in shards that end once they pass SHARD_BYTES."""
     shard: dict[str, Tensor] = {}
     for name, parameter in stage.parameters().items():
         if sum(tensor.numel() * tensor.itemsize for tensor in shard.values()) > SHARD_BYTES:
             yield shard
             shard = {}
+        by_kind = {WEIGHT: parameter, **stage.optimiser.state_of(parameter)}
         # Sorted, as every rank must go in the same order.
-        for kind, tensor in sorted(
-            {WEIGHT: parameter, **stage.optimiser.state_of(parameter)}.items()
-        ):
-            shard[f"{kind}/{name}"] = tensor
+        for kind in sorted(by_kind):
+            shard[f"{kind}/{name}"] = by_kind[kind]
     yield shard

@@ -1,4 +1,4 @@
-"""What holds a job's optimiser: this process, or a group of ranks."""
+"""The trainer, which runs a job's optimiser in this process or on a group of ranks."""
 
 from pathlib import Path
 from typing import Protocol
@@ -16,33 +16,37 @@ class StartOver(Exception):
 
 
 class NodeAway(RollqError):
-    """One of its nodes does not answer, which is not the job's fault."""
+    """One of the trainer's nodes does not answer, which is not the job's fault."""
 
 
 class Trainer(Protocol):
-    """It starts from version 0 when first used, and again after `stop`."""
+    """What runs a job's updates. It starts from version 0 when first used, and after `stop`."""
 
     @property
     def is_alive(self) -> bool:
-        """Whether it still has all that it was given."""
+        """Whether the trainer still has the state that its updates and checkpoints gave it."""
 
-    def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table: ...
+    def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
+        """Runs the update stage on a step's rollouts, in a schedule of so many steps."""
 
     def mark_trained(self, key: str) -> None:
-        """Says which version the weights now are."""
+        """Records which version the trained weights have become."""
 
     def copy_weights(self) -> Save:
-        """Of that version."""
+        """Returns what writes the trained weights, which is valid until the next update."""
 
-    def save_checkpoint(self, folder: Path) -> None: ...
+    def save_checkpoint(self, folder: Path) -> None:
+        """Writes all that training carries from one step to the next."""
 
-    def load_checkpoint(self, folder: Path) -> None: ...
+    def load_checkpoint(self, folder: Path) -> None:
+        """Replaces the state of training with a checkpoint's."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Frees the optimiser and the trained weights."""
 
 
 class LocalTrainer:
-    """Shares its model with the other stages of this process."""
+    """The `Trainer` in this process, which shares its model with the other stages."""
 
     is_alive = True
 
@@ -50,7 +54,8 @@ class LocalTrainer:
         self._stages = stages
 
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
-        return self._stages.training()(rollouts, report, steps)
+        update_stage = self._stages.training()
+        return update_stage(rollouts, report, steps)
 
     def mark_trained(self, key: str) -> None:
         self._stages.models.mark_trained(key)

@@ -1,3 +1,5 @@
+"""Starts a rank, with the allocators tuned before torch is imported."""
+
 import sys
 
 from rollq.pipeline.system.allocators import tune_allocators

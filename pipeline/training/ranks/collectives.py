@@ -12,7 +12,7 @@ from rollq.pipeline.models.loading import find_device
 
 
 def from_rank(source: int, payload: bytes) -> bytes:
-    """What that rank passed."""
+    """Returns, on every rank, the payload that rank `source` passed."""
     size = torch.tensor(len(payload), device=find_device())
     dist.broadcast(size, source)
     if dist.get_rank() == source:
@@ -24,25 +24,31 @@ def from_rank(source: int, payload: bytes) -> bytes:
 
 
 def from_first(value: Any) -> Any:
+    """Returns, on every rank, the first rank's value as JSON gives it back."""
     return json.loads(from_rank(0, json.dumps(value).encode()))
 
 
 def from_all(values: list[Any]) -> list[Any]:
-    """Every rank's list, joined in the order of the ranks."""
+    """Returns, on every rank, all the ranks' lists joined in the order of the ranks."""
     payload = json.dumps(values).encode()
-    ranks = range(dist.get_world_size())
-    return [value for rank in ranks for value in json.loads(from_rank(rank, payload))]
+    joined = []
+    for rank in range(dist.get_world_size()):
+        joined += json.loads(from_rank(rank, payload))
+    return joined
 
 
 def tensors_from_first(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, so that no rank holds them all."""
-    mine = iter(named)
+    """Yields the first rank's tensors on every rank, one at a time, so that none has them all."""
+    remaining = iter(named)
     while True:
-        name, tensor = next(mine, (None, torch.empty(0)))
-        name, shape, dtype = from_first([name, tensor.shape, str(tensor.dtype).partition(".")[2]])
+        # A name of None tells the other ranks that there are no more.
+        name, tensor = next(remaining, (None, torch.empty(0)))
+        dtype_name = str(tensor.dtype).removeprefix("torch.")
+        name, shape, dtype_name = from_first([name, tensor.shape, dtype_name])
         if name is None:
             return
-        if dist.get_rank():
-            tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-        dist.broadcast(tensor := tensor.to(find_device()), 0)
+        if dist.get_rank() != 0:
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype_name))
+        tensor = tensor.to(find_device())
+        dist.broadcast(tensor, 0)
         yield name, tensor

@@ -15,10 +15,12 @@ from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.system.progress import note_progress
 from rollq.pipeline.training.ranks.launch import LocalRanks, record_failure
 from rollq.pipeline.training.ranks.nodes import (
+    COMMAND,
     CURRENT_GROUP,
     ERROR,
     HEARTBEAT,
     IDLE_SECONDS,
+    RESULT,
     Assignment,
     Nodes,
 )
@@ -30,37 +32,50 @@ from rollq.schemas.rollouts import from_ipc, to_ipc
 
 POLL_SECONDS = 0.01
 SILENT_NODE_SECONDS = 10.0
+# The ranks count as making progress while the first has been idle for less than this.
+BUSY_WITHIN_SECONDS = 2
 
 
 class RankGroup:
+    """The `Trainer` on several ranks, which sends them commands through the rendezvous."""
+
     def __init__(self, rendezvous: TCPStore, nodes: Nodes, job_id: str, inputs: Inputs) -> None:
-        self._rendezvous, self._nodes = rendezvous, nodes
-        self._job_id, self._inputs = job_id, inputs
+        self._rendezvous = rendezvous
+        self._nodes = nodes
+        self._job_id = job_id
+        self._inputs = inputs
         self._budget = Budget(inputs.job.train.micro_batch_tokens)
         self._ranks: LocalRanks | None = None
-        self._is_lost, self._calls = False, 0
+        # Whether a failure has stopped the ranks, and their state is gone.
+        self._is_lost = False
+        self._calls = 0
         # For each other node, its latest heartbeat and when that was first seen.
         self._heard: dict[int, tuple[int, float]] = {}
 
     @property
     def is_alive(self) -> bool:
-        return not self._is_lost and not (self._ranks and self._failure(self._ranks))
+        if self._is_lost:
+            return False
+        return self._ranks is None or not self._failure(self._ranks)
 
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
         with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-            (file := Path(scratch, "rollouts.arrow")).write_bytes(to_ipc(rollouts))
-            theirs = Report(**self._call("update", file=str(file), steps=steps))
+            # The first rank reads the rollouts from this file, and writes them back to it.
+            file = Path(scratch, "rollouts.arrow")
+            file.write_bytes(to_ipc(rollouts))
+            ranks_report = Report(**self._call("update", file=str(file), steps=steps))
             rollouts = from_ipc(file.read_bytes())
-        report.metrics, report.peak_memory_mb = theirs.metrics, theirs.peak_memory_mb
-        report.warnings |= theirs.warnings
+        report.metrics = ranks_report.metrics
+        report.peak_memory_mb = ranks_report.peak_memory_mb
+        report.warnings |= ranks_report.warnings
         report.oom_splits = self._budget.splits
         return rollouts
 
     def mark_trained(self, key: str) -> None:
-        """No other stage shares the ranks' weights."""
+        """Does nothing, as no other stage shares the ranks' weights."""
 
     def copy_weights(self) -> Save:
-        # Only now, so that a step still counts a halving after the replay that it caused.
+        # The count is only reset here, so that a step reports a halving after the replay it caused.
         self._budget.take_splits()
         return lambda folder: self._call("save_version", folder=str(folder))
 
@@ -74,58 +89,77 @@ class RankGroup:
         if self._ranks:
             self._ranks.close()
             self._rendezvous.set(CURRENT_GROUP, "")
-        self._ranks, self._is_lost = None, False
+        self._ranks = None
+        self._is_lost = False
 
     def _start(self) -> LocalRanks:
-        nodes, job = self._nodes, self._inputs.job
+        """Announces a new group to the other nodes, and starts this node's ranks of it."""
         self._heard = {}
         group = Assignment(
             id=secrets.token_hex(8),
             job_id=self._job_id,
-            job=job.replace(train={"micro_batch_tokens": self._budget.size}),
-            ranks=nodes.ranks,
-            nodes=nodes.count,
+            job=self._inputs.job.replace(train={"micro_batch_tokens": self._budget.size}),
+            ranks=self._nodes.ranks,
+            nodes=self._nodes.count,
         )
         self._rendezvous.set(CURRENT_GROUP, group.model_dump_json())
         return LocalRanks(self._rendezvous, group, 0, self._inputs.folder)
 
     def _call(self, method: str, **arguments: Any) -> Any:
-        """Every rank runs the method, and the first one answers."""
+        """Has every rank run a method of `Rank`, and returns the first one's result."""
         if self._ranks is None:
-            self._ranks, self._calls = self._start(), 0
-        ranks, store = self._ranks, self._ranks.store
+            self._ranks = self._start()
+            self._calls = 0
+        ranks = self._ranks
         self._calls += 1
-        command, result = f"command/{self._calls}", f"result/{self._calls}"
+        command_key = COMMAND.format(call=self._calls)
+        result_key = RESULT.format(call=self._calls)
         try:
-            store.set(command, json.dumps([method, arguments]))
-            while not store.check([result]):
-                if failure := self._failure(ranks):
-                    raise self._as_error(**failure)
-                if store.check([IDLE_SECONDS]) and float(store.get(IDLE_SECONDS)) < 2:
-                    store.delete_key(IDLE_SECONDS)
-                    note_progress()
-                time.sleep(POLL_SECONDS)
+            ranks.store.set(command_key, json.dumps([method, arguments]))
+            self._wait_for(result_key, ranks)
         except BaseException:
             self.stop()
             self._is_lost = True
             raise
-        answer = json.loads(store.get(result))
-        for key in (command, result):
-            store.delete_key(key)
-        return answer
+        result = json.loads(ranks.store.get(result_key))
+        for key in (command_key, result_key):
+            ranks.store.delete_key(key)
+        return result
+
+    def _wait_for(self, key: str, ranks: LocalRanks) -> None:
+        """Waits until the ranks set a key, passing their progress on. Raises if one fails."""
+        store = ranks.store
+        while not store.check([key]):
+            failure = self._failure(ranks)
+            if failure:
+                raise self._as_error(**failure)
+            if store.check([IDLE_SECONDS]) and float(store.get(IDLE_SECONDS)) < BUSY_WITHIN_SECONDS:
+                store.delete_key(IDLE_SECONDS)
+                note_progress()
+            time.sleep(POLL_SECONDS)
 
     def _failure(self, ranks: LocalRanks) -> dict[str, Any] | None:
+        """Looks for dead ranks and silent nodes, and returns the group's first failure, if any."""
         ranks.record_deaths()
         for node in range(1, self._nodes.count):
-            beats, now = self._rendezvous.add(HEARTBEAT.format(node=node), 0), time.monotonic()
-            if node not in self._heard or self._heard[node][0] != beats:
-                self._heard[node] = beats, now
-            elif now - self._heard[node][1] > SILENT_NODE_SECONDS:
+            if self._seconds_silent(node) > SILENT_NODE_SECONDS:
                 fix = f"Start it with `rollq worker start --node {node}` and this worker's options."
                 record_failure(ranks.store, "away", f"node {node} does not answer. {fix}")
         return json.loads(ranks.store.get(ERROR)) if ranks.store.check([ERROR]) else None
 
+    def _seconds_silent(self, node: int) -> float:
+        """Reads a node's heartbeat, and returns for how long it has been seen unchanged."""
+        # Adding 0 reads a counter, without waiting for it to exist.
+        beats = self._rendezvous.add(HEARTBEAT.format(node=node), 0)
+        now = time.monotonic()
+        known_beats, since = self._heard.get(node, (None, now))
+        if beats != known_beats:
+            self._heard[node] = (beats, now)
+            return 0.0
+        return now - since
+
     def _as_error(self, kind: str, message: str, tokens: int) -> Exception:
+        """Turns a recorded failure into an error. Too large a micro-batch halves the budget."""
         if kind == "memory" and tokens:
             self._budget.halve(tokens)
             return StartOver()

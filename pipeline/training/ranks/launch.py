@@ -17,10 +17,13 @@ CONNECT_TIMEOUT = datetime.timedelta(seconds=10)
 
 
 def listen(nodes: Nodes) -> TCPStore:
-    """On that address alone: by itself torch would listen on all."""
+    """Opens the rendezvous at the leader's address, and at no other.
+
+    It gets a socket made here, as by itself torch would listen on all addresses.
+    """
     host, port = nodes.address
     try:
-        family = socket.getaddrinfo(host, port)[0][0]
+        family, *_ = socket.getaddrinfo(host, port)[0]
         server = socket.create_server((host, port), family=family)
     except OSError as error:
         raise InputError(
@@ -41,7 +44,9 @@ def connect(host: str, port: int) -> TCPStore:
 
 
 def check_devices(nodes: Nodes) -> None:
-    if 0 < (gpus := torch.cuda.device_count()) < nodes.ranks:
+    """Refuses more ranks than this worker has GPUs, if it has any."""
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < nodes.ranks:
         raise InputError(
             f"--ranks: each needs a GPU of its own, and this worker sees {gpus}. Lower it, or "
             "change CUDA_VISIBLE_DEVICES."
@@ -49,51 +54,58 @@ def check_devices(nodes: Nodes) -> None:
 
 
 def record_failure(store: Store, kind: str, message: str, tokens: int = 0) -> None:
-    """The first failure counts, as it makes the other ranks fail too."""
+    """Records a group's failure, unless it has one: the first makes the other ranks fail too.
+
+    `kind` is "memory", "misuse", "away" or "raised". `tokens` is the size of a micro-batch that
+    did not fit in memory.
+    """
     store.compare_set(ERROR, "", json.dumps({"kind": kind, "message": message, "tokens": tokens}))
 
 
 class LocalRanks:
+    """The processes of one group's ranks on this node, which start when it is made."""
+
     def __init__(self, rendezvous: TCPStore, group: Assignment, node: int, inputs: Path) -> None:
         self.store = PrefixStore(group.id, rendezvous)
-        self._first = node * group.ranks
-        threads = max(1, torch.get_num_threads() // group.ranks)
-        # The order of a set of strings must not differ from one rank to the next.
-        environment = {**os.environ, "OMP_NUM_THREADS": str(threads), "PYTHONHASHSEED": "0"}
-        if group.nodes == 1 and (loopback := _loopback_interface()):
-            environment = {
-                "GLOO_SOCKET_IFNAME": loopback,
-                "NCCL_SOCKET_IFNAME": loopback,
-            } | environment
-        command = [
-            *PYTHON,
-            "-m",
-            "rollq.pipeline.training.ranks",
-            rendezvous.host,
-            str(rendezvous.port),
-        ]
+        self._first_rank = node * group.ranks
+        environment = _rank_environment(group)
+        program = [*PYTHON, "-m", "rollq.pipeline.training.ranks"]
+        address = [rendezvous.host, str(rendezvous.port)]
         self._processes = [
             spawn(
-                [*command, group.id, str(rank), str(inputs)],
+                [*program, *address, group.id, str(rank), str(inputs)],
                 env=environment,
                 stdout=2,
                 # Ctrl-C is for their worker to act on.
                 start_new_session=True,
             )
-            for rank in range(self._first, self._first + group.ranks)
+            for rank in range(self._first_rank, self._first_rank + group.ranks)
         ]
 
     def record_deaths(self) -> None:
-        for rank, process in enumerate(self._processes, self._first):
-            if (status := process.poll()) is not None:
+        """Records it as the group's failure if any of these ranks has exited."""
+        for rank, process in enumerate(self._processes, self._first_rank):
+            status = process.poll()
+            if status is not None:
                 advice = "If it was killed for memory, lower train.micro_batch_tokens."
-                record_failure(
-                    self.store, "raised", f"rank {rank} died (status {status}). {advice}"
-                )
+                message = f"rank {rank} died (status {status}). {advice}"
+                record_failure(self.store, "raised", message)
 
     def close(self) -> None:
         for process in self._processes:
             kill_tree(process)
+
+
+def _rank_environment(group: Assignment) -> dict[str, str]:
+    """Returns the environment of a rank, which gets its share of this process's threads."""
+    threads = max(1, torch.get_num_threads() // group.ranks)
+    # The order of a set of strings must not differ from one rank to the next.
+    environment = {**os.environ, "OMP_NUM_THREADS": str(threads), "PYTHONHASHSEED": "0"}
+    loopback = _loopback_interface() if group.nodes == 1 else None
+    if loopback:
+        environment.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        environment.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    return environment
 
 
 def _loopback_interface() -> str | None:

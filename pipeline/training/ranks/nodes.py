@@ -1,4 +1,4 @@
-"""Where a worker's ranks are."""
+"""Where a worker's ranks are, and the keys through which its nodes talk."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,22 @@ from pydantic import BaseModel
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 
-# Keys of the rendezvous. The last two are under the id of a group.
-CURRENT_GROUP, HEARTBEAT = "group", "heartbeat/{node}"
-ERROR, IDLE_SECONDS = "error", "idle"
+# Keys of the rendezvous.
+CURRENT_GROUP = "group"
+HEARTBEAT = "heartbeat/{node}"
+# Keys under the id of a group.
+COMMAND = "command/{call}"
+RESULT = "result/{call}"
+ERROR = "error"
+IDLE_SECONDS = "idle"
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """`ranks` on each of `count` nodes. This is node `index`, and node 0 listens at `leader`."""
+    """The machines of one worker: `count` nodes, with `ranks` ranks on each.
+
+    This one is node `index`, and node 0 listens at `leader`.
+    """
 
     ranks: int = 1
     count: int = 1
@@ -27,7 +35,7 @@ class Nodes:
                 f"--node: with --nodes {self.count}, count from 0 to {self.count - 1}."
             )
         host, _, port = (self.leader or "").rpartition(":")
-        if self.count > 1 and not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        if self.count > 1 and not (host and _is_port(port)):
             raise InputError(
                 "--leader: give every node the same HOST:PORT, at which node 0 is to listen."
             )
@@ -36,10 +44,12 @@ class Nodes:
 
     @property
     def size(self) -> int:
+        """The number of ranks on all nodes together."""
         return self.ranks * self.count
 
     @property
     def address(self) -> tuple[str, int]:
+        """The host and port of the rendezvous. Without a leader, any free port on loopback."""
         host, _, port = (self.leader or "127.0.0.1:0").rpartition(":")
         return host.strip("[]"), int(port)
 
@@ -52,3 +62,7 @@ class Assignment(BaseModel):
     job: Job
     ranks: int
     nodes: int
+
+
+def _is_port(text: str) -> bool:
+    return text.isdecimal() and 0 < int(text) < 2**16

@@ -31,7 +31,13 @@ from rollq.pipeline.training.ranks.collectives import (
     tensors_from_first,
 )
 from rollq.pipeline.training.ranks.launch import connect, record_failure
-from rollq.pipeline.training.ranks.nodes import CURRENT_GROUP, IDLE_SECONDS, Assignment
+from rollq.pipeline.training.ranks.nodes import (
+    COMMAND,
+    CURRENT_GROUP,
+    IDLE_SECONDS,
+    RESULT,
+    Assignment,
+)
 from rollq.pipeline.training.ranks.sharded_policy import ShardedPolicy
 from rollq.pipeline.training.ranks.update import ShardedUpdate, TooManyTokens
 from rollq.schemas.errors import RollqError, describe
@@ -41,11 +47,14 @@ FOR_EVER = datetime.timedelta(days=3650)
 
 
 class Rank:
+    """One rank's shard of a job's training, whose public methods `RankGroup` calls by name."""
+
     def __init__(self, group: Assignment, inputs: Inputs) -> None:
-        self._job, self._is_first = inputs.job, dist.get_rank() == 0
-        self._peft: Any = None
+        self._job = inputs.job
+        self._is_first = dist.get_rank() == 0
+        self._peft_model: Any = None
         mesh = init_device_mesh(find_device().type, (dist.get_world_size(),))
-        # In turns, so that a node's memory only ever holds one whole model.
+        # In turns, so that a node never has more than one whole model in memory.
         for turn in range(group.ranks):
             if turn == dist.get_rank() % group.ranks:
                 self._policy = ShardedPolicy(self._load(inputs), mesh)
@@ -55,6 +64,7 @@ class Rank:
         self._stage = ShardedUpdate(load_algorithm(inputs), self._policy)
 
     def update(self, file: str, steps: int) -> dict[str, Any]:
+        """Trains on the rollouts in a file, writes them back to it, and returns the report."""
         rollouts = from_ipc(from_rank(0, Path(file).read_bytes() if self._is_first else b""))
         with measured() as report:
             rollouts = self._stage(rollouts, report, steps)
@@ -64,13 +74,15 @@ class Rank:
         return report.model_dump()
 
     def save_version(self, folder: str) -> None:
-        model, dtype = self._policy.model, self._policy.dtype
-        if self._peft:
+        """Gathers the trained weights, or the adapter, for the first rank to write."""
+        model = self._policy.model
+        dtype = self._policy.dtype
+        if self._peft_model:
             from rollq.pipeline.models.lora import adapter_weights, save_adapter
 
-            weights = adapter_weights(self._peft)
+            weights = adapter_weights(self._peft_model)
             if self._is_first:
-                save_adapter(self._peft, weights, self._job, Path(folder))
+                save_adapter(self._peft_model, weights, self._job, Path(folder))
         else:
             weights = weights_of(model, dtype, keep=self._is_first)
             if self._is_first:
@@ -80,31 +92,39 @@ class Rank:
         checkpoint.save_checkpoint(self._stage, Path(folder) if self._is_first else None)
 
     def load_checkpoint(self, folder: str) -> None:
-        first, path = self._is_first, Path(folder)
-        state = from_first(checkpoint.read_algorithm_state(path) if first else None)
-        tensors = tensors_from_first(checkpoint.read_tensors(path) if first else ())
+        path = Path(folder)
+        state = from_first(checkpoint.read_algorithm_state(path) if self._is_first else None)
+        tensors = tensors_from_first(checkpoint.read_tensors(path) if self._is_first else ())
         checkpoint.restore(self._stage, state, tensors)
 
     def _load(self, inputs: Inputs) -> Policy:
-        model, host = inputs.job.model, torch.device("cpu")
+        """Loads version 0 whole into host memory, with its adapter if the job has one."""
+        model = inputs.job.model
         policy = load_policy(
-            inputs.model_source, DTYPES[model.dtype], model.revision, not inputs.job.lora, host
+            inputs.model_source,
+            DTYPES[model.dtype],
+            model.revision,
+            trainable=not inputs.job.lora,
+            device=torch.device("cpu"),
         )
         if inputs.job.lora:
             from rollq.pipeline.models.lora import add_adapter
 
-            self._peft = add_adapter(policy.model, inputs)
+            self._peft_model = add_adapter(policy.model, inputs)
         return policy
 
 
 def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -> None:
+    """Serves as rank `number` of a group until it is killed, or records why it failed and exits."""
+
     def new_connection() -> dist.Store:
-        """One for each user, as a wait on it holds up the others."""
+        """Connects to the group's keys. Each user needs its own, as a wait blocks the others."""
         return dist.PrefixStore(group_id, connect(host, int(port)))
 
-    # A scheduler may send it to every process, and the worker needs its ranks for a checkpoint.
+    # A scheduler may send SIGTERM to every process, but the worker needs its ranks to checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    store, rank = new_connection(), int(number)
+    store = new_connection()
+    rank = int(number)
     try:
         group = Assignment.model_validate_json(connect(host, int(port)).get(CURRENT_GROUP))
         _join(group, rank, new_connection())
@@ -124,10 +144,12 @@ def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -
 
 
 def _join(group: Assignment, rank: int, store: dist.Store) -> None:
+    """Picks this rank's device, and joins the process group."""
     device = None
     if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", rank % group.ranks))
-    # The worker's own deadline decides when they have hung.
+        device = torch.device("cuda", rank % group.ranks)
+        torch.cuda.set_device(device)
+    # The worker's own deadline decides when the ranks have hung.
     store.set_timeout(FOR_EVER)
     dist.init_process_group(
         "nccl" if device else "gloo",
@@ -140,16 +162,19 @@ def _join(group: Assignment, rank: int, store: dist.Store) -> None:
 
 
 def _serve(rank: Rank, store: dist.Store) -> None:
+    """Runs the worker's commands in order. The first rank answers, once all have finished."""
     for call in itertools.count(1):
-        store.wait([f"command/{call}"], FOR_EVER)
-        method, arguments = json.loads(store.get(f"command/{call}"))
+        command_key = COMMAND.format(call=call)
+        store.wait([command_key], FOR_EVER)
+        method, arguments = json.loads(store.get(command_key))
         result = getattr(rank, method)(**arguments)
         dist.barrier()
         if dist.get_rank() == 0:
-            store.set(f"result/{call}", json.dumps(result))
+            store.set(RESULT.format(call=call), json.dumps(result))
 
 
 def _tell_progress(store: dist.Store) -> None:
+    """Tells the worker every second for how long this rank has made no progress."""
     while True:
         store.set(IDLE_SECONDS, str(seconds_without_progress()))
         time.sleep(1)

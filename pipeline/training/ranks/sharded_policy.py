@@ -1,4 +1,4 @@
-"""A policy whose weights are spread over the ranks. Each call is one for all ranks to make."""
+"""Shards a policy's weights over the ranks, with FSDP2."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +18,10 @@ FILLER = [Tokens([0], [0])]
 
 
 class _Root(nn.Module):
-    """The fast path calls a model's parts, so FSDP's hooks go on this and not on the model."""
+    """A wrapper of the model that takes FSDP's hooks.
+
+    They would not fire on the model itself, as the fast path calls its parts.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -29,6 +32,8 @@ class _Root(nn.Module):
 
 
 class ShardedPolicy(Policy):
+    """A policy whose weights are spread over the ranks. All ranks must make each call."""
+
     def __init__(self, policy: Policy, mesh: DeviceMesh) -> None:
         """Moves the weights to the mesh's devices, a layer at a time."""
         self._root: Any = _Root(policy.model)
@@ -41,7 +46,8 @@ class ShardedPolicy(Policy):
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
         super().__init__(policy.model, policy.dtype, policy.notice)
-        self._policy, policy.device = policy, self.device
+        self._policy = policy
+        policy.device = self.device
 
     def score(
         self,
@@ -52,11 +58,13 @@ class ShardedPolicy(Policy):
     ) -> TokenScores:
         scores = self._run(self._policy.score, self._padded(rollouts), temperature, entropy, head)
         tokens = sum(len(rollout.response) for rollout in rollouts)
-        return TokenScores._make(None if column is None else column[:tokens] for column in scores)
+        without_filler = [None if column is None else column[:tokens] for column in scores]
+        return TokenScores._make(without_filler)
 
     def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
         values: Tensor = self._run(self._policy.values, self._padded(rollouts), head)
-        return values[: sum(len(rollout.response) for rollout in rollouts)]
+        tokens = sum(len(rollout.response) for rollout in rollouts)
+        return values[:tokens]
 
     def decoder(self, prompts: Sequence[list[int]], rollouts: int, new_tokens: int) -> Decoder:
         raise TypeError("ranks only train")
@@ -65,11 +73,17 @@ class ShardedPolicy(Policy):
         return self._policy.added_tokens(previous, rollout)
 
     def _padded(self, rollouts: Sequence[Tokens]) -> Sequence[Tokens]:
-        """The plain path runs the model once for each, and every rank must do so equally often."""
-        most = max(from_all([len(rollouts)])) if isinstance(self._policy, PlainPolicy) else 0
-        return [*rollouts, *FILLER * (most - len(rollouts))]
+        """Adds fillers on the plain path, until this rank has as many rollouts as any other.
+
+        That path runs the model once for each, and every rank must do so equally often.
+        """
+        if not isinstance(self._policy, PlainPolicy):
+            return rollouts
+        missing = max(from_all([len(rollouts)])) - len(rollouts)
+        return [*rollouts, *FILLER * missing]
 
     def _run(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method of the wrapped policy inside FSDP's hooks."""
         result = self._root(lambda: method(*arguments))
         if not torch.is_grad_enabled():
             self._root.reshard()  # Else it waits for a backward pass to do so.

@@ -21,13 +21,18 @@ from rollq.pipeline.training.ranks.shares import share_out
 
 
 class TooManyTokens(Exception):
-    """No rank can try a micro-batch again by itself, as the others are halfway through theirs."""
+    """A micro-batch of so many tokens did not fit in a rank's memory.
+
+    No rank can try it again by itself, as the others are halfway through theirs.
+    """
 
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
 
 
 class ShardedUpdate(UpdateStage):
+    """The update stage of one rank, which runs the model on that rank's share of the work."""
+
     def _per_token(self, compute: Compute, samples: Sequence[Sample]) -> list[Tensor]:
         def on_all_ranks(ordered: Sequence[Tokens]) -> Tensor:
             parts = self._shared_out(
@@ -41,28 +46,34 @@ class ShardedUpdate(UpdateStage):
         return by_rollout(on_all_ranks, [sample.tokens for sample in samples])
 
     def _accumulate(
-        self, examples: Sequence[list[Sample]], denominator: float, rebase: bool
+        self, examples: Sequence[list[Sample]], denominator: float, *, rebase: bool
     ) -> list[Backward]:
-        def backward(some: Sequence[list[Sample]]) -> tuple[Backward, list[list[float]]]:
-            part = self._backward(some, denominator, rebase)
-            return part, [s.logprobs.tolist() for s in itertools.chain(*some) if rebase]
+        def run_micro_batch(some: Sequence[list[Sample]]) -> tuple[Backward, list[list[float]]]:
+            backward = self._backward(some, denominator, rebase=rebase)
+            rebased = itertools.chain(*some) if rebase else ()
+            return backward, [sample.logprobs.tolist() for sample in rebased]
 
-        parts = self._shared_out(
-            backward,
-            lambda: (0 * self._policy.score(FILLER, 1.0).logprobs.sum()).backward(),
-            examples,
-            self._added_tokens,
-        )
+        def run_filler() -> None:
+            logprobs = self._policy.score(FILLER, temperature=1.0).logprobs
+            (0 * logprobs.sum()).backward()
+
+        results = self._shared_out(run_micro_batch, run_filler, examples, self._added_tokens)
         if rebase:
-            rows = [row for _, rebased in parts for row in rebased]
+            # Each rank has rebased only its own share, but may be given any sample in a later pass.
+            rows = [row for _, rebased_rows in results for row in rebased_rows]
             for sample, row in zip(itertools.chain(*examples), rows, strict=True):
                 sample.rebase(np.array(row))
-        # The value head is too small to shard, so every rank has all of it.
-        for parameter in self.value_head.parameters() if self.value_head else ():
+        self._sum_value_head_gradients()
+        return [Backward(*fields) for fields, _ in results]
+
+    def _sum_value_head_gradients(self) -> None:
+        """Adds up the ranks' gradients of the value head, which is too small to shard."""
+        if self.value_head is None:
+            return
+        for parameter in self.value_head.parameters():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             dist.all_reduce(parameter.grad)
-        return [Backward(*part) for part, _ in parts]
 
     def _shared_out(
         self,
@@ -71,8 +82,12 @@ class ShardedUpdate(UpdateStage):
         items: Sequence[Item],
         cost: Cost[Item],
     ) -> list[Any]:
-        """The result of every rank's micro-batches, as JSON gives it back, in the items' order."""
-        shares, results = share_out(items, dist.get_world_size(), self._budget.size, cost), []
+        """Runs `work` on this rank's micro-batches, and `fill` in place of an empty one.
+
+        Returns the results of all ranks, in the items' order, as JSON gives them back.
+        """
+        shares = share_out(items, dist.get_world_size(), self._budget.size, cost)
+        results = []
         for some, tokens in shares[dist.get_rank()]:
             try:
                 if some:
@@ -82,6 +97,8 @@ class ShardedUpdate(UpdateStage):
             except Exception as error:
                 if not (some and is_out_of_memory(error)):
                     raise
-                raise TooManyTokens(tokens) if len(some) > 1 else self._budget.refusal() from error
+                if len(some) == 1:
+                    raise self._budget.refusal() from error
+                raise TooManyTokens(tokens) from error
             note_progress()
         return from_all(results)

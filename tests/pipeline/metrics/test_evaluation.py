@@ -25,7 +25,7 @@ def job(tmp_path, model):
 
 
 @pytest.mark.parametrize("passed", range(7))
-def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_pass(passed):
+def test_pass_at_k_is_the_share_of_all_draws_that_include_a_pass(passed):
     outcomes = [True] * passed + [False] * (6 - passed)
     for k in range(1, 7):
         expected = fmean(map(any, itertools.combinations(outcomes, k)))
@@ -46,7 +46,8 @@ def test_it_runs_at_the_start_every_n_steps_and_at_the_end_and_changes_no_weight
     settings = "eval={every: 2, rollouts_per_prompt: 50, max_new_tokens: 4, pass_threshold: 0.125}"
     finished = train(job, "data.eval=eval.jsonl", settings)
     assert finished.checksum == train(job).checksum
-    Client(store=str(tmp_path / "store")).export(finished.state.id, out := tmp_path / "out")
+    out = tmp_path / "out"
+    Client(store=str(tmp_path / "store")).export(finished.state.id, out)
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     evaluated = [line for line in lines if "eval/reward_mean" in line]
     assert [line["step"] for line in lines] == [0, 1, 2, 3, 4, 5]

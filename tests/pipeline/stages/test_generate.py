@@ -35,7 +35,8 @@ def test_logprobs_are_tempered_and_over_the_whole_vocabulary_and_the_first_ratio
     tmp_path, model
 ):
     sampling = {"temperature": 0.7, "top_k": 5, "top_p": 0.9}
-    finished, own = train(write_job(tmp_path, model, generate=sampling)), oracle.load(model)
+    finished = train(write_job(tmp_path, model, generate=sampling))
+    own = oracle.load(model)
     for row in finished.rollouts(step=1):
         tokens = row["prompt_ids"], row["response_ids"]
         expected = oracle.logprobs(own, *tokens, 0.7).tolist()
@@ -82,7 +83,8 @@ def test_a_checkpoints_own_sampling_settings_are_ignored(tmp_path):
 def test_a_response_stops_at_any_listed_eos_which_is_trained_on(tmp_path):
     model = make_model(tmp_path / "model", generation={"eos_token_id": [EOS, END]})
     job = write_job(tmp_path, model, [{"prompt": "c</s>d"}], generate={"rollouts_per_prompt": 32})
-    rows, own = train(job, "train.steps=1").rollouts(), oracle.load(model)
+    rows = train(job, "train.steps=1").rollouts()
+    own = oracle.load(model)
     assert {row["response_ids"][-1] for row in rows if row["finish_reason"] == "stop"} == {EOS, END}
     for row in rows:
         *body, last = response = row["response_ids"]
@@ -104,7 +106,7 @@ def test_sampled_pieces_reach_the_update_though_their_text_is_one_token(tmp_path
     assert (row["response"], row["response_ids"], len(row["logprobs"])) == ("ab", ids("a", "b"), 2)
 
 
-def test_samples_differ_by_step_and_seed_but_not_by_worker_or_micro_batch(tmp_path, model):
+def test_responses_differ_by_step_and_seed_but_not_by_worker_or_micro_batch(tmp_path, model):
     def sample(name, step, *overrides):
         stages = Stages(write_job(tmp_path / name, model, [{"prompt": "abc"}]), *overrides)
         return stages.generate(step)["response_ids"].to_pylist()

@@ -81,15 +81,16 @@ def test_a_whole_job_equals_a_plain_training_loop(tmp_path, model):
 
 
 def test_each_pass_trains_on_every_group_once_in_minibatches(tmp_path, model, monkeypatch):
-    bench, seen = Bench(tmp_path, model, train={"passes": 3, "minibatches": 2}), []
+    bench = Bench(tmp_path, model, train={"passes": 3, "minibatches": 2})
+    seen = []
     for group in range(4):
         bench.add(0, group=group)
         bench.add(1, group=group)
     score = bench.policy.score
 
-    def spy(rollouts, *rest):
+    def spy(rollouts, *rest, **options):
         seen.append(sorted(rollout.prompt[1] - 5 for rollout in rollouts))
-        return score(rollouts, *rest)
+        return score(rollouts, *rest, **options)
 
     monkeypatch.setattr(bench.policy, "score", spy)
     bench.run()
@@ -151,7 +152,8 @@ def test_with_every_response_filtered_no_step_is_made(tmp_path, model):
     bench = Bench(tmp_path, model, algorithm={"overlong_filter": True}, train={"weight_decay": 0.5})
     bench.add(0, truncated=True)
     bench.add(1, truncated=True)
-    before, metrics = bench.weights(), bench.run()
+    before = bench.weights()
+    metrics = bench.run()
     assert metrics["update/skipped"] == 1
     assert all(map(math.isfinite, metrics.values()))
     assert "Raise generate.max_new_tokens" in bench.report.warnings["skipped_empty"]
@@ -163,11 +165,9 @@ def test_clip_ratio_counts_only_tokens_that_lost_their_gradient(tmp_path, model)
     for reward, ratio in ((1, 0.5), (0, 0.5), (1, 1.5), (0, 1.5)):
         bench.add(reward, length=1, log_ratio=math.log(ratio))
     metrics = bench.run()
-    assert [metrics[f"update/clip_ratio{side}"] for side in ("", "_low", "_high")] == [
-        0.5,
-        0.25,
-        0.25,
-    ]
+    assert metrics["update/clip_ratio"] == 0.5
+    assert metrics["update/clip_ratio_low"] == 0.25
+    assert metrics["update/clip_ratio_high"] == 0.25
     assert metrics["update/first_ratio_gap"] == pytest.approx(0.5, abs=1e-5)
 
 
@@ -177,7 +177,8 @@ def test_a_reference_100_nats_above_the_policy_leaves_all_finite(tmp_path, model
     bench.add(1, log_ratio=[100.0, 0.0, 0.0])
     metrics = bench.run()
     assert all(map(math.isfinite, metrics.values()))
-    assert (metrics["update/skipped"], metrics["update/grad_norm"] > 0) == (0, True)
+    assert metrics["update/skipped"] == 0
+    assert metrics["update/grad_norm"] > 0
 
 
 @pytest.mark.parametrize("spoilt", ["loss", "gradient"])
@@ -197,7 +198,8 @@ def test_rollouts_without_a_gradient_are_not_run_but_momentum_still_moves(tmp_pa
     bench.add(0)
     bench.add(1)
     bench.run()
-    bench.rows[0]["reward"], before = 1, bench.weights()
+    bench.rows[0]["reward"] = 1
+    before = bench.weights()
     bench.gradient.clear()
     assert (bench.run()["update/skipped"], bench.gradient) == (0, {})
     assert not torch.equal(bench.weights()["model.norm.weight"], before["model.norm.weight"])
@@ -238,7 +240,9 @@ def test_schedules(schedule, warmup, expected):
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "opt"])
 def test_activation_checkpointing_keeps_less_and_gives_the_same_gradient(tmp_path, model_type):
-    model, kept, gradients = make_model(tmp_path / "model", model_type), [], []
+    model = make_model(tmp_path / "model", model_type)
+    kept = []
+    gradients = []
     for checkpointing in (False, True):
         bench = Bench(tmp_path, model, train={"activation_checkpointing": checkpointing})
         for reward in (0, 1, 3):

@@ -35,7 +35,7 @@ def ranks_for(stages, count=2):
 
 
 def state_of(trainer, folder):
-    """The version, and all of the checkpoint."""
+    """Saves a trainer's version and checkpoint, and returns the tensors of each file."""
     (folder / "version").mkdir(parents=True)
     trainer.mark_trained(folder.name)
     trainer.copy_weights()(folder / "version")
@@ -89,10 +89,10 @@ def test_two_ranks_train_like_one_and_either_goes_on_from_the_others_checkpoint(
             trainer.update(steps[1], Report(), 2)
         second = state_of(one, tmp_path / "one-2"), state_of(two, tmp_path / "two-2")
         torch.testing.assert_close(*second, atol=2e-5, rtol=1e-4)
-    assert (
-        max((second[0][1][name] - weight).abs().max() for name, weight in first[0][1].items())
-        > 1e-3
-    )
+    # The second step must have moved the weights by far more than those tolerances.
+    version_1, version_2 = first[0][1], second[0][1]
+    changes = [(version_2[name] - weight).abs().max() for name, weight in version_1.items()]
+    assert max(changes) > 1e-3
 
 
 CRAMPED = """
@@ -114,7 +114,8 @@ def test_ranks_that_ran_out_of_memory_start_again_smaller_and_bfloat16_has_no_fa
     sizes = ["train={prompts_per_step: 2, passes: 2, learning_rate: 0}", "model.dtype=bfloat16"]
     tight = ["algorithm.epsilon_low=1e-4", "algorithm.epsilon_high=1e-4"]
     stages = Stages(job, *sizes, *tight)
-    step, expected, report = stages.logprob(stages.reward(stages.generate())), Report(), Report()
+    step = stages.logprob(stages.reward(stages.generate()))
+    expected, report = Report(), Report()
     LocalTrainer(stages.job_stages).update(step, expected, 1)
     with ranks_for(stages) as two:
         with pytest.raises(StartOver):
