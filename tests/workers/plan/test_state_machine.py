@@ -400,6 +400,8 @@ class Job(RuleBasedStateMachine):
     def compete_while_a_version_is_published(self, worker):
         if self.work_until_running(("update", "version")):
             self.start_all_that_is_ready(worker)
+            self.now += 1
+            self.renew(worker)
             self.finish(0)
 
     # What must be so.
