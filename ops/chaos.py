@@ -21,7 +21,7 @@ from rollq.workers.plan.leases import LEASE_SECONDS
 from rollq.workers.plan.planner import units_of
 from rollq.workers.tracking.mlflow_setup import set_environment
 from tests.drivers import train
-from tests.pool import Pool
+from tests.pool import SHORT_LEASE_SECONDS, Pool, QuickPool
 from tests.services import wait_until
 from tests.tiny import make_model, write_job
 
@@ -32,8 +32,11 @@ FAULTS = [*(f"kill {stage}" for stage in STAGES), "freeze", "redis", "mlflow", "
 
 
 class Chaos:
-    def __init__(self, pool: Pool, jobs: list[str], seed: int) -> None:
-        self._pool, self._jobs, self._chance = pool, jobs, random.Random(seed)
+    def __init__(self, pool: Pool, jobs: list[str], seed: int, lease_seconds: float) -> None:
+        self._pool = pool
+        self._jobs = jobs
+        self._chance = random.Random(seed)
+        self._lease_seconds = lease_seconds
         self._app = create_app(pool.redis_url, lambda job_id, unit: None)
         self._thaws: list[threading.Timer] = []
         self._mlflow_returns = 0
@@ -50,7 +53,8 @@ class Chaos:
             self._keep_jobs_running()
             if self._mlflow_returns and number >= self._mlflow_returns:
                 self._restart_mlflow()
-            self._inject(fault := order.pop(), number)
+            fault = order.pop()
+            self._inject(fault, number)
             self.done[fault] += 1
             steps = [self._pool.ledger.read(job_id).step for job_id in self._jobs]
             print(f"fault {number + 1}: {fault}, at steps {steps}", flush=True)
@@ -67,8 +71,9 @@ class Chaos:
             )
             pool.start(stage)
         elif fault == "freeze":
-            (victim := self._victim("update")).send_signal(signal.SIGSTOP)
-            seconds = LEASE_SECONDS + self._chance.uniform(4, 8)
+            victim = self._victim("update")
+            victim.send_signal(signal.SIGSTOP)
+            seconds = self._lease_seconds * self._chance.uniform(1.4, 1.8)
             self._thaws.append(threading.Timer(seconds, victim.send_signal, [signal.SIGCONT]))
             self._thaws[-1].start()
         elif fault == "redis":
@@ -107,7 +112,8 @@ class Chaos:
             ]:
                 with contextlib.suppress(OperationalError):  # The first after Redis came back.
                     queue = queue_for(state, unit)
-                    self._app.send_task(task_name(unit.stage), (job_id, *unit[1:]), queue=queue)
+                    arguments = (job_id, unit.step, unit.batch, unit.kind)
+                    self._app.send_task(task_name(unit.stage), arguments, queue=queue)
 
     def _restart_mlflow(self) -> None:
         if self._mlflow_returns:
@@ -133,8 +139,12 @@ class Chaos:
         wait_until(advanced, 300)
 
 
-def main(faults: int = 108, seed: int = 0, keep: Path | None = None) -> None:
-    """With --keep, the store and the workers' log stay in that folder."""
+def main(faults: int = 108, seed: int = 0, keep: Path | None = None, quick: bool = False) -> None:
+    """Runs the jobs through the faults.
+
+    With --keep, the store and the workers' log stay in that folder. With --quick, the workers are
+    forked and their leases short, as in the tests.
+    """
     torch.set_num_threads(1)
     set_environment()
     with tempfile.TemporaryDirectory() as scratch:
@@ -158,12 +168,15 @@ def main(faults: int = 108, seed: int = 0, keep: Path | None = None) -> None:
             write_job(folder / name, model, name=name, algorithm=algorithm, **sections)
             for name, algorithm in ALGORITHMS.items()
         ]
-        with Pool(folder) as pool:
+        pool_class = QuickPool if quick else Pool
+        lease_seconds = SHORT_LEASE_SECONDS if quick else LEASE_SECONDS
+        with pool_class(folder) as pool:
             for stage in (*STAGES, "update", "update"):
                 pool.start(stage)
             pool.start_mlflow()
             jobs = [pool.client.submit(file) for file in files]
-            (chaos := Chaos(pool, jobs, seed)).run(faults)
+            chaos = Chaos(pool, jobs, seed, lease_seconds)
+            chaos.run(faults)
             print(f"{faults} faults: {dict(chaos.done)}")
             for job_id, file in zip(jobs, files, strict=True):
                 check(pool, job_id, file)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import pytest
@@ -6,17 +7,14 @@ import torch
 from hypothesis import settings
 
 from rollq.pipeline.system.allocators import imports_are_done, tune_allocators
-from rollq.workers.tracking.mlflow_setup import set_environment
+from rollq.workers.settings import Settings
+from rollq.workers.tracking.mlflow_setup import create_local_database, set_environment
+from tests.gate import write_gated_job
+from tests.pool import QuickPool
 from tests.services import redis_server
-from tests.tiny import REWARDS, make_model, python_reward, write_job
+from tests.tiny import make_model
 
-GATE = """
-import pathlib, time
-def gate(completions, trainer_state):
-    while trainer_state.global_step == 2 and pathlib.Path("{}").exists():
-        time.sleep(0.05)
-    return [0] * len(completions)
-"""
+pytest_plugins = ["pytester", "tests.failure_logs"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -43,7 +41,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
-    """One for all tests, as creating MLflow's database takes seconds."""
+    """The ROLLQ_HOME of the tests that start no queue."""
     return tmp_path_factory.mktemp("home")
 
 
@@ -51,7 +49,7 @@ def home(tmp_path_factory):
 def isolated(request, monkeypatch, home):
     """No test sees the user's settings, and only a marked one sees a GPU."""
     monkeypatch.setenv("ROLLQ_HOME", str(home))
-    for name in ("ROLLQ_STORE", "ROLLQ_REDIS_URL", "MLFLOW_TRACKING_URI"):
+    for name in ("ROLLQ_STORE", "ROLLQ_REDIS_URL", "ROLLQ_LEASE_SECONDS", "MLFLOW_TRACKING_URI"):
         monkeypatch.delenv(name, raising=False)
     if not any(map(request.node.get_closest_marker, ("gpu", "vllm"))):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -65,13 +63,45 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def gated_job(tmp_path, model):
-    """A job that waits in the reward stage of step 3 for as long as the file `gate` exists."""
-    rewards = [python_reward("share_of_a"), python_reward("gate")]
-    code = REWARDS + GATE.format(tmp_path / "gate")
-    return write_job(tmp_path, model, code=code, rewards=rewards, train={"steps": 4})
+    return write_gated_job(tmp_path, model, train={"steps": 4})
 
 
 @pytest.fixture
 def redis_url():
     with redis_server() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def empty_mlflow_database(tmp_path_factory):
+    """A database to copy, as creating one takes seconds."""
+    folder = tmp_path_factory.mktemp("empty")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROLLQ_HOME", str(folder))
+        create_local_database(Settings.from_environment())
+    return folder / "mlflow/mlflow.db"
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch, isolated, empty_mlflow_database):
+    """A ROLLQ_HOME for this test alone, with MLflow's database in it."""
+    folder = tmp_path / "home"
+    (folder / "mlflow").mkdir(parents=True)
+    shutil.copy(empty_mlflow_database, folder / "mlflow")
+    monkeypatch.setenv("ROLLQ_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def empty_pool(tmp_path, own_home):
+    """A pool for this test alone, with no worker yet. It logs to the database in `own_home`."""
+    with QuickPool(tmp_path, with_mlflow_server=False) as pool:
+        yield pool
+
+
+@pytest.fixture
+def pool_with_mlflow_server(tmp_path, empty_mlflow_database):
+    """A pool for this test alone, which logs to a server. The test starts that and the workers."""
+    shutil.copy(empty_mlflow_database, tmp_path)
+    with QuickPool(tmp_path) as pool:
+        yield pool

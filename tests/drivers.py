@@ -23,6 +23,9 @@ from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.store.version_store import VersionStore
 
+_UNDISTURBED_RUNS = {}
+_UNDISTURBED_STORES = tempfile.TemporaryDirectory(prefix="rollq-undisturbed-")
+
 
 def gather(job_file, *overrides):
     folder = Path(tempfile.mkdtemp(dir=job_file.parent))
@@ -92,6 +95,20 @@ def submit_inline(job_file, *overrides, store_url=None):
 
 def train(job_file, *overrides, store_url=None, expect="succeeded"):
     return drive(*submit_inline(job_file, *overrides, store_url=store_url), expect)
+
+
+def undisturbed(job_file, *overrides):
+    """Returns the inline run of a job, to compare another run with. Each job is trained once.
+
+    The job must read only the files that `write_job` wrote, and callers must not change the run.
+    """
+    folder = job_file.parent
+    code = (folder / "rewards.py").read_text().replace(str(folder), "")
+    key = (job_file.read_text(), (folder / "train.jsonl").read_text(), code, overrides)
+    if key not in _UNDISTURBED_RUNS:
+        store = tempfile.mkdtemp(dir=_UNDISTURBED_STORES.name)
+        _UNDISTURBED_RUNS[key] = train(job_file, *overrides, store_url=store)
+    return _UNDISTURBED_RUNS[key]
 
 
 def drive(ledger, store, job_id, expect="succeeded"):

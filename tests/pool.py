@@ -11,15 +11,27 @@ from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.drivers import Finished
-from tests.services import free_port, mlflow_server, running_redis, wait_until, worker
+from tests.forking import forked
+from tests.services import (
+    free_port,
+    mlflow_server,
+    running_redis,
+    wait_until,
+    worker,
+    worker_arguments,
+)
 
 EVERY_STAGE = "generate,reward,logprob,update"
+SHORT_LEASE_SECONDS = 3
 
 
 class Pool(contextlib.ExitStack):
+    """A pool as users run one, which is what benchmarks measure."""
+
     def __init__(self, folder, with_mlflow_server=True):
         super().__init__()
-        self.folder, self._port = folder, free_port()
+        self.folder = folder
+        self._port = free_port()
         # Short, as the path of a socket must be.
         self._redis_folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.redis_server = self.enter_context(contextlib.ExitStack())
@@ -44,8 +56,7 @@ class Pool(contextlib.ExitStack):
         return MlflowClient(self.environment["MLFLOW_TRACKING_URI"] or local)
 
     def start(self, stages=EVERY_STAGE, *arguments):
-        started = worker(stages, self.environment, *arguments, stdout=self.log, stderr=self.log)
-        process = self.enter_context(started)
+        process = self.enter_context(self._worker(stages, arguments))
         self.processes[process.pid] = process
         return process
 
@@ -55,8 +66,13 @@ class Pool(contextlib.ExitStack):
     def start_mlflow(self, wait=True):
         self.mlflow_server.enter_context(mlflow_server(self.folder, self._port, wait=wait))
 
+    def wait_for_workers(self):
+        """Waits until every worker that is running has advertised itself."""
+        running = {pid for pid, process in self.processes.items() if process.poll() is None}
+        wait_until(lambda: running <= {advert.pid for advert in self.ledger.live_workers()})
+
     def holder(self, job_id):
-        """The process that holds the job's optimiser."""
+        """Returns the process that holds the job's optimiser."""
         adverts = wait_until(
             lambda: [w for w in self.ledger.live_workers() if w.held_job == job_id]
         )
@@ -74,10 +90,30 @@ class Pool(contextlib.ExitStack):
         wait_until(lambda: reason in (self.client.status(job_id).waiting or ""))
 
     def finish(self, job_id, seconds=120):
-        wait_until(lambda: (s := self.ledger.read(job_id)).has_ended and s.is_at_rest, seconds)
+        """Waits until the job has ended and MLflow has all of it."""
+
+        def is_finished():
+            state = self.ledger.read(job_id)
+            return state.has_ended and state.is_at_rest
+
+        wait_until(is_finished, seconds)
         job_store = JobStore(Store(self.environment["ROLLQ_STORE"]), job_id)
         return Finished(self.ledger.read(job_id), job_store)
 
     def logged_steps(self, finished, metric="update/loss"):
         points = self.mlflow.get_metric_history(finished.state.tracking.run_id, metric)
         return sorted(point.step for point in points)
+
+    def _worker(self, stages, arguments):
+        return worker(stages, self.environment, *arguments, stdout=self.log, stderr=self.log)
+
+
+class QuickPool(Pool):
+    """A pool for one test: its workers are forked, and their leases are short."""
+
+    def __init__(self, folder, with_mlflow_server=True):
+        super().__init__(folder, with_mlflow_server)
+        self.environment["ROLLQ_LEASE_SECONDS"] = str(SHORT_LEASE_SECONDS)
+
+    def _worker(self, stages, arguments):
+        return forked(worker_arguments(stages, *arguments), self.log.name, self.environment)

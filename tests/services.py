@@ -28,9 +28,10 @@ def tool(name):
 
 
 def wait_until(condition, seconds=120):
+    """Returns the first true result. With a time-out, `failure_logs` shows the workers' logs."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
+        assert time.monotonic() < deadline, f"waited {seconds} s in vain"
         time.sleep(0.05)
     return result
 
@@ -107,6 +108,9 @@ def mlflow_server(folder, port, host="127.0.0.1", wait=True):
         yield
 
 
+def worker_arguments(stages, *arguments):
+    return ["worker", "start", "--stages", stages, "--threads", 1, *arguments]
+
+
 def worker(stages, environment=None, *arguments, prefix=(), **options):
-    command = [*prefix, *ROLLQ, "worker", "start", "--stages", stages, "--threads", 1, *arguments]
-    return running(command, environment, **options)
+    return running([*prefix, *ROLLQ, *worker_arguments(stages, *arguments)], environment, **options)

@@ -15,9 +15,10 @@ from rollq import Client
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
-from tests.conftest import GATE
 from tests.drivers import Finished, train
 from tests.faults.network import HUB, Network
+from tests.gate import GATE
+from tests.pool import SHORT_LEASE_SECONDS
 from tests.services import (
     command_of,
     mlflow_server,
@@ -33,6 +34,7 @@ PASSWORD, S3_SECRET = "redis-pass-9f3a", "s3-secret-7c1e"
 SETTINGS = {
     "ROLLQ_REDIS_URL": f"redis://:{PASSWORD}@{HUB}:6379/0",
     "ROLLQ_STORE": "s3://rollq/store",
+    "ROLLQ_LEASE_SECONDS": str(SHORT_LEASE_SECONDS),
     "MLFLOW_TRACKING_URI": f"http://{HUB}:5000",
     "AWS_ENDPOINT_URL": f"http://{HUB}:8333",
     "AWS_ACCESS_KEY_ID": "tester",

@@ -13,21 +13,22 @@ from rollq import InputError
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
-from tests.drivers import train
-from tests.pool import Pool
-from tests.services import all_gone, rollq, wait_until
+from tests.drivers import undisturbed
+from tests.forking import forked_rollq
+from tests.gate import close_gate, open_gate
+from tests.services import all_gone, wait_until
 from tests.tiny import write_job
 
 pytestmark = pytest.mark.faults
 
 
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    with Pool(tmp_path_factory.mktemp("pool"), with_mlflow_server=False) as pool:
-        # A second scorer, as a job that waits at its gate keeps one busy.
-        for stages in ("generate,logprob", "update", "reward", "reward"):
-            pool.start(stages)
-        yield pool
+@pytest.fixture
+def pool(empty_pool):
+    # A second scorer, as a job that waits at its gate keeps one busy.
+    for stages in ("generate,logprob", "update", "reward", "reward"):
+        empty_pool.start(stages)
+    empty_pool.wait_for_workers()
+    return empty_pool
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def command(pool, monkeypatch):
         monkeypatch.setenv(name, value)
 
     def run(*arguments, status=0):
-        result = rollq(*arguments)
+        result = forked_rollq(*arguments)
         assert result.returncode == status, result.stderr
         return result.stdout + result.stderr
 
@@ -44,7 +45,7 @@ def command(pool, monkeypatch):
 
 
 def at_the_gate(pool, job, *overrides, **options):
-    job.with_name("gate").touch()
+    close_gate(job)
     job_id = pool.client.submit(job, overrides, **options)
     wait_until(lambda: (unit := pool.ledger.read(job_id).units.get("3.0.reward")) and unit.lease)
     return job_id
@@ -68,11 +69,11 @@ def test_a_higher_priority_takes_over_by_checkpoint_and_the_rest_go_by_age(
     pool.reach(urgent, 1)
     assert pool.client.status(low).checkpoints == [2]
     assert f"{urgent} has a higher priority" in log_of(pool, low)
-    gated_job.with_name("gate").unlink()
+    open_gate(gated_job)
     finished = [pool.finish(job_id) for job_id in (urgent, low, later, last)]
     ends = [job.records[-1].ended_at for job in finished]
     assert ends == sorted(ends)
-    assert finished[1].checksum == train(gated_job).checksum
+    assert finished[1].checksum == undisturbed(gated_job).checksum
     wait_until(lambda: not any(worker.loaded_jobs for worker in pool.client.workers()))
 
 
@@ -81,10 +82,10 @@ def test_pause_resume_branch_cancel_and_rm_as_commands(pool, gated_job, command)
     assert "paused, at step 2 of 4" in command("pause", job_id)
     (listed,) = (job for job in json.loads(command("jobs", "--json")) if job["id"] == job_id)
     assert (listed["state"], listed["checkpoints"], listed["worker"]) == ("paused", [2], None)
-    gated_job.with_name("gate").unlink()
+    open_gate(gated_job)
     assert "step 5/5" in command("resume", job_id, "train.steps=5", "--wait")
     finished = pool.finish(job_id)
-    assert finished.checksum == train(gated_job, "train.steps=5").checksum
+    assert finished.checksum == undisturbed(gated_job, "train.steps=5").checksum
     assert pool.logged_steps(finished) == [1, 2, 3, 4, 5]
     assert pool.mlflow.get_run(finished.state.tracking.run_id).info.status == "FINISHED"
     assert all(word in command("logs", job_id) for word in ("Paused", "Extended", "step 5  reward"))
@@ -125,16 +126,16 @@ def test_cancelling_stops_a_unit_and_its_reward_process(pool, gated_job):
 
 def test_a_hung_unit_meets_its_deadline_and_its_worker_goes_on(pool, gated_job):
     before = {worker.id for worker in pool.client.workers()}
-    gated_job.with_name("gate").touch()
+    close_gate(gated_job)
     job_id = pool.client.submit(gated_job, ["unit={timeout_seconds: 10, attempts: 1}"])
     assert (
         "Step 3 stopped in reward after 1 attempts: it made no progress for 10 s"
         in pool.finish(job_id).state.error
     )
-    gated_job.with_name("gate").unlink()
+    open_gate(gated_job)
     pool.client.resume(job_id)
     finished = pool.finish(job_id)
-    assert finished.checksum == train(gated_job).checksum
+    assert finished.checksum == undisturbed(gated_job).checksum
     assert "rollq.error" not in pool.mlflow.get_run(finished.state.tracking.run_id).data.tags
     assert {worker.id for worker in pool.client.workers()} == before
 
@@ -143,7 +144,7 @@ def test_a_full_redis_pauses_the_job_and_nothing_is_lost(pool, gated_job):
     job_id, raw = at_the_gate(pool, gated_job), redis.from_url(pool.redis_url)
     raw.config_set("maxmemory", 1)
     try:
-        gated_job.with_name("gate").unlink()
+        open_gate(gated_job)
         status = pool.client.wait(job_id, timeout=60)
         assert (status.state, status.step) == ("paused", 2)
         assert "Redis is full. Raise its maxmemory" in status.error
@@ -151,7 +152,7 @@ def test_a_full_redis_pauses_the_job_and_nothing_is_lost(pool, gated_job):
         raw.config_set("maxmemory", 0)
     pool.client.resume(job_id)
     finished = pool.finish(job_id)
-    assert finished.checksum == train(gated_job).checksum
+    assert finished.checksum == undisturbed(gated_job).checksum
     assert finished.metric("reward/retries") == [0] * 4
 
 
@@ -159,12 +160,12 @@ def test_after_redis_is_wiped_the_store_alone_finishes_the_job(pool, gated_job):
     job_id = at_the_gate(pool, gated_job)
     wait_until(lambda: pool.ledger.read(job_id).tracking.step == 2)
     redis.from_url(pool.redis_url).flushall()
-    gated_job.with_name("gate").unlink()
+    open_gate(gated_job)
     status = pool.client.status(job_id)
     assert (status.state, status.step, "Redis lost it" in status.error) == ("failed", 2, True)
     pool.client.resume(job_id)
     finished = pool.finish(job_id)
-    assert finished.checksum == train(gated_job).checksum
+    assert finished.checksum == undisturbed(gated_job).checksum
     assert (finished.state.tracking.run_id, pool.logged_steps(finished)) == (
         status.mlflow_run_id,
         [1, 2, 3, 4],
@@ -174,7 +175,7 @@ def test_after_redis_is_wiped_the_store_alone_finishes_the_job(pool, gated_job):
 def test_a_redis_that_went_back_in_time_catches_up_from_the_store(pool, gated_job):
     job_id, raw = at_the_gate(pool, gated_job, "train.steps=8"), redis.from_url(pool.redis_url)
     earlier = raw.get(key := f"rollq:job:{job_id}")
-    gated_job.with_name("gate").unlink()
+    open_gate(gated_job)
     checksum = pool.finish(job_id).checksum
     raw.set(key, earlier)
     assert pool.client.status(job_id).step == 8
@@ -202,9 +203,9 @@ def test_jobs_run_side_by_side_and_sigterm_hands_work_back_with_a_checkpoint(
     assert children
     assert not any(child.is_running() for child in children)
     assert pool.client.status(job_id).checkpoints == [2]
-    gated_job.with_name("gate").unlink()
+    open_gate(gated_job)
     finished = pool.finish(job_id)
-    assert finished.checksum == train(gated_job).checksum
+    assert finished.checksum == undisturbed(gated_job).checksum
     assert finished.metric("reward/retries") == [0] * 4
 
 
@@ -218,7 +219,7 @@ def test_a_worker_can_exit_when_idle_and_its_children_die_with_it(pool, gated_jo
     children = psutil.Process(doomed.pid).children()
     os.kill(doomed.pid, signal.SIGKILL)
     wait_until(lambda: children and all_gone(children), seconds=30)
-    gated_job.with_name("gate").unlink()
+    open_gate(gated_job)
     idler = pool.start("reward", "--exit-when-idle", "--idle-seconds", 1)
     assert idler.wait(120) == 0
     assert pool.client.status(job_id).state == "succeeded"

@@ -57,7 +57,7 @@ def test_an_engine_that_ran_out_of_memory_starts_again_smaller(tmp_path, monkeyp
         rig.job_stages.engine.server = "tests.vllm.cramped_server"
         version, own = rig.new_version(1)
         rig.assert_logprobs(own, version)
-        assert (rig.job_stages.engine.budget.size, rig.held.engine.budget.splits) == (2, 1)
+        assert (rig.job_stages.engine.budget.size, rig.job_stages.engine.budget.splits) == (2, 1)
 
 
 @pytest.mark.gpu

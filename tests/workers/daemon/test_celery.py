@@ -1,6 +1,7 @@
 """Jobs on real worker processes, through a real Redis, logged to a real MLflow server."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -8,19 +9,33 @@ import redis
 
 from rollq.schemas.job import STAGES
 from rollq.workers.daemon.celery_app import create_app, queue_name, task_name
-from tests.conftest import GATE
-from tests.drivers import train
-from tests.pool import Pool
-from tests.services import rollq, wait_until
-from tests.tiny import REWARDS, python_reward, write_job
+from tests.drivers import train, undisturbed
+from tests.forking import forked_rollq
+from tests.gate import close_gate, open_gate, write_gated_job
+from tests.services import free_port, mlflow_server, wait_until
+from tests.tiny import write_job
+
+
+def start_a_worker_for_each_stage(pool):
+    pool.workers = {stage: pool.start(stage) for stage in STAGES}
+    pool.wait_for_workers()
+    return pool
 
 
 @pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    with Pool(tmp_path_factory.mktemp("pool")) as pool:
-        pool.workers = {stage: pool.start(stage) for stage in STAGES}
-        pool.start_mlflow()
-        yield pool
+def tracking_uri(tmp_path_factory, empty_mlflow_database):
+    """An MLflow server, to which each test only adds runs of its own."""
+    folder = tmp_path_factory.mktemp("mlflow")
+    port = free_port()
+    shutil.copy(empty_mlflow_database, folder)
+    with mlflow_server(folder, port):
+        yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def pool(empty_pool, tracking_uri):
+    empty_pool.environment["MLFLOW_TRACKING_URI"] = tracking_uri
+    return start_a_worker_for_each_stage(empty_pool)
 
 
 @pytest.mark.parametrize(
@@ -54,22 +69,22 @@ def test_separate_workers_give_the_weights_of_an_inline_run_bit_for_bit(
 
 
 def test_every_worker_is_in_the_timeline_and_the_system_metrics(pool, tmp_path, model):
-    (gate := tmp_path / "gate").touch()
-    sizes = {"prompts_per_batch": 1}
-    rewards = [python_reward("share_of_a"), python_reward("gate")]
-    job = write_job(
-        tmp_path, model, code=REWARDS + GATE.format(gate), rewards=rewards, generate=sizes
-    )
+    job = write_gated_job(tmp_path, model, generate={"prompts_per_batch": 1})
+    close_gate(job)
     job_id = pool.client.submit(job, ["train.prompts_per_step=8"])
     run_id = wait_until(lambda: pool.ledger.read(job_id).tracking.run_id)
     wanted = {f"system/{w.id}/memory_usage_megabytes" for w in pool.client.workers()}
     wait_until(lambda: wanted <= set(pool.mlflow.get_run(run_id).data.metrics))
     assert len(wanted) == 4
+    wait_until(lambda: pool.ledger.read(job_id).tracking.step == 2)
     assert pool.mlflow.list_artifacts(run_id, "samples")
     assert pool.client.status(job_id).limiting_stage in STAGES
-    gate.unlink()
+    open_gate(job)
     spans = pool.finish(job_id).job_store.read_archived(2).spans
-    ends = {stage: [s.end for s in spans if s.unit[:2] == (stage, 2)] for stage in STAGES}
+    ends = {
+        stage: [s.end for s in spans if (s.unit.stage, s.unit.step) == (stage, 2)]
+        for stage in STAGES
+    }
     assert [len(ends[stage]) for stage in STAGES] == [8, 8, 8, 1]
     assert len({span.worker for span in spans}) == 4
     assert "timeline.png" in [file.path for file in pool.mlflow.list_artifacts(run_id)]
@@ -78,15 +93,15 @@ def test_every_worker_is_in_the_timeline_and_the_system_metrics(pool, tmp_path, 
 def test_submit_status_and_export_as_commands(pool, tmp_path, model, monkeypatch):
     for name, value in pool.environment.items():
         monkeypatch.setenv(name, value)
-    submitted = rollq("submit", write_job(tmp_path, model), "train.steps=2", "--wait")
+    submitted = forked_rollq("submit", write_job(tmp_path, model), "train.steps=2", "--wait")
     (job_id,) = submitted.stdout.split()
     assert submitted.returncode == 0
     assert "step 2/2" in submitted.stderr
     run_id = pool.finish(job_id).state.tracking.run_id
-    status = json.loads(rollq("status", job_id, "--json").stdout)
+    status = json.loads(forked_rollq("status", job_id, "--json").stdout)
     expected = {"id": job_id, "state": "succeeded", "step": 2, "steps": 2, "error": None}
     assert status.items() >= (expected | {"mlflow_run_id": run_id}).items()
-    assert rollq("export", job_id, tmp_path / "out").returncode == 0
+    assert forked_rollq("export", job_id, tmp_path / "out").returncode == 0
     assert len((tmp_path / "out/metrics.jsonl").read_text().splitlines()) == 2
 
 
@@ -105,7 +120,7 @@ def test_a_stage_that_raises_fails_its_job_and_the_next_job_runs(pool, tmp_path,
 
 
 def test_repeated_and_lost_messages_change_nothing(pool, gated_job):
-    (gate := gated_job.with_name("gate")).touch()
+    close_gate(gated_job)
     job_id, app = pool.client.submit(gated_job), create_app(pool.redis_url, None)
     wait_until(lambda: pool.ledger.read(job_id).step == 2)
     holder = pool.ledger.read(job_id).holder.worker
@@ -115,34 +130,33 @@ def test_repeated_and_lost_messages_change_nothing(pool, gated_job):
     # A worker that is asleep on a queue pops the first message and loses it when it is killed.
     wait_until(lambda: not pool.ledger.queue_length("rollq.logprob"))
     pool.workers["logprob"].send_signal(signal.SIGSTOP)
-    gate.unlink()
+    open_gate(gated_job)
     wait_until(lambda: "3.0.logprob" in pool.ledger.read(job_id).units)
     pool.workers["logprob"].kill()
     redis.from_url(pool.redis_url).delete("rollq.logprob")
     pool.workers["logprob"] = pool.start("logprob")
     finished = pool.finish(job_id)
-    assert finished.checksum == train(gated_job).checksum
+    assert finished.checksum == undisturbed(gated_job).checksum
     assert pool.logged_steps(finished) == [1, 2, 3, 4]
 
 
-def test_a_job_outlasts_its_updater_and_mlflow(pool, gated_job):
-    pool.mlflow_server.close()
-    (gate := gated_job.with_name("gate")).touch()
+def test_a_job_outlasts_its_updater_and_mlflow(pool_with_mlflow_server, gated_job):
+    pool = start_a_worker_for_each_stage(pool_with_mlflow_server)
+    close_gate(gated_job)
     job_id = pool.client.submit(gated_job)
     wait_until(lambda: pool.ledger.read(job_id).step == 2)
     pool.workers["update"].kill()
-    gate.unlink()
+    open_gate(gated_job)
     pool.start("update")
     assert pool.client.wait(job_id, timeout=120).state == "succeeded"
     assert "MLflow is behind" in pool.client.status(job_id).warnings[-1]
     pool.start_mlflow()
     finished = pool.finish(job_id)
-    assert finished.checksum == train(gated_job).checksum
+    assert finished.checksum == undisturbed(gated_job).checksum
     assert pool.logged_steps(finished) == [1, 2, 3, 4]
 
 
 def test_status_names_a_stage_that_no_worker_serves(pool, tmp_path, model):
-    wait_until(lambda: any(w.stages == ["reward"] for w in pool.ledger.live_workers()))
     pool.workers["reward"].terminate()
     assert pool.workers["reward"].wait(60) == 0
     job_id = pool.client.submit(write_job(tmp_path, model), ["train.steps=1"])

@@ -1,0 +1,25 @@
+"""Imports what a worker or a command would, for the process that `tests.forking` forks from."""
+
+import importlib
+
+from rollq.pipeline.system.allocators import imports_are_done, tune_allocators
+
+MODULES = (
+    "celery.apps.worker",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "peft",
+    "rollq.api.client",
+    "rollq.cli",
+    "rollq.local.one_job",
+    "rollq.pipeline.models.loading",
+    "rollq.pipeline.stages.update",
+    "rollq.workers.daemon.worker",
+    "rollq.workers.tracking.mlflow_run",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+)
+
+tune_allocators()
+for module in MODULES:
+    importlib.import_module(module)
+imports_are_done()
