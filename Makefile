@@ -2,27 +2,32 @@ PYTHON ?= python3
 BIN := .venv/bin
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 EXTRAS := dev$(shell [ -z "$(HAS_GPU)" ] || echo ,vllm)
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-vllm test-faults test-deploy lint docs bench chaos soak compare-losses pins
+.PHONY: install install-chromium install-for-ci demo test test-vllm test-faults test-deploy lint docs bench chaos soak compare-losses pins
 
 install: .venv/installed
 	@ops/install_redis.sh $(BIN)
+
+install-chromium:
+	@ops/install_chromium.sh
+
+install-for-ci: install install-chromium .venv/tools/installed .venv-vllm/installed
 
 demo: install
 	$(BIN)/rollq run example:arithmetic
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest $(IN_PARALLEL)
 
 test-vllm: install .venv-vllm/installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" .venv-vllm/bin/python -m pytest --numprocesses 2 --dist loadfile -m vllm
+	PATH="$(CURDIR)/$(BIN):$$PATH" .venv-vllm/bin/python -m pytest $(IN_PARALLEL) -m vllm
 
 test-faults: install .venv/tools/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m faults -rs
+	$(BIN)/pytest $(IN_PARALLEL) -m faults -rs
 
-test-deploy: install .venv/tools/installed
-	@ops/install_chromium.sh
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m deploy -rs
+test-deploy: install install-chromium .venv/tools/installed
+	$(BIN)/pytest $(IN_PARALLEL) -m deploy -rs
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -30,9 +35,10 @@ lint: .venv/installed
 	$(BIN)/mypy -p rollq
 	$(BIN)/lint-imports --no-logo
 
-# Rewrites the tables in docs/ that come from the code.
+# Rewrites the tables in docs/ that come from the code, and lists what is newly public.
 docs: .venv/installed
 	$(BIN)/python ops/reference.py
+	PYTHONPATH=. $(BIN)/python ops/surface.py
 
 # Such as: make bench BENCH="short long --repeats 2"
 bench: install .venv-trl/installed
@@ -41,8 +47,7 @@ bench: install .venv-trl/installed
 chaos: install
 	PYTHONPATH=. $(BIN)/python ops/chaos.py
 
-soak: install
-	@ops/install_chromium.sh
+soak: install install-chromium
 	PYTHONPATH=. $(BIN)/python ops/benchmark/soak.py
 
 compare-losses: .venv-trl/installed

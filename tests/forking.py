@@ -6,6 +6,7 @@ lets each test have its own workers. What a fresh interpreter does is tested thr
 
 import contextlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from rollq.pipeline.system.processes import kill_tree
 
+ROOT = Path(__file__).parents[1]
 FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(["tests.warm_imports"])
 
@@ -25,6 +27,8 @@ class Forked:
     def __init__(self, arguments, environment, stdout, stderr):
         self._arguments = [str(argument) for argument in arguments]
         given = (self._arguments, environment, str(stdout), str(stderr))
+        with contextlib.chdir(ROOT):  # Where the server finds the module to preload.
+            multiprocessing.forkserver.ensure_running()
         self._process = FORK_SERVER.Process(target=_run_command, args=given)
         self._process.start()
         self.pid = self._process.pid
@@ -76,6 +80,7 @@ def _run_command(arguments, environment, stdout, stderr):
         os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
     threading.Thread(target=_exit_with_the_test, daemon=True).start()
 
+    import tests.warm_imports  # noqa: F401  The server hides an ImportError of its own.
     from rollq.cli import main
 
     sys.argv = ["rollq", *arguments]

@@ -5,7 +5,8 @@ from playwright.sync_api import expect
 
 from rollq.schemas.job import STAGES
 from tests.browser import chart_card, chart_sections, open_page
-from tests.front_door.local.test_run import started
+from tests.front_door.background import started_by_fork
+from tests.gate import close_gate
 from tests.services import wait_until
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>c</b>"
@@ -13,11 +14,12 @@ MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>c</b>"
 
 @pytest.mark.deploy
 @pytest.mark.timeout(900)
+@pytest.mark.usefixtures("own_home")
 def test_the_link_has_a_section_for_each_stage_a_histogram_and_the_samples(tmp_path, gated_job):
-    gated_job.with_name("gate").touch()
+    close_gate(gated_job)
     gated_job.with_name("markup.txt").write_text(MARKUP)
     expect.set_options(timeout=90_000)
-    with started(tmp_path, "run", gated_job, "data.train=markup.txt") as run:
+    with started_by_fork(tmp_path, "run", gated_job, "data.train=markup.txt") as run:
         link = run.wait_for(r"charts: (\S+)")[1]
         run.wait_for("step 2/4")
         with open_page(link) as page:

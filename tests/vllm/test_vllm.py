@@ -8,8 +8,8 @@ import torch
 
 from rollq.pipeline.system.child import Child
 from tests.drivers import train
+from tests.forking import forked_rollq
 from tests.pipeline.engines.test_engines import Rig
-from tests.services import rollq
 from tests.tiny import FOR_VLLM, make_model, write_job
 
 pytestmark = pytest.mark.vllm
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.vllm
 LONG_PROMPTS = [{"prompt": "bcdefgh0123" * 13 + end} for end in ("c", "dd", "e f", "12")]
 
 
+@pytest.mark.usefixtures("own_home")
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
 def test_sampler_and_trainer_agree_through_a_job_on_celery(tmp_path, lora):
     job = write_job(
@@ -29,7 +30,7 @@ def test_sampler_and_trainer_agree_through_a_job_on_celery(tmp_path, lora):
         train={"steps": 4, "learning_rate": 3e-3},
     )
     evaluation = ["data.eval=train.jsonl", "eval={every: 2, temperature: 0}", "model.dtype=float32"]
-    result = rollq("run", job, *evaluation, "--no-ui", "--out", tmp_path / "out")
+    result = forked_rollq("run", job, *evaluation, "--no-ui", "--out", tmp_path / "out")
     assert result.returncode == 0, result.stderr
     assert "inline" not in result.stderr
     first, *steps = map(json.loads, (tmp_path / "out/metrics.jsonl").read_text().splitlines())
@@ -69,23 +70,25 @@ def test_a_gpu_is_shared_by_turns_and_auto_picks_vllm(tmp_path):
 
 
 def test_the_engine_starts_on_later_units_and_gives_each_its_own_responses(tmp_path, monkeypatch):
-    held, add = [], Child.call
+    unfinished_counts = []
+    call = Child.call
 
     def spy(self, method, *rest, **arguments):
-        result = add(self, method, *rest, **arguments)
-        held.extend([result] * (method == "unfinished"))
+        result = call(self, method, *rest, **arguments)
+        if method == "unfinished":
+            unfinished_counts.append(result)
         return result
 
     monkeypatch.setattr(Child, "call", spy)
     sizes = {"engine": "vllm", "prompts_per_batch": 1, "micro_batch_size": 8}
     job = write_job(tmp_path, make_model(tmp_path / "model", **FOR_VLLM), generate=sizes)
     together = train(job, "train.steps=1", "model.dtype=float32").rollouts()
-    assert 8 <= max(held) < 12
-    held.clear()
+    assert 8 <= max(unfinished_counts) < 12
+    unfinished_counts.clear()
     apart = train(
         job, "train.steps=1", "model.dtype=float32", "generate.prompts_per_batch=4"
     ).rollouts()
-    assert max(held) == 16
+    assert max(unfinished_counts) == 16
     for ours, theirs in zip(together, apart, strict=True):
         assert ours["response_ids"] == theirs["response_ids"]
         assert ours["sampler_logprobs"] == pytest.approx(ours["logprobs"], abs=1e-3)

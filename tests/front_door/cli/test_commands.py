@@ -7,6 +7,7 @@ import pytest
 
 from rollq import Client, InputError, run
 from rollq.schemas.job_file import load_job
+from tests.forking import forked_rollq
 from tests.services import rollq
 from tests.tiny import write_job
 
@@ -46,11 +47,19 @@ def test_bad_input_exits_2_before_any_worker_starts(
 ):
     write_job(tmp_path, model)
     monkeypatch.setenv("ROLLQ_HOME", str(tmp_path / "home"))
-    result = rollq(*arguments.split(), cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    result = forked_rollq(*arguments.split())
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
     assert "Traceback" not in result.stderr
     assert not list(tmp_path.glob("home/logs/*/*"))
+
+
+def test_a_model_is_refused_as_clearly_by_a_command_that_has_not_imported_torch(tmp_path, model):
+    result = rollq("run", write_job(tmp_path, model), "generate.max_new_tokens=999", "--no-ui")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "context of 128 tokens" in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_a_job_for_vllm_is_refused_where_there_is_none(tmp_path, model, redis_url, monkeypatch):

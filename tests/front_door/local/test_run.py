@@ -1,13 +1,11 @@
 """`rollq run`, as a user starts it."""
 
-import contextlib
 import json
 import os
 import re
 import signal
 import sys
 
-import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -22,34 +20,14 @@ from rollq.schemas.metrics import catalogue
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.mlflow_setup import connect
 from tests.drivers import train
-from tests.services import ROLLQ, all_gone, command_of, fetch, rollq, running, wait_until
+from tests.forking import forked_rollq
+from tests.front_door.background import started, started_by_fork
+from tests.gate import close_gate, open_gate
+from tests.pool import SHORT_LEASE_SECONDS
+from tests.services import all_gone, command_of, fetch, rollq, wait_until
 from tests.tiny import CHAT_TEMPLATE, make_model, write_job
 
-
-class Run:
-    def __init__(self, process, log):
-        self.process, self._log = process, log
-
-    def wait_for(self, pattern):
-        def found():
-            has_exited = self.process.poll() is not None
-            match = re.search(pattern, self._log.read_text())
-            assert match or not has_exited, self._log.read_text()
-            return match
-
-        return wait_until(found)
-
-    def family(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
-
-
-@contextlib.contextmanager
-def started(folder, *arguments):
-    with (
-        (folder / "log").open("w") as log,
-        running([*ROLLQ, *arguments], stdout=log, stderr=log, start_new_session=True) as process,
-    ):
-        yield Run(process, folder / "log")
+pytestmark = pytest.mark.usefixtures("own_home")
 
 
 def mlflow_status(job_id):
@@ -92,13 +70,15 @@ def test_run_trains_on_workers_and_exports_what_inline_gives(tmp_path):
         )
 
 
-def test_ctrl_c_leaves_no_process_and_a_job_that_can_be_exported_and_resumed(tmp_path, model):
-    with started(tmp_path, "run", write_job(tmp_path, model), "train.steps=100000") as run:
+def test_ctrl_c_leaves_no_process_and_a_job_that_can_be_exported_and_resumed(tmp_path, gated_job):
+    close_gate(gated_job)  # Until the UI is up, or there would be hundreds of steps to log.
+    with started(tmp_path, "run", gated_job, "train.steps=100000") as run:
         job_id = run.wait_for(r"job (\S+)\n")[1]
         link = run.wait_for(
             r"charts: (\S+)/#/experiments/\d+/runs/(\w+)/model-metrics\?workflowType"
         )
         assert job_id.encode() in fetch(f"{link[1]}/api/2.0/mlflow/runs/get?run_id={link[2]}")
+        open_gate(gated_job)
         run.wait_for(r"step +3/")
         family = run.family()
         commands = " ".join(" ".join(command_of(process)) for process in family)
@@ -127,7 +107,7 @@ def test_ctrl_c_leaves_no_process_and_a_job_that_can_be_exported_and_resumed(tmp
         "SCHEDULED",
     )
     Client().export(job_id, tmp_path / "later")
-    unbroken = train(tmp_path / "tiny.json", f"train.steps={paused.step}").weights()
+    unbroken = train(gated_job, f"train.steps={paused.step}").weights()
     torch.testing.assert_close(
         load_file(tmp_path / "later/model/model.safetensors"), unbroken, atol=0, rtol=0
     )
@@ -153,11 +133,14 @@ def test_up_serves_a_queue_that_is_there_again_at_the_next_start(tmp_path, model
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a parent-death signal")
-def test_a_dead_worker_is_replaced_and_all_die_with_a_killed_run(tmp_path, model):
-    with started(tmp_path, "run", write_job(tmp_path, model), "train.steps=100000") as run:
+def test_a_dead_worker_is_replaced_and_all_die_with_a_killed_run(tmp_path, gated_job, monkeypatch):
+    monkeypatch.setenv("ROLLQ_LEASE_SECONDS", str(SHORT_LEASE_SECONDS))
+    close_gate(gated_job)
+    with started_by_fork(tmp_path, "run", gated_job, "train.steps=100000") as run:
         job_id = run.wait_for(r"job (\S+)\n")[1]
         run.wait_for("charts: ")
         next(process for process in run.family() if "reward" in command_of(process)).kill()
+        open_gate(gated_job)
         run.wait_for(rf"step +{Client().status(job_id).step + 20}/")
         family = run.family()
         run.process.kill()
@@ -182,10 +165,10 @@ def test_a_job_that_stops_exits_1_and_its_error_is_shown_as_text(tmp_path, model
         "reward": "rewards.0.function=raises.py:share_of_a",
         "update": "algorithm=raises.py:Raises",
     }
-    result = rollq("run", write_job(tmp_path, model), key[where], "--inline", "--no-ui")
+    result = forked_rollq("run", write_job(tmp_path, model), key[where], "--inline", "--no-ui")
     job_id = re.search(r"job (\S+)", result.stderr)[1]
     assert (result.returncode, mlflow_status(job_id)) == (1, expected)
-    for output in (result.stderr, rollq("status", job_id).stdout):
+    for output in (result.stderr, forked_rollq("status", job_id).stdout):
         assert r"ValueError: [red]a\x1b[2Jb" in output
         assert "\x1b" not in output
         # An error that is not rollq's own, nor a reward's, is logged with its trace.
