@@ -16,7 +16,7 @@ from rollq.schemas.sections.model import ModelConfig
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.rewards import Reward, reward_names
 from rollq.schemas.sections.section import Section
-from rollq.schemas.sections.train import TrainConfig as TrainConfig
+from rollq.schemas.sections.train import TrainConfig
 from rollq.schemas.sections.watching import StopRule, Symptom
 
 Stage = Literal["generate", "reward", "logprob", "update"]

@@ -14,7 +14,7 @@ def parse(arguments):
         command = command.commands[arguments.pop(0)]
     known = {option for parameter in command.params for option in parameter.opts} | {"--help"}
     # These act while they are parsed.
-    if acting := {"--help", "--install-completion"} & set(arguments):
+    if acting := {"--help", "--install-completion", "--version"} & set(arguments):
         assert acting <= known
         return {}
     values = command.make_context("rollq", arguments).params

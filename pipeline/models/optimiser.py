@@ -8,7 +8,7 @@ import torch
 from torch.nn import Parameter
 
 from rollq.pipeline.models.sharding import whole
-from rollq.schemas.job import TrainConfig
+from rollq.schemas.sections.train import TrainConfig
 
 
 def schedule_factor(train: TrainConfig, step: int) -> float:

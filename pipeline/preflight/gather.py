@@ -17,7 +17,7 @@ from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.limits import MAX_JOB_FILE_BYTES
 from rollq.schemas.sections.algorithms import OwnConfig
-from rollq.schemas.sections.rewards import JUDGE_FIELDS, WithGold
+from rollq.schemas.sections.rewards import JUDGE_FIELDS, WithReferenceAnswer
 from rollq.schemas.template import fields_of
 
 
@@ -96,7 +96,7 @@ def _find_needs(inputs: Inputs, index: int) -> Needs:
         columns = [name for name in fields if name not in JUDGE_FIELDS]
         return Needs(reference_answer="answer" in fields, in_every_row=columns)
     if reward.type != "python":
-        return Needs(reference_answer=isinstance(reward, WithGold))
+        return Needs(reference_answer=isinstance(reward, WithReferenceAnswer))
     key = f"rewards.{index}.function"
     copy_code(reward.function, reward.include, key, inputs.reward_folder(index))
     with contextlib.closing(RewardProcess(inputs, index)) as process:

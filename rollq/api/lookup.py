@@ -9,8 +9,9 @@ from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.plan.records import Record
 from rollq.workers.plan.restoring import is_ahead
-from rollq.workers.plan.state import JobState, Owner, Record
+from rollq.workers.plan.state import JobState, Owner
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store

@@ -95,7 +95,7 @@ class RewardBase(Section):
     )
 
 
-class WithGold(RewardBase):
+class WithReferenceAnswer(RewardBase):
     """The key of the rewards that may compare a response with a reference answer."""
 
     answer_column: Text | None = Field(
@@ -105,7 +105,7 @@ class WithGold(RewardBase):
     )
 
 
-class MathReward(WithGold):
+class MathReward(WithReferenceAnswer):
     """A reward that checks a mathematical answer."""
 
     type: Literal["math"] = Field(
@@ -114,7 +114,7 @@ class MathReward(WithGold):
     )
 
 
-class ExactReward(WithGold):
+class ExactReward(WithReferenceAnswer):
     """A reward for an exact match with the reference answer."""
 
     type: Literal["exact"] = Field(
@@ -199,7 +199,7 @@ class RepetitionReward(RewardBase):
     )
 
 
-class PythonReward(WithGold):
+class PythonReward(WithReferenceAnswer):
     """A reward function of your own."""
 
     type: Literal["python"] = Field(
@@ -254,7 +254,7 @@ class HttpReward(RemoteReward):
     )
 
 
-class JudgeReward(RemoteReward, WithGold):
+class JudgeReward(RemoteReward, WithReferenceAnswer):
     """A reward from an LLM judge."""
 
     type: Literal["judge"] = Field(

@@ -46,7 +46,7 @@ class StopRule(Section):
             raise ValueError("give either above or below. For both, write two rules")
         return self
 
-    def holds(self, value: float) -> bool:
+    def is_met_by(self, value: float) -> bool:
         """Returns whether this value of the metric meets the rule."""
         if self.above is not None:
             return value > self.above

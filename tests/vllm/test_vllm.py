@@ -9,7 +9,7 @@ import torch
 from rollq.pipeline.system.child import Child
 from tests.drivers import train
 from tests.forking import forked_rollq
-from tests.pipeline.engines.test_engines import Rig
+from tests.pipeline.engines.rig import Rig
 from tests.tiny import FOR_VLLM, make_model, write_job
 
 pytestmark = pytest.mark.vllm

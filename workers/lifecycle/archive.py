@@ -2,7 +2,7 @@
 
 from rollq.workers.faults import Corrupt
 from rollq.workers.ledger.ledger import Ledger
-from rollq.workers.plan import transitions
+from rollq.workers.plan import committing
 from rollq.workers.plan.planner import sampling_version
 from rollq.workers.plan.restoring import is_ahead, restore
 from rollq.workers.plan.state import JobState
@@ -21,7 +21,7 @@ def archive(ledger: Ledger, job_store: JobStore, job_id: str) -> JobState:
             job_store.write_record(state.records[step])
     for evaluation in state.evaluations.values():
         job_store.write_evaluation(evaluation)
-    ledger.change(job_id, transitions.mark_archived, state.published_step, state.evaluated_step)
+    ledger.change(job_id, committing.mark_archived, state.published_step, state.evaluated_step)
     state = _write_latest_state(ledger, job_store, job_id)
     _delete_unneeded(job_store, state)
     return state

@@ -12,7 +12,8 @@ from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import dump_job
 from rollq.schemas.metrics import Metrics
 from rollq.workers.lifecycle.model_folder import write_model
-from rollq.workers.plan.state import JobState, Record
+from rollq.workers.plan.records import Record
+from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 
 PARTS = ("model", "adapter", "rollouts", "eval", "metrics.jsonl", "job.yaml")

@@ -15,29 +15,8 @@ from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.section import Dtype, EngineName
 from rollq.schemas.sections.watching import StopRule, Symptom
 from rollq.workers.plan.leases import Lease
-from rollq.workers.plan.records import Checkpoint, Delta, Manifest, Record, StepRecord, Stored
+from rollq.workers.plan.records import Checkpoint, Record, StepRecord, Stored
 from rollq.workers.plan.units import Kind, Span, Unit, UnitState
-
-__all__ = [
-    "Checkpoint",
-    "Delta",
-    "Ending",
-    "Event",
-    "JobState",
-    "Kind",
-    "Lease",
-    "Manifest",
-    "Owner",
-    "Record",
-    "Runtime",
-    "Span",
-    "State",
-    "StepRecord",
-    "Stored",
-    "Tracking",
-    "Unit",
-    "UnitState",
-]
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 State = Literal["queued", "running", "paused", Ending]

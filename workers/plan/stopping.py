@@ -12,7 +12,7 @@ def apply_stop_rules(state: JobState, now: float, metrics: Metrics) -> None:
         if rule.metric not in metrics or state.step >= state.last_step:
             continue
         value = metrics[rule.metric]
-        is_met = value is not None and rule.holds(value)
+        is_met = value is not None and rule.is_met_by(value)
         state.streaks[index] = streak + 1 if is_met else 0
         if state.streaks[index] < rule.in_a_row:
             continue

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from rollq.pipeline.inputs import Inputs
 from rollq.schemas.job import Job
 from rollq.workers.faults import Corrupt, Outage
-from rollq.workers.plan.state import JobState, Manifest, Record, StepRecord, Stored
+from rollq.workers.plan.records import Manifest, Record, StepRecord, Stored
+from rollq.workers.plan.state import JobState
 from rollq.workers.store.manifests import find_damage, manifest_of
 from rollq.workers.store.store import Store
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import xxhash
 
 from rollq.pipeline.system.parallel import in_parallel
-from rollq.workers.plan.state import Manifest
+from rollq.workers.plan.records import Manifest
 
 
 class Damage(NamedTuple):

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.pipeline.versions import START, Save, Version
 from rollq.workers.faults import Corrupt
-from rollq.workers.plan.state import Delta, JobState, Manifest, StepRecord
+from rollq.workers.plan.records import Delta, Manifest, StepRecord
+from rollq.workers.plan.state import JobState
 from rollq.workers.store.deltas import apply_delta, write_delta
 from rollq.workers.store.job_store import JobStore, folder_name
 from rollq.workers.store.manifests import find_damage, manifest_of, size_of

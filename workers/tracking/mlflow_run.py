@@ -15,7 +15,9 @@ from rollq.schemas.job_file import dump_job
 from rollq.schemas.metrics import HISTOGRAMS, ROLLOUT_TABLE_COLUMNS
 from rollq.schemas.rollouts import score_column
 from rollq.schemas.sections.section import Section
-from rollq.workers.plan.state import JobState, Record, Span
+from rollq.workers.plan.records import Record
+from rollq.workers.plan.state import JobState
+from rollq.workers.plan.units import Span
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.tracking.histograms import draw_histogram

@@ -13,7 +13,8 @@ from rollq.workers.ledger.ledger import Arguments, Ledger
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.lifecycle.model_card import model_card
 from rollq.workers.plan import tracking
-from rollq.workers.plan.state import JobState, Span
+from rollq.workers.plan.state import JobState
+from rollq.workers.plan.units import Span
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store

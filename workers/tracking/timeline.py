@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
-from rollq.workers.plan.state import Span, Unit
+from rollq.workers.plan.units import Span, Unit
 from rollq.workers.tracking.histograms import as_image
 
 COLOURS = {

@@ -9,7 +9,7 @@ import torch
 from rollq.pipeline.algorithms.advantages import centred, standardised
 from rollq.pipeline.models.loading import load_policy
 from rollq.pipeline.models.optimiser import Optimiser, schedule_factor
-from rollq.schemas.job import TrainConfig
+from rollq.schemas.sections.train import TrainConfig
 from tests import oracle
 from tests.drivers import train
 from tests.pipeline.bench import Bench

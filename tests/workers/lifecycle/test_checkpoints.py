@@ -14,7 +14,7 @@ import rollq
 from rollq.pipeline.stages.update import UpdateStage
 from rollq.workers.execution.runner import Runner
 from rollq.workers.plan import control
-from rollq.workers.plan.state import Unit
+from rollq.workers.plan.units import Unit
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.drivers import Finished, drive, submit_inline, train

@@ -1,6 +1,7 @@
 from rollq.workers.plan.adverts import Advert
+from rollq.workers.plan.leases import Lease
 from rollq.workers.plan.scheduling import default_engine_of, must_yield, startable
-from rollq.workers.plan.state import JobState, Lease
+from rollq.workers.plan.state import JobState
 
 STAGES = ["generate", "reward", "logprob", "update"]
 
