@@ -11,6 +11,7 @@ import redis
 
 from rollq import InputError
 from rollq.workers.lifecycle.archive import archive
+from rollq.workers.plan.units import Unit
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.drivers import undisturbed
@@ -47,7 +48,12 @@ def command(pool, monkeypatch):
 def at_the_gate(pool, job, *overrides, **options):
     close_gate(job)
     job_id = pool.client.submit(job, overrides, **options)
-    wait_until(lambda: (unit := pool.ledger.read(job_id).units.get("3.0.reward")) and unit.lease)
+
+    def is_being_scored():
+        entry = pool.ledger.read(job_id).units.get(Unit("reward", 3))
+        return entry and entry.lease
+
+    wait_until(is_being_scored)
     return job_id
 
 

@@ -7,7 +7,7 @@ import functools
 import re
 from typing import Annotated, Literal, cast, get_args
 
-from pydantic import BaseModel, ConfigDict, PlainValidator, TypeAdapter, field_serializer
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, TypeAdapter, field_serializer
 
 from rollq.pipeline.metrics.symptoms import History
 from rollq.schemas.job import STAGES, Stage
@@ -65,6 +65,8 @@ class Event(BaseModel):
 class Tracking(BaseModel):
     """How far MLflow has got with a job. What the job has committed beyond that is its outbox."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     step: int = 0
     evaluated_step: int = -1
     changes: int = 0
@@ -73,7 +75,7 @@ class Tracking(BaseModel):
     lease: Lease | None = None
     error: str | None = None
     # When a reading of the workers' system metrics was last logged.
-    sampled_at: float = 0.0
+    usage_logged_at: float = Field(0.0, alias="sampled_at")
 
 
 class JobState(Stored):

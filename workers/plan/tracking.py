@@ -89,9 +89,9 @@ def take_usage_turn(state: JobState, now: float, interval_seconds: float) -> flo
 
     Returns the time at which to log them, or None if this interval's turn is taken.
     """
-    if now - state.tracking.sampled_at < EARLIEST_TURN * interval_seconds:
+    if now - state.tracking.usage_logged_at < EARLIEST_TURN * interval_seconds:
         return None
-    state.tracking.sampled_at = now
+    state.tracking.usage_logged_at = now
     return now
 
 

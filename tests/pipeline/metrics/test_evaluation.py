@@ -10,7 +10,7 @@ from rollq import Client, InputError
 from rollq.pipeline.metrics.evaluation import evaluation_metrics, pass_at
 from rollq.schemas.job_file import load_job
 from tests import oracle
-from tests.drivers import train
+from tests.drivers import train, undisturbed
 from tests.tiny import write_job
 
 HELD_OUT = ["hh", "g2", "0 1"]
@@ -45,7 +45,7 @@ def test_an_unscored_rollout_is_no_failure(job):
 def test_it_runs_at_the_start_every_n_steps_and_at_the_end_and_changes_no_weight(job, tmp_path):
     settings = "eval={every: 2, rollouts_per_prompt: 50, max_new_tokens: 4, pass_threshold: 0.125}"
     finished = train(job, "data.eval=eval.jsonl", settings)
-    assert finished.checksum == train(job).checksum
+    assert finished.checksum == undisturbed(job).checksum
     out = tmp_path / "out"
     Client(store=str(tmp_path / "store")).export(finished.state.id, out)
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]

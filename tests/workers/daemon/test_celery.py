@@ -9,6 +9,7 @@ import redis
 
 from rollq.schemas.job import STAGES
 from rollq.workers.daemon.celery_app import create_app, queue_name, task_name
+from rollq.workers.plan.units import Unit
 from tests.drivers import train, undisturbed
 from tests.forking import forked_rollq
 from tests.gate import close_gate, open_gate, write_gated_job
@@ -131,7 +132,7 @@ def test_repeated_and_lost_messages_change_nothing(pool, gated_job):
     wait_until(lambda: not pool.ledger.queue_length("rollq.logprob"))
     pool.workers["logprob"].send_signal(signal.SIGSTOP)
     open_gate(gated_job)
-    wait_until(lambda: "3.0.logprob" in pool.ledger.read(job_id).units)
+    wait_until(lambda: Unit("logprob", 3) in pool.ledger.read(job_id).units)
     pool.workers["logprob"].kill()
     redis.from_url(pool.redis_url).delete("rollq.logprob")
     pool.workers["logprob"] = pool.start("logprob")

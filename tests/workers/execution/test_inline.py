@@ -15,7 +15,7 @@ from rollq.workers.lifecycle.submit import store_job
 from rollq.workers.plan.units import Unit
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
-from tests.drivers import submit_inline, train
+from tests.drivers import submit_inline, train, undisturbed
 from tests.tiny import write_job
 
 
@@ -83,7 +83,7 @@ def test_an_update_that_fails_after_changing_the_weights_counts_once(tmp_path, m
     job = write_job(tmp_path, model)
     write_rollouts = JobStore.write_rollouts
     faults = {3}
-    undisturbed = train(job)
+    expected = undisturbed(job)
 
     def flaky(self, step, *rest):
         if step in faults:
@@ -94,7 +94,7 @@ def test_an_update_that_fails_after_changing_the_weights_counts_once(tmp_path, m
     monkeypatch.setattr(JobStore, "write_rollouts", flaky)
     retried = train(job)
     assert retried.metric("update/retries") == [0, 0, 1]
-    assert retried.checksum == undisturbed.checksum
+    assert retried.checksum == expected.checksum
 
 
 def test_a_stage_that_keeps_raising_fails_the_job(tmp_path, model, monkeypatch):
@@ -113,7 +113,7 @@ def test_a_finished_job_keeps_its_steps_and_only_its_last_version(tmp_path, mode
 
 def test_a_store_behind_a_url_gives_the_same_weights(tmp_path, model):
     job = write_job(tmp_path, model, train={"staleness": 1, "steps": 4})
-    assert train(job, store_url=f"memory://{tmp_path.name}").checksum == train(job).checksum
+    assert train(job, store_url=f"memory://{tmp_path.name}").checksum == undisturbed(job).checksum
 
 
 def test_corrupt_or_newer_data_is_refused_by_name(tmp_path, model):

@@ -1,7 +1,6 @@
 """Checkpoints, replay, resuming and branching, in one process."""
 
 import errno
-import functools
 import shutil
 from pathlib import Path
 
@@ -17,15 +16,11 @@ from rollq.workers.plan import control
 from rollq.workers.plan.units import Unit
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
-from tests.drivers import Finished, drive, submit_inline, train
+from tests.drivers import Finished, drive, submit_inline, train, undisturbed
 from tests.tiny import write_job
 from tests.workers.lifecycle.restarts import branch, resumed, run_until_it_stops, stopped_after
 
 PPO = "algorithm={type: ppo, target_kl: 1.0, kl_horizon: 20}"
-
-
-def write_four_step_job(folder, model):
-    return write_job(folder, model, train={"steps": 4})
 
 
 def write_job_of_two_epochs(folder, model):
@@ -36,18 +31,7 @@ def write_job_of_two_epochs(folder, model):
 
 @pytest.fixture
 def job(tmp_path, model):
-    return write_four_step_job(tmp_path, model)
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, model):
-    """Trains a job with no stop, once for all tests. They must not change what it returns."""
-
-    @functools.cache
-    def trained(*overrides, write=write_four_step_job):
-        return train(write(tmp_path_factory.mktemp("unbroken"), model), *overrides)
-
-    return trained
+    return write_job(tmp_path, model, train={"steps": 4})
 
 
 @pytest.fixture
@@ -99,12 +83,12 @@ def test_ppo_for_2_and_2_steps_equals_4_in_policy_critic_optimiser_and_rate(job,
     ],
 )
 def test_a_stopped_job_goes_on_with_the_same_prompts_and_replays_only_since_its_checkpoint(
-    tmp_path, model, updates, unbroken, step, stop, expected
+    tmp_path, model, updates, step, stop, expected
 ):
     job = write_job_of_two_epochs(tmp_path, model)
     finished = resumed(*stopped_after(step, stop, job))
     assert updates == expected
-    whole = unbroken(write=write_job_of_two_epochs)
+    whole = undisturbed(job)
     assert (finished.rollouts(), finished.checksum) == (whole.rollouts(), whole.checksum)
 
 
@@ -123,31 +107,29 @@ def test_two_checkpoints_are_kept_and_every_nth(job, tmp_path):
         assert sorted(int(folder.name[:6]) for folder in folders) == [3, 6, 8, 9]
 
 
-def test_by_default_checkpoints_go_by_time(job, unbroken):
-    assert list(unbroken().state.checkpoints) == [4]
+def test_by_default_checkpoints_go_by_time(job):
+    assert list(undisturbed(job).state.checkpoints) == [4]
     assert list(train(job, "checkpoint.minutes=1e-9").state.checkpoints) == [3, 4]
 
 
-def test_a_corrupt_checkpoint_is_named_and_the_one_before_is_used(job, unbroken, tmp_path):
+def test_a_corrupt_checkpoint_is_named_and_the_one_before_is_used(job, tmp_path):
     stopped = run_until_it_stops(job, "train.steps=3", "checkpoint.every=2")
     next(tmp_path.glob("store/jobs/*/checkpoints/000003-*/shard*")).write_bytes(b"cut")
     finished = resumed(*stopped)
     warning = finished.state.warnings["checkpoint_3"]
     assert "shard-00000.safetensors in the store is corrupt" in warning
-    assert finished.checksum == unbroken().checksum
+    assert finished.checksum == undisturbed(job).checksum
 
 
 @pytest.mark.parametrize("name", ["inputs/data/train.arrow", "rollouts/000001-*/rollouts.parquet"])
-def test_other_corrupt_data_fails_the_job_by_name_until_it_is_restored(
-    job, unbroken, tmp_path, name
-):
+def test_other_corrupt_data_fails_the_job_by_name_until_it_is_restored(job, tmp_path, name):
     stopped = stopped_after(1, [control.end, "cancelled"], job)
     file = next(tmp_path.glob(f"store/jobs/*/{name}"))
     content = file.read_bytes()
     file.write_bytes(content[:-1])
     assert f"{file.name} in the store is corrupt" in resumed(*stopped, expect="failed").state.error
     file.write_bytes(content)
-    assert resumed(*stopped).checksum == unbroken().checksum
+    assert resumed(*stopped).checksum == undisturbed(job).checksum
 
 
 def test_a_corrupt_copy_of_the_ledger_is_written_again(job, tmp_path):
@@ -163,7 +145,7 @@ def test_a_worker_with_another_store_fails_no_job(job, tmp_path):
     assert Runner(ledger, store, "inline").take(job_id, "transformers")
     astray.run(job_id, Unit("generate", 1))
     state = ledger.read(job_id)
-    assert (state.state, state.units["1.0.generate"].retries) == ("running", 0)
+    assert (state.state, state.units[Unit("generate", 1)].retries) == ("running", 0)
     assert "same ROLLQ_STORE" in state.outage
 
 
@@ -171,7 +153,7 @@ def test_a_worker_with_another_store_fails_no_job(job, tmp_path):
     ("error", "state"), [(OSError("QuotaExceeded"), "paused"), (ConnectionError(), "succeeded")]
 )
 def test_a_remote_store_that_is_full_pauses_and_one_that_is_away_is_waited_for(
-    job, unbroken, tmp_path, monkeypatch, error, state
+    job, tmp_path, monkeypatch, error, state
 ):
     started = submit_inline(job, "unit.attempts=1", store_url=f"memory://{tmp_path.name}")
     put_file = MemoryFileSystem.put_file
@@ -184,10 +166,10 @@ def test_a_remote_store_that_is_full_pauses_and_one_that_is_away_is_waited_for(
 
     monkeypatch.setattr(MemoryFileSystem, "put_file", once)
     drive(*started, expect=state)
-    assert resumed(*started).checksum == unbroken().checksum
+    assert resumed(*started).checksum == undisturbed(job).checksum
 
 
-def test_a_full_disk_pauses_the_job_and_nothing_is_lost(job, unbroken, monkeypatch):
+def test_a_full_disk_pauses_the_job_and_nothing_is_lost(job, monkeypatch):
     write_rollouts = JobStore.write_rollouts
 
     def full(self, step, *rest):
@@ -199,10 +181,17 @@ def test_a_full_disk_pauses_the_job_and_nothing_is_lost(job, unbroken, monkeypat
         patch.setattr(JobStore, "write_rollouts", full)
         stopped = run_until_it_stops(job)
     state = stopped.state
-    assert (state.state, state.step, bool(state.units["3.0.logprob"].output)) == ("paused", 2, True)
+    assert (state.state, state.step, bool(state.units[Unit("logprob", 3)].output)) == (
+        "paused",
+        2,
+        True,
+    )
     assert "The disk is full" in state.error
     finished = resumed(*stopped)
-    assert (finished.checksum, finished.metric("update/retries")) == (unbroken().checksum, [0] * 4)
+    assert (finished.checksum, finished.metric("update/retries")) == (
+        undisturbed(job).checksum,
+        [0] * 4,
+    )
 
 
 @pytest.mark.parametrize("staleness", [0, 1])

@@ -25,7 +25,7 @@ from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.node_cache import NodeCache
 from rollq.workers.store.version_store import VersionStore
 from tests import oracle
-from tests.drivers import Finished, drive, submit_inline, train
+from tests.drivers import Finished, drive, submit_inline, train, undisturbed
 from tests.tiny import write_job
 from tests.workers.lifecycle.restarts import branch, resumed, stopped_after
 
@@ -42,13 +42,6 @@ def write_bfloat16_job(folder, model):
 @pytest.fixture
 def job(tmp_path, model):
     return write_bfloat16_job(tmp_path, model)
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, model):
-    """Returns the checksums of the job's last version. It is trained once, with no stop."""
-    job = write_bfloat16_job(tmp_path_factory.mktemp("unbroken"), model)
-    return functools.cache(lambda: train(job).checksum)
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +120,7 @@ def test_another_machine_rebuilds_each_version_and_fetches_only_its_delta(
     assert len(store.names_in(f"jobs/{job_id}/versions")) == 1
 
 
-def test_a_delta_can_be_exported_resumed_and_branched_from(job, unbroken, tmp_path):
+def test_a_delta_can_be_exported_resumed_and_branched_from(job, tmp_path):
     stopped = stopped_after(3, [control.pause], job)
     paused = Finished(stopped.state, stopped.job_store)
     assert len(paused.records[-1].delta.bases) == 2
@@ -136,9 +129,9 @@ def test_a_delta_can_be_exported_resumed_and_branched_from(job, unbroken, tmp_pa
     for name, weight in train(job, "train.steps=3").weights().items():
         assert torch.equal(exported[name], weight)
     branched = branch(paused, tmp_path, 3)
-    assert resumed(*stopped, steps=8).checksum == unbroken()
+    assert resumed(*stopped, steps=8).checksum == undisturbed(job).checksum
     paused.job_store.delete()
-    assert drive(*branched).checksum == unbroken()
+    assert drive(*branched).checksum == undisturbed(job).checksum
 
 
 def test_a_corrupt_delta_is_refused_by_name_and_a_corrupt_cache_is_filled_again(job, tmp_path):
@@ -155,7 +148,7 @@ def test_a_corrupt_delta_is_refused_by_name_and_a_corrupt_cache_is_filled_again(
         Finished(state, JobStore(store, job_id)).weights()
 
 
-def test_a_version_that_was_never_published_is_made_again_by_replay(job, unbroken, monkeypatch):
+def test_a_version_that_was_never_published_is_made_again_by_replay(job, monkeypatch):
     publish = VersionStore.publish
     faults = [KeyboardInterrupt]
 
@@ -171,7 +164,7 @@ def test_a_version_that_was_never_published_is_made_again_by_replay(job, unbroke
     ledger.change(job_id, control.end, "cancelled")
     state = ledger.read(job_id)
     assert (state.step, state.published_step) == (3, 2)
-    assert resumed(ledger, store, job_id, steps=8).checksum == unbroken()
+    assert resumed(ledger, store, job_id, steps=8).checksum == undisturbed(job).checksum
 
 
 def test_the_cache_is_filled_once_keeps_what_is_in_use_and_clears_up_after_the_dead(tmp_path):
