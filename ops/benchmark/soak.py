@@ -128,7 +128,8 @@ def takeovers(pool: Pool, job: Path) -> None:
         leases = []
         while not leases:
             state = pool.ledger.read(job_id)
-            leases = [u.lease for key, u in state.units.items() if u.lease and key.endswith(stage)]
+            entries = [entry for unit, entry in state.units.items() if unit.stage == stage]
+            leases = [entry.lease for entry in entries if entry.lease]
         pool.processes[pids[leases[0].worker]].kill()
         killed = time.perf_counter()
         pool.reach(job_id, state.step + 2)
