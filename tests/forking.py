@@ -1,51 +1,54 @@
-"""Runs a rollq command in a process of its own, forked from one that has done the imports.
+"""Starts real processes quickly, by forking them from a server that has done the imports.
 
-Importing torch, transformers and MLflow takes ten seconds, and a fork a tenth of one. That is what
-lets each test have its own workers. What a fresh interpreter does is tested through `services`.
+Importing torch, transformers and MLflow takes ten seconds, and a fork a twentieth of one. That is
+what lets each test have its own workers. `tests.services` starts commands in a fresh interpreter.
 """
 
 import contextlib
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
 import threading
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rollq.pipeline.system.processes import kill_tree
 
 ROOT = Path(__file__).parents[1]
-FORK_SERVER = multiprocessing.get_context("forkserver")
-FORK_SERVER.set_forkserver_preload(["tests.warm_imports"])
 
 
 class Forked:
-    """A running command, with those methods of `subprocess.Popen` that tests use."""
+    """A process that calls a function, with those members of `subprocess.Popen` that are used."""
 
-    def __init__(self, arguments, environment, stdout, stderr):
-        self._arguments = [str(argument) for argument in arguments]
-        given = (self._arguments, environment, str(stdout), str(stderr))
-        with contextlib.chdir(ROOT):  # Where the server finds the module to preload.
-            multiprocessing.forkserver.ensure_running()
-        self._process = FORK_SERVER.Process(target=_run_command, args=given)
+    def __init__(self, environment, function, *arguments):
+        self._process = _fork_server().Process(
+            target=_call, args=(environment, function, arguments)
+        )
         self._process.start()
         self.pid = self._process.pid
         self.terminate = self._process.terminate
         self.kill = self._process.kill
 
-    def poll(self):
+    @property
+    def returncode(self):
         return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
 
     def wait(self, timeout=None):
         self._process.join(timeout)
-        if self.poll() is None:
-            raise subprocess.TimeoutExpired(self._arguments, timeout)
-        return self.poll()
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired(f"process {self.pid}", timeout)
+        return self.returncode
 
     def send_signal(self, number):
-        if self.poll() is None:
+        if self.returncode is None:
             os.kill(self.pid, number)
 
 
@@ -53,7 +56,8 @@ class Forked:
 def forked(arguments, log, environment=None, stdout=None):
     """Starts `rollq ARGUMENTS`, with its output in the file `log`, and kills it at the end."""
     Path(log).touch()
-    process = Forked(arguments, os.environ | (environment or {}), stdout or log, log)
+    words = [str(argument) for argument in arguments]
+    process = Forked(os.environ | (environment or {}), _run_command, words, stdout or log, log)
     try:
         yield process
     finally:
@@ -72,21 +76,51 @@ def forked_rollq(*arguments):
         )
 
 
-def _run_command(arguments, environment, stdout, stderr):
-    os.setpgid(0, 0)  # So that a test can send Ctrl-C to the whole group, as a terminal does.
+def fork_child(command, env, **unused):
+    """Takes the place of `spawn` for a `Child`, such as a reward's process."""
+    *_python, module, descriptor, code_folder = command
+    with Connection(os.dup(int(descriptor))) as connection:
+        return Forked(env, _run_child, module, connection, code_folder)
+
+
+def call_in_fork(function, *arguments):
+    """Returns what the function returns in a process of its own."""
+    with ProcessPoolExecutor(1, _fork_server()) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.warm_imports"])
+    with contextlib.chdir(ROOT):  # Where the server finds that module.
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def _call(environment, function, arguments):
+    import tests.warm_imports  # noqa: F401  The server hides an ImportError of its own.
+
     os.environ.clear()
     os.environ.update(environment)
-    for descriptor, file in ((1, stdout), (2, stderr)):
-        os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
     threading.Thread(target=_exit_with_the_test, daemon=True).start()
-
-    import tests.warm_imports  # noqa: F401  The server hides an ImportError of its own.
-    from rollq.cli import main
-
-    sys.argv = ["rollq", *arguments]
-    main()
+    function(*arguments)
 
 
 def _exit_with_the_test():
     multiprocessing.parent_process().join()
     os._exit(1)
+
+
+def _run_command(words, stdout, stderr):
+    from rollq.cli import main
+
+    for descriptor, file in ((1, stdout), (2, stderr)):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
+    sys.argv = ["rollq", *words]
+    main()
+
+
+def _run_child(module, connection, code_folder):
+    sys.argv = [module, str(os.dup(connection.fileno())), code_folder]
+    connection.close()
+    runpy.run_module(module, run_name="__main__")

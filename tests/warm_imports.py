@@ -12,6 +12,8 @@ MODULES = (
     "rollq.cli",
     "rollq.local.one_job",
     "rollq.pipeline.models.loading",
+    "rollq.pipeline.preflight.prompt_check",
+    "rollq.pipeline.rewards.registry",
     "rollq.pipeline.stages.update",
     "rollq.workers.daemon.worker",
     "rollq.workers.tracking.mlflow_run",

@@ -1,10 +1,13 @@
-"""A command that runs in the background, as in another terminal."""
+"""A command that runs in the background, as in another terminal, and what it leaves in MLflow."""
 
 import contextlib
 import re
 
 import psutil
 
+from rollq import Client
+from rollq.workers.settings import Settings
+from rollq.workers.tracking.mlflow_setup import connect
 from tests.forking import forked
 from tests.services import ROLLQ, running, wait_until
 
@@ -42,3 +45,8 @@ def started_by_fork(folder, *arguments):
     """Starts the command sooner than `started` does. What it starts in turn is not forked."""
     with forked(arguments, folder / "log") as process:
         yield Run(process, folder / "log")
+
+
+def mlflow_status(job_id):
+    run_id = Client().status(job_id).mlflow_run_id
+    return connect(Settings.from_environment()).get_run(run_id).info.status

@@ -12,6 +12,8 @@ from tests.drivers import Stages, drive, gather, submit_inline, train
 from tests.pipeline.rewards.scoring import score
 from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
 
+pytestmark = pytest.mark.fresh_children
+
 
 def test_scores_are_weighted_and_none_leaves_a_reward_out(tmp_path, model):
     code = """
