@@ -21,8 +21,8 @@ from rollq.workers.plan.leases import LEASE_SECONDS
 from rollq.workers.plan.planner import units_of
 from rollq.workers.tracking.mlflow_setup import set_environment
 from tests.drivers import train
-from tests.pool import SHORT_LEASE_SECONDS, Pool, QuickPool
-from tests.services import wait_until
+from tests.processes.pool import SHORT_LEASE_SECONDS, Pool, QuickPool
+from tests.processes.services import wait_until
 from tests.tiny import make_model, write_job
 
 ALGORITHMS = {"grpo": {"beta": 0.05}, "ppo": {"type": "ppo", "target_kl": 1.0, "kl_horizon": 500}}

@@ -8,7 +8,7 @@ from hypothesis import settings
 from rollq.pipeline.system.allocators import imports_are_done, tune_allocators
 from rollq.workers.tracking.mlflow_setup import set_environment
 
-pytest_plugins = ["pytester", "tests.failure_logs"]
+pytest_plugins = ["pytester", "tests.processes.failure_logs"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

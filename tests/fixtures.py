@@ -10,10 +10,10 @@ from rollq.pipeline.preflight import check_model
 from rollq.pipeline.system import child
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.mlflow_setup import create_local_database
-from tests.forking import call_in_fork, fork_child
 from tests.gate import write_gated_job
-from tests.pool import QuickPool
-from tests.services import redis_server
+from tests.processes.forking import call_in_fork, fork_child
+from tests.processes.pool import QuickPool
+from tests.processes.services import redis_server
 from tests.tiny import make_model
 
 

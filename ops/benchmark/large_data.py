@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from ops.benchmark.measure import measure, show
 from rollq.pipeline.system.processes import PYTHON
 from tests.drivers import train
-from tests.services import redis_server
+from tests.processes.services import redis_server
 from tests.tiny import make_model, write_job
 
 ROWS = 1_000_000

@@ -8,8 +8,8 @@ from pathlib import Path
 import redis
 
 from ops.benchmark.measure import show
-from tests.pool import Pool
-from tests.services import running, wait_until
+from tests.processes.pool import Pool
+from tests.processes.services import running, wait_until
 from tests.tiny import make_model, write_job
 
 WORKERS = 32

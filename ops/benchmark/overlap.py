@@ -11,8 +11,8 @@ from ops.benchmark.measure import measure, show
 from rollq.pipeline.system.processes import PYTHON
 from rollq.schemas.rollouts import from_ipc
 from rollq.workers.plan.planner import live_batches, ready_units
-from tests.pool import Pool
-from tests.services import wait_until
+from tests.processes.pool import Pool
+from tests.processes.services import wait_until
 
 SMALL = ["model=distilbert/distilgpt2", "train.prompts_per_step=2"]
 STEPS = 8

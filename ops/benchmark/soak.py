@@ -18,9 +18,9 @@ from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.tracking.mlflow_setup import run_link, set_environment
-from tests.browser import chart_card, chart_sections, open_page
-from tests.pool import Pool
-from tests.services import ROLLQ, fetch, running, wait_until
+from tests.processes.browser import chart_card, chart_sections, open_page
+from tests.processes.pool import Pool
+from tests.processes.services import ROLLQ, fetch, running, wait_until
 from tests.tiny import make_model, write_job
 
 QUEUED_JOBS = 1000

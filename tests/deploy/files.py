@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from tests.services import tool
+from tests.processes.services import tool
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "ops/deploy"

@@ -4,10 +4,10 @@ import pytest
 from playwright.sync_api import expect
 
 from rollq.schemas.job import STAGES
-from tests.browser import chart_card, chart_sections, open_page
 from tests.front_door.background import started_by_fork
 from tests.gate import close_gate
-from tests.services import wait_until
+from tests.processes.browser import chart_card, chart_sections, open_page
+from tests.processes.services import wait_until
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>c</b>"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.files import ROOT, output
-from tests.services import tool
+from tests.processes.services import tool
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1800)]
 

@@ -20,7 +20,7 @@ from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.deploy.files import PASSWORDS, compose, output
 from tests.drivers import Finished, train
-from tests.services import rollq, running, tool, wait_until
+from tests.processes.services import rollq, running, tool, wait_until
 from tests.tiny import make_model, write_job
 
 NOBODY = 65534

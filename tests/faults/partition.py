@@ -18,8 +18,8 @@ from rollq.workers.store.store import Store
 from tests.drivers import Finished, train
 from tests.faults.network import HUB, Network
 from tests.gate import GATE
-from tests.pool import SHORT_LEASE_SECONDS
-from tests.services import (
+from tests.processes.pool import SHORT_LEASE_SECONDS
+from tests.processes.services import (
     command_of,
     mlflow_server,
     redis_server,

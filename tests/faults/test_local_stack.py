@@ -13,8 +13,8 @@ from rollq.local import one_job
 from tests.drivers import train
 from tests.front_door.background import mlflow_status, started, started_by_fork
 from tests.gate import close_gate, open_gate
-from tests.pool import SHORT_LEASE_SECONDS
-from tests.services import all_gone, command_of, fetch, rollq, wait_until
+from tests.processes.pool import SHORT_LEASE_SECONDS
+from tests.processes.services import all_gone, command_of, fetch, rollq, wait_until
 from tests.tiny import write_job
 
 pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("own_home")]

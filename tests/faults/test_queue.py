@@ -15,9 +15,9 @@ from rollq.workers.plan.units import Unit
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.drivers import undisturbed
-from tests.forking import forked_rollq
 from tests.gate import close_gate, open_gate
-from tests.services import all_gone, wait_until
+from tests.processes.forking import forked_rollq
+from tests.processes.services import all_gone, wait_until
 from tests.tiny import write_job
 
 pytestmark = pytest.mark.faults

@@ -8,8 +8,8 @@ import psutil
 from rollq import Client
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.mlflow_setup import connect
-from tests.forking import forked
-from tests.services import ROLLQ, running, wait_until
+from tests.processes.forking import forked
+from tests.processes.services import ROLLQ, running, wait_until
 
 
 class Run:

@@ -6,7 +6,7 @@ import pytest
 
 from rollq.pipeline.system.vllm_setup import ENVIRONMENT
 from tests.drivers import train
-from tests.services import fetch, free_port, running, wait_until
+from tests.processes.services import fetch, free_port, running, wait_until
 from tests.tiny import CHAT_TEMPLATE, FOR_VLLM, make_model, write_job
 
 pytestmark = pytest.mark.vllm

@@ -8,8 +8,8 @@ import torch
 
 from rollq.pipeline.system.child import Child
 from tests.drivers import train
-from tests.forking import forked_rollq
 from tests.pipeline.engines.rig import Rig
+from tests.processes.forking import forked_rollq
 from tests.tiny import FOR_VLLM, make_model, write_job
 
 pytestmark = pytest.mark.vllm

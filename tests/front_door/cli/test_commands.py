@@ -7,8 +7,8 @@ import pytest
 
 from rollq import Client, InputError, run
 from rollq.schemas.job_file import load_job
-from tests.forking import forked_rollq
-from tests.services import rollq
+from tests.processes.forking import forked_rollq
+from tests.processes.services import rollq
 from tests.tiny import write_job
 
 

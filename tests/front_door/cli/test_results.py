@@ -17,7 +17,7 @@ from rollq import Client, InputError
 from rollq.cli import app
 from rollq.schemas.json_schema import job_schema
 from tests.drivers import train
-from tests.services import rollq
+from tests.processes.services import rollq
 from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
 
 # The evaluation of step 3 is the best.

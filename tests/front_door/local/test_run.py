@@ -15,9 +15,9 @@ from rollq.schemas.job_file import load_job
 from rollq.schemas.metrics import catalogue
 from rollq.workers.settings import Settings
 from tests.drivers import train
-from tests.forking import forked_rollq
 from tests.front_door.background import mlflow_status, started
-from tests.services import fetch, rollq
+from tests.processes.forking import forked_rollq
+from tests.processes.services import fetch, rollq
 from tests.tiny import CHAT_TEMPLATE, make_model, write_job
 
 pytestmark = pytest.mark.usefixtures("own_home")

@@ -9,7 +9,7 @@ import pytest
 
 from rollq.pipeline.system.gpus import Gpu, visible_gpus
 from rollq.pipeline.system.processes import PYTHON
-from tests.made_up_gpus import HANGS, IS_NOT_LOADED, UNSUPPORTED, MadeUpGpu, made_up_gpus
+from tests.processes.made_up_gpus import HANGS, IS_NOT_LOADED, UNSUPPORTED, MadeUpGpu, made_up_gpus
 
 MIB = 2**20
 GPUS = [

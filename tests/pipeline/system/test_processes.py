@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from rollq.pipeline.system.processes import LAUNCHER, PYTHON, kill_tree, spawn
-from tests.services import all_gone, running, wait_until
+from tests.processes.services import all_gone, running, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the signal")
 

@@ -11,9 +11,9 @@ from rollq.schemas.job import STAGES
 from rollq.workers.daemon.celery_app import create_app, queue_name, task_name
 from rollq.workers.plan.units import Unit
 from tests.drivers import train, undisturbed
-from tests.forking import forked_rollq
 from tests.gate import close_gate, open_gate, write_gated_job
-from tests.services import free_port, mlflow_server, wait_until
+from tests.processes.forking import forked_rollq
+from tests.processes.services import free_port, mlflow_server, wait_until
 from tests.tiny import write_job
 
 

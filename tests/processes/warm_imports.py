@@ -1,4 +1,4 @@
-"""Imports what a worker or a command would, for the process that `tests.forking` forks from."""
+"""Imports what a worker or a command would, for the process that `tests.processes.forking` forks from."""
 
 import importlib
 

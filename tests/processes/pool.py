@@ -11,8 +11,8 @@ from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.drivers import Finished
-from tests.forking import forked
-from tests.services import (
+from tests.processes.forking import forked
+from tests.processes.services import (
     free_port,
     mlflow_server,
     running_redis,

@@ -1,7 +1,7 @@
 """Starts real processes quickly, by forking them from a server that has done the imports.
 
 Importing torch, transformers and MLflow takes ten seconds, and a fork a twentieth of one. That is
-what lets each test have its own workers. `tests.services` starts commands in a fresh interpreter.
+what lets each test have its own workers. `tests.processes.services` starts commands in a fresh interpreter.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from pathlib import Path
 
 from rollq.pipeline.system.processes import kill_tree
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 class Forked:
@@ -91,14 +91,14 @@ def call_in_fork(function, *arguments):
 
 def _fork_server():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.warm_imports"])
+    context.set_forkserver_preload(["tests.processes.warm_imports"])
     with contextlib.chdir(ROOT):  # Where the server finds that module.
         multiprocessing.forkserver.ensure_running()
     return context
 
 
 def _call(environment, function, arguments):
-    import tests.warm_imports  # noqa: F401  The server hides an ImportError of its own.
+    import tests.processes.warm_imports  # noqa: F401  The server hides an ImportError of its own.
 
     os.environ.clear()
     os.environ.update(environment)

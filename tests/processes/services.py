@@ -21,7 +21,7 @@ ROLLQ = [*PYTHON, "-m", "rollq"]
 
 def tool(name):
     """A program that `make` installed, or else one on PATH."""
-    folders = [Path(sys.executable).parent, Path(__file__).parents[1] / ".venv/tools/bin"]
+    folders = [Path(sys.executable).parent, Path(__file__).parents[2] / ".venv/tools/bin"]
     found = shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
     assert found, f"there is no {name}: run the tests through `make`"
     return found

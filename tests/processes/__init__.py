@@ -1,0 +1,1 @@
+"""Starts the real servers, workers and browser that tests use."""
