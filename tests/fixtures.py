@@ -8,10 +8,11 @@ import torch
 
 from rollq.pipeline.preflight import check_model
 from rollq.pipeline.system import child
+from rollq.pipeline.training.ranks import launch
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.mlflow_setup import create_local_database
 from tests.gate import write_gated_job
-from tests.processes.forking import call_in_fork, fork_child
+from tests.processes.forking import call_in_fork, fork_child, fork_rank
 from tests.processes.pool import QuickPool
 from tests.processes.services import redis_server
 from tests.tiny import make_model
@@ -42,9 +43,10 @@ def isolated(request, monkeypatch, home):
 
 @pytest.fixture(autouse=True)
 def forked_children(request, monkeypatch):
-    """Has this process fork its rewards' processes and its checks, unless the test is marked."""
+    """Has this process fork its rewards, ranks and checks, unless the test is marked."""
     if not any(map(request.node.get_closest_marker, ("fresh_children", "gpu", "vllm"))):
         monkeypatch.setattr(child, "spawn", fork_child)
+        monkeypatch.setattr(launch, "spawn", fork_rank)
         check_in_fork = functools.partial(call_in_fork, check_model._find_problem)
         monkeypatch.setattr(check_model, "_find_problem_in_child", check_in_fork)
 

@@ -3,11 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+
+# Not at run time, so that a user's file with an algorithm and a reward loads seconds sooner.
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # From hidden states, [tokens, width], to one value for each, [tokens].
 Head = Callable[[Tensor], Tensor]
@@ -47,7 +50,7 @@ class Decoder(Protocol):
 class Policy(ABC):
     """A language model that scores responses and decodes new ones, computing in `dtype`."""
 
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, notice: str | None = None):
+    def __init__(self, model: "PreTrainedModel", dtype: torch.dtype, notice: str | None = None):
         # Never switched to training mode, so dropout is off in the update as well.
         self.model = model.eval()
         self.dtype = dtype

@@ -13,7 +13,6 @@ from rollq.local import one_job
 from tests.drivers import train
 from tests.front_door.background import mlflow_status, started, started_by_fork
 from tests.gate import close_gate, open_gate
-from tests.processes.pool import SHORT_LEASE_SECONDS
 from tests.processes.services import all_gone, command_of, fetch, rollq, wait_until
 from tests.tiny import write_job
 
@@ -83,8 +82,8 @@ def test_up_serves_a_queue_that_is_there_again_at_the_next_start(tmp_path, model
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a parent-death signal")
-def test_a_dead_worker_is_replaced_and_all_die_with_a_killed_run(tmp_path, gated_job, monkeypatch):
-    monkeypatch.setenv("ROLLQ_LEASE_SECONDS", str(SHORT_LEASE_SECONDS))
+def test_a_dead_worker_is_replaced_and_all_die_with_a_killed_run(tmp_path, gated_job):
+    """With the default length of a lease, where the tests on pools have a short one."""
     close_gate(gated_job)
     with started_by_fork(tmp_path, "run", gated_job, "train.steps=100000") as run:
         job_id = run.wait_for(r"job (\S+)\n")[1]

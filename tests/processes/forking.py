@@ -1,7 +1,7 @@
 """Starts real processes quickly, by forking them from a server that has done the imports.
 
 Importing torch, transformers and MLflow takes ten seconds, and a fork a twentieth of one. That is
-what lets each test have its own workers. `tests.processes.services` starts commands in a fresh interpreter.
+what lets each test have its own workers. `services` starts them in a fresh interpreter.
 """
 
 import contextlib
@@ -83,6 +83,12 @@ def fork_child(command, env, **unused):
         return Forked(env, _run_child, module, connection, code_folder)
 
 
+def fork_rank(command, env, **unused):
+    """Takes the place of `spawn` for a rank."""
+    module, *arguments = command[command.index("-m") + 1 :]
+    return Forked(env, _run_module, module, arguments)
+
+
 def call_in_fork(function, *arguments):
     """Returns what the function returns in a process of its own."""
     with ProcessPoolExecutor(1, _fork_server()) as process:
@@ -121,6 +127,11 @@ def _run_command(words, stdout, stderr):
 
 
 def _run_child(module, connection, code_folder):
-    sys.argv = [module, str(os.dup(connection.fileno())), code_folder]
+    descriptor = os.dup(connection.fileno())
     connection.close()
+    _run_module(module, [str(descriptor), code_folder])
+
+
+def _run_module(module, arguments):
+    sys.argv = [module, *arguments]
     runpy.run_module(module, run_name="__main__")

@@ -1,4 +1,4 @@
-"""Imports what a worker or a command would, for the process that `tests.processes.forking` forks from."""
+"""Imports what a worker or a command would, in the server that `forking` forks from."""
 
 import importlib
 
@@ -15,6 +15,7 @@ MODULES = (
     "rollq.pipeline.preflight.prompt_check",
     "rollq.pipeline.rewards.registry",
     "rollq.pipeline.stages.update",
+    "rollq.pipeline.training.ranks.rank",
     "rollq.workers.daemon.worker",
     "rollq.workers.tracking.mlflow_run",
     "transformers.models.auto.tokenization_auto",

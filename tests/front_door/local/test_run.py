@@ -58,10 +58,9 @@ def test_run_trains_on_workers_and_exports_what_inline_gives(tmp_path):
         )
 
 
-BAD_REWARD = r"def share_of_a(**unused): raise ValueError('[red]a\x1b[2Jb')"
-BAD_ALGORITHM = f"""
+RAISES = r"""
 import rollq
-{BAD_REWARD}
+def share_of_a(**unused): raise ValueError('[red]a\x1b[2Jb')
 class Raises(rollq.Grpo):
     def loss(self, batch): share_of_a()
 """
@@ -69,7 +68,7 @@ class Raises(rollq.Grpo):
 
 @pytest.mark.parametrize(("where", "expected"), [("reward", "SCHEDULED"), ("update", "FAILED")])
 def test_a_job_that_stops_exits_1_and_its_error_is_shown_as_text(tmp_path, model, where, expected):
-    (tmp_path / "raises.py").write_text({"reward": BAD_REWARD, "update": BAD_ALGORITHM}[where])
+    (tmp_path / "raises.py").write_text(RAISES)
     key = {
         "reward": "rewards.0.function=raises.py:share_of_a",
         "update": "algorithm=raises.py:Raises",

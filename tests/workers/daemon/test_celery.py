@@ -141,7 +141,9 @@ def test_repeated_and_lost_messages_change_nothing(pool, gated_job):
     assert pool.logged_steps(finished) == [1, 2, 3, 4]
 
 
-def test_a_job_outlasts_its_updater_and_mlflow(pool_with_mlflow_server, gated_job):
+def test_a_job_outlasts_its_updater_and_is_logged_once_mlflow_answers(
+    pool_with_mlflow_server, gated_job
+):
     pool = start_a_worker_for_each_stage(pool_with_mlflow_server)
     close_gate(gated_job)
     job_id = pool.client.submit(gated_job)
