@@ -11,6 +11,9 @@ import pynvml
 DRIVER_TIMEOUT_SECONDS = 10
 BYTES_PER_MIB = 2**20
 
+# The threads whose call to the driver did not return in time.
+_hung_calls: list[threading.Thread] = []
+
 
 class Gpu(NamedTuple):
     """A GPU and its readings. A reading that it does not support is None."""
@@ -55,6 +58,8 @@ def _find(name: str, installed: dict[str, Gpu]) -> Gpu | None:
 
 def _installed_gpus() -> dict[str, Gpu]:
     """Returns the machine's GPUs by UUID, or none if its driver is missing, fails or hangs."""
+    if any(thread.is_alive() for thread in _hung_calls):
+        return {}  # Or such threads would pile up, one for each reading.
     installed: dict[str, Gpu] = {}
 
     def ask() -> None:
@@ -65,6 +70,8 @@ def _installed_gpus() -> dict[str, Gpu]:
     thread = threading.Thread(target=ask, name="gpus", daemon=True)
     thread.start()
     thread.join(DRIVER_TIMEOUT_SECONDS)
+    if thread.is_alive():
+        _hung_calls.append(thread)
     return dict(installed)
 
 

@@ -35,11 +35,13 @@ class Dispatcher:
         ledger = self._ledger
         try:
             first = ledger.change(job_id, dispatching.dispatch, self._overdue_seconds)
-            # Before anything is sent, which would make an empty queue look busy.
-            lost = self._lost_messages(first)
+            try:
+                # Before anything is sent, which would make an empty queue look busy.
+                lost = self._lost_messages(first)
+            finally:
+                self._send(first)  # The ledger already counts these as sent.
             if lost:
                 self._send(ledger.change(job_id, dispatching.dispatch_again, lost))
-            self._send(first)
         except (OperationalError, RedisError) as error:
             if is_redis_full(error):
                 fault = f"{REDIS_FULL} Then run `rollq resume {job_id}`."
