@@ -17,7 +17,7 @@ from kombu.exceptions import OperationalError
 
 from rollq.schemas.job import STAGES
 from rollq.workers.daemon.celery_app import create_app, queue_for, task_name
-from rollq.workers.plan.leases import LEASE_SECONDS
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 from rollq.workers.plan.planner import units_of
 from rollq.workers.tracking.mlflow_setup import set_environment
 from tests.drivers import train
@@ -169,7 +169,7 @@ def main(faults: int = 108, seed: int = 0, keep: Path | None = None, quick: bool
             for name, algorithm in ALGORITHMS.items()
         ]
         pool_class = QuickPool if quick else Pool
-        lease_seconds = SHORT_LEASE_SECONDS if quick else LEASE_SECONDS
+        lease_seconds = SHORT_LEASE_SECONDS if quick else DEFAULT_LEASE_SECONDS
         with pool_class(folder) as pool:
             for stage in (*STAGES, "update", "update"):
                 pool.start(stage)

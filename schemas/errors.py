@@ -12,7 +12,7 @@ UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 class RollqError(Exception):
-    """An error that would recur on another try. Its message names the cause and the fix."""
+    """An error whose message is written for the user, and names the cause and the fix."""
 
 
 class InputError(RollqError):

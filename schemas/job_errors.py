@@ -107,6 +107,7 @@ def _find_place(location: tuple[int | str, ...]) -> _Place:
             continue  # It names a member of a union of plain types.
         if len(children) > 1:
             chosen = [section for section in children if part in type_names(section)]
+            # An unknown type is a user's own, which is the union's last member.
             children = chosen or children[-1:]
             continue
         parts.append(part)

@@ -9,10 +9,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from rollq.schemas.errors import InputError
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 
 # Where `rollq up` leaves the URL of its Redis, within the home folder.
 LOCAL_REDIS_URL_FILE = "redis/url"
-DEFAULT_LEASE_SECONDS = 10.0
 
 
 @dataclass(frozen=True, repr=False)

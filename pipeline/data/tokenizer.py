@@ -1,4 +1,4 @@
-"""Turns prompts into token ids and responses into text. No other module does either."""
+"""Turns prompts into the policy's token ids, and its responses into text."""
 
 import json
 from pathlib import Path

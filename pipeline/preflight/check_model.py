@@ -53,7 +53,7 @@ def _find_problem(inputs: Inputs) -> str | None:
     job = inputs.job
     first_row = Dataset(inputs.train_file)[0]
     try:
-        with _reading("model", job.model.path):
+        with _as_input_error("model", job.model.path):
             _check_policy(inputs)
         for index, reward in enumerate(job.rewards):
             if reward.type == "model":
@@ -91,13 +91,13 @@ def _check_reward_model(inputs: Inputs, index: int, model: str, row: Row) -> Non
     """Tries a reward model's tokenizer on a made-up response to this row."""
     from rollq.pipeline.rewards.model_text import ModelText
 
-    with _reading(f"rewards.{index}.model", model):
+    with _as_input_error(f"rewards.{index}.model", model):
         rollout = Rollout(finished_steps=0, data=row, response="Yes.", response_ids=[])
         ModelText(inputs, index).encode(rollout)
 
 
 @contextlib.contextmanager
-def _reading(key: str, model: str) -> Iterator[None]:
+def _as_input_error(key: str, model: str) -> Iterator[None]:
     """Turns whatever transformers raises for a model into an InputError about the job's `key`."""
     try:
         yield

@@ -17,7 +17,10 @@ def last_match(pattern: str, text: str) -> str | None:
 
 
 def exact(reward: ExactReward, response: str, reference_answer: object) -> float | None:
-    """Returns 1 if the answer is the reference answer, or one of a list of them, else 0."""
+    """Returns 1 if the answer is the reference answer, or one of a list of them, else 0.
+
+    Without a reference answer it returns None.
+    """
 
     def plain(text: str) -> str:
         text = " ".join(text.split())

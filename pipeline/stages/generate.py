@@ -46,11 +46,11 @@ class GenerateStage:
         """Samples one batch of a step. The engine may start on those that `later` gives too."""
 
         def ahead() -> list[Request]:
-            place = later()
-            if place is None:
+            next_batch = later()
+            if next_batch is None:
                 return []
-            later_step, later_batch = place
-            # That batch's own call will report its warnings.
+            later_step, later_batch = next_batch
+            # That batch's own call will give its warnings.
             _, later_requests = self._start_batch(later_step, later_batch, Report())
             return later_requests
 

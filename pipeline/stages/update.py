@@ -164,7 +164,7 @@ class UpdateStage:
                 yield [sample for index in sorted(indices) for sample in groups[index]]
 
     def _update(self, minibatch: Sequence[Sample], factor: float, *, rebase: bool) -> _Update:
-        """Makes one optimiser step, unless the minibatch is empty or its loss is not finite."""
+        """Makes one optimiser step, unless the minibatch is empty or gives a non-finite result."""
         # One denominator for the whole minibatch, so the gradient does not depend on the cut.
         denominator = self.algorithm.denominator(minibatch) if minibatch else 0
         if not denominator:

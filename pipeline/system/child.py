@@ -54,7 +54,8 @@ class Child:
     def call(self, method: str, timeout: float | None = None, /, **arguments: Any) -> Any:
         """Calls a method in the child, and returns its result.
 
-        Raises MemoryError and RollqError as they are, and anything else as a ChildFailure.
+        Raises MemoryError for any lack of memory, RollqError for an error of ours, and
+        ChildFailure for anything else.
         """
         try:
             self._connection.send_bytes(json.dumps([method, arguments]).encode())

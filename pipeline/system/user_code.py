@@ -16,12 +16,12 @@ from rollq.schemas.errors import InputError, suggest
 _folders_on_path: list[str] = []
 
 
-def copy_code(reference: str, include: Sequence[str], key: str, target: Path) -> None:
+def copy_code(code_name: str, include: Sequence[str], key: str, target: Path) -> None:
     """Copies a user's file, the modules beside it that it imports, and what `include` matches.
 
     An installed module is not copied. `key` is the job's key that errors name.
     """
-    source = Path(reference.rpartition(":")[0])
+    source = Path(code_name.rpartition(":")[0])
     if not source.name.endswith(".py"):
         return
     if not source.is_file():
@@ -45,9 +45,9 @@ def copy_code(reference: str, include: Sequence[str], key: str, target: Path) ->
                 pending += _local_imports(file, root)
 
 
-def load_object(reference: str, folder: Path) -> Any:
-    """Imports the object that `reference` names, from the copy in `folder` or a package."""
-    source, _, name = reference.rpartition(":")
+def load_object(code_name: str, folder: Path) -> Any:
+    """Imports the object that `code_name` names, from the copy in `folder` or a package."""
+    source, _, name = code_name.rpartition(":")
     if source.endswith(".py"):
         module = _import_file(folder / Path(source).name)
     else:
@@ -102,7 +102,7 @@ def _local_imports(file: Path, root: Path) -> Iterator[Path]:
     try:
         nodes = ast.walk(ast.parse(file.read_bytes()))
     except (SyntaxError, ValueError):
-        return  # Importing it will report the line.
+        return  # Importing it will name the line.
     for node in nodes:
         for module in _modules_imported_by(node):
             top_level = module.partition(".")[0]

@@ -32,7 +32,9 @@ JobId = Annotated[
 Threads = Annotated[
     int | None,
     typer.Option(
-        min=1, help="The number of CPU threads that run the model. By default one for each core."
+        min=1,
+        help="The number of CPU threads that run the model. By default one for each core, "
+        "which workers that rollq places on several GPUs share out.",
     ),
 ]
 Out = Annotated[

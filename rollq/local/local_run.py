@@ -67,6 +67,7 @@ class LocalRun:
                 with contextlib.closing(driver):
                     for _ in driver:
                         self._refresh()
+                # Only a job that is still active gets this ending.
                 self._close("failed", "The job stopped with no unit left to run.")
             except KeyboardInterrupt:
                 self._close("cancelled", "Interrupted.")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
-from rollq.schemas.sections.section import CodeReference, Section
+from rollq.schemas.sections.section import CodeName, Section
 
 # Stands for the `type` of any algorithm of the user's own.
 OWN_TYPE = "file.py:name"
@@ -242,7 +242,7 @@ class OnlineDpoConfig(AlgorithmBase):
 class OwnConfig(FamilyConfig):
     """An algorithm of your own, written in Python."""
 
-    type: CodeReference = Field(
+    type: CodeName = Field(
         description="Your algorithm's class, a subclass of `rollq.Algorithm` or `rollq.Grpo`: "
         "`file.py:Name`, or `module:Name` for installed code.",
     )

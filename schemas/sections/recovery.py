@@ -39,7 +39,7 @@ class UnitConfig(Section):
         5,
         ge=1,
         description="The most attempts at one unit of work. The job fails once a unit has raised, "
-        "hung or lost its worker this many times.",
+        "hung or lost its worker this many times, and at once for an error that would only recur.",
     )
     timeout_seconds: float = Field(
         3600.0,

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from rollq.schemas.sections.section import CodeReference, Dtype, EngineName, Section, Text
+from rollq.schemas.sections.section import CodeName, Dtype, EngineName, Section, Text
 from rollq.schemas.template import fields_of
 
 # The fields that rollq fills in a judge's template. Any other field names a column of the data.
@@ -77,8 +77,8 @@ class RewardBase(Section):
     micro_batch_size: int = Field(
         16,
         ge=1,
-        description="The number of rollouts that the reward scores in one call. It is halved when "
-        "memory runs out.",
+        description="The number of rollouts that the reward scores in one call, and for a judge "
+        "at least `concurrency`. It is halved when memory runs out.",
     )
     timeout_seconds: float = Field(
         60.0,
@@ -156,7 +156,8 @@ class FormatReward(RewardBase):
 
     type: Literal["format"] = Field(
         description="`format` scores 1 if the response has each of `tags` once, in order and "
-        "around some text, else 0.",
+        "around some text, else 0. Nothing may come before or between the tags. An answer must "
+        "follow a last `think` tag, and nothing may follow any other last tag.",
     )
     tags: list[Annotated[str, Field(pattern=r"^[^<>/\s]+$")]] = Field(
         ["think"],
@@ -205,7 +206,7 @@ class PythonReward(WithReferenceAnswer):
     type: Literal["python"] = Field(
         description="`python` scores with your own reward function, as written for TRL or verl."
     )
-    function: CodeReference = Field(
+    function: CodeName = Field(
         description="Your reward function: `file.py:name`, or `module:name` for installed code."
     )
     convention: Literal["auto", "trl", "verl"] = Field(

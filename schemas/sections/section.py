@@ -16,12 +16,12 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-def _check_code_reference(reference: str) -> str:
-    source, _, name = reference.rpartition(":")
+def _check_code_name(code_name: str) -> str:
+    source, _, name = code_name.rpartition(":")
     if not source or not name.isidentifier():
-        raise ValueError(f"write it as file.py:name, such as rewards.py:score, not {reference!r}")
-    return reference
+        raise ValueError(f"write it as file.py:name, such as rewards.py:score, not {code_name!r}")
+    return code_name
 
 
 # Names a user's function or class, as `file.py:name` or `module:name`.
-CodeReference = Annotated[str, AfterValidator(_check_code_reference)]
+CodeName = Annotated[str, AfterValidator(_check_code_name)]

@@ -82,8 +82,9 @@ class TrainConfig(Section):
         2048,
         ge=1,
         description="The most tokens in one forward pass of the logprob and update stages, with a "
-        "shared prompt counted once. Gradient accumulation covers the rest, so it sets memory use "
-        "and not the batch size. It is halved when memory runs out.",
+        "shared prompt counted once on the fast path. A longer rollout runs alone. Gradient "
+        "accumulation covers the rest, so this sets memory use and not the batch size. "
+        "It is halved when memory runs out.",
     )
     activation_checkpointing: bool = Field(
         False,

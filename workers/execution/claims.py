@@ -55,7 +55,7 @@ def record_failure(ledger: Ledger, claim: Claim, error: Exception, worker: str) 
     cause = describe(error)
     if is_out_of_memory(error):
         cause += MEMORY_ADVICE
-    # An error of ours explains itself, and would only recur. Others need their trace.
+    # An error of ours explains itself. Others need their trace.
     is_ours = isinstance(error, RollqError)
     trace = "" if is_ours else redact(traceback.format_exc())
     if isinstance(error, NoRoom):
@@ -74,6 +74,7 @@ def record_failure(ledger: Ledger, claim: Claim, error: Exception, worker: str) 
     elif isinstance(error, Outage | NodeAway):
         ledger.change(job_id, claiming.hand_back, unit, claim.fence, outage=cause)
     else:
+        # Any other error of ours would only recur.
         tail = trace[-TRACE_LENGTH:]
         ledger.change(
             job_id, claiming.give_up, unit, claim.fence, cause, retry=not is_ours, trace=tail

@@ -54,20 +54,20 @@ class JobWork(contextlib.ExitStack):
         self.callback(self.drop_training_state)
 
     def run_stage(
-        self, state: JobState, unit: Unit, inputs: list[pa.Table], report: Report, later: "Later"
+        self, state: JobState, unit: Unit, batches: list[pa.Table], report: Report, later: "Later"
     ) -> pa.Table:
         """Runs a generate, reward or logprob unit, and returns its batch."""
         if unit.stage == "reward":
-            return self.stages.reward(inputs[0], report)
+            return self.stages.reward(batches[0], report)
         if needs_unpublished(state, unit) and not self.is_trained_to(state.step):
             # Only the optimiser can give the weights that it needs.
-            self._caught_up(state, report, lambda: None)
+            self._run_when_caught_up(state, report, lambda: None)
         version = self.versions.version(state, version_of(state, unit))
         if unit.stage == "generate":
             is_eval = unit.kind == "eval"
             batch = self.stages.generate(unit.step, unit.batch, version, report, is_eval, later)
         else:
-            batch = self.stages.logprob(inputs[0], version, report)
+            batch = self.stages.logprob(batches[0], version, report)
         report.load_bytes = self.versions.take_read_bytes()
         return batch
 
@@ -78,7 +78,7 @@ class JobWork(contextlib.ExitStack):
         step = unit.step
         reports = _reports_before(state, unit)
         report.warnings |= check_failures(reports, self.job)
-        trained = self._caught_up(
+        trained = self._run_when_caught_up(
             state, report, lambda: self._trainer.update(rollouts, report, state.steps)
         )
         check_batch(trained, "update", self.job)
@@ -95,7 +95,7 @@ class JobWork(contextlib.ExitStack):
         self, state: JobState, fence: str, report: Report
     ) -> Callable[[], Published]:
         """Copies the last step's weights, and returns what publishes them, from any thread."""
-        save = self._caught_up(state, report, self._trainer.copy_weights)
+        save = self._run_when_caught_up(state, report, self._trainer.copy_weights)
         return lambda: self.versions.publish(state, fence, save)
 
     def finish_publishing(self) -> None:
@@ -116,7 +116,7 @@ class JobWork(contextlib.ExitStack):
         """Writes the state of training after the last step to the store, to outlast a crash."""
         job_store = self._job_store
         save = self._trainer.save_checkpoint
-        manifest = self._caught_up(
+        manifest = self._run_when_caught_up(
             state, report, lambda: job_store.write_folder("checkpoints", state.step, fence, save)
         )
         self._mark_trained(state.records[state.step])
@@ -139,7 +139,9 @@ class JobWork(contextlib.ExitStack):
         self._trainer.stop()
         self._trained = None
 
-    def _caught_up(self, state: JobState, report: Report, work: Callable[[], Result]) -> Result:
+    def _run_when_caught_up(
+        self, state: JobState, report: Report, work: Callable[[], Result]
+    ) -> Result:
         """Brings the optimiser up to date and then calls `work`, both again after a StartOver."""
         self.finish_publishing()
         while True:

@@ -24,7 +24,7 @@ from rollq.workers.faults import NoRoom, Outage
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.plan import claiming, committing, control
-from rollq.workers.plan.leases import LEASE_SECONDS
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 from rollq.workers.plan.planner import inputs_of
 from rollq.workers.plan.state import JobState, Runtime
 from rollq.workers.plan.units import Unit
@@ -34,7 +34,8 @@ from rollq.workers.store.version_store import Published
 
 logger = logging.getLogger(__name__)
 
-# Commits the result of a unit, and returns whether the ledger accepted it.
+# Commits the result of a unit, and returns whether the ledger accepted it. That of a version
+# only starts the publishing, and always returns True.
 Commit = Callable[[], bool]
 
 
@@ -58,7 +59,7 @@ class Runner:
         worker: str,
         jobs: LoadedJobs | None = None,
         peers: Peers | None = None,
-        lease_seconds: float = LEASE_SECONDS,
+        lease_seconds: float = DEFAULT_LEASE_SECONDS,
     ) -> None:
         self._ledger = ledger
         self._store = store
@@ -73,7 +74,7 @@ class Runner:
         # The job whose optimiser this worker holds.
         self.held_job: str | None = None
         self.is_leaving = False
-        # Locked while a unit runs, and by whoever else touches `jobs`.
+        # Locked while a unit runs, and by whoever else unloads a job.
         self.busy = threading.Lock()
 
     def run(self, job_id: str, unit: Unit) -> None:
@@ -93,7 +94,7 @@ class Runner:
                     is_committed = self._run_oldest()
             finally:
                 self._hand_back_claims()
-        if is_committed and unit == Unit("update", unit.step):
+        if is_committed and unit.stage == "update" and unit.kind == "train":
             # Only this worker can publish the step's version, so it waits for no message.
             self.run(job_id, unit._replace(kind="version"))
 
@@ -166,10 +167,10 @@ class Runner:
         fence = claim.fence
         change = self._ledger.change
         work = self.jobs.use(state, unit, self.held_job)
-        inputs = [self._read_output(state, source, work.job) for source in inputs_of(state, unit)]
+        batches = [self._read_output(state, source, work.job) for source in inputs_of(state, unit)]
 
         if unit.stage != "update":
-            batch = work.run_stage(state, unit, inputs, report, lambda: self._claim_alike(claim))
+            batch = work.run_stage(state, unit, batches, report, lambda: self._claim_alike(claim))
             check_batch(batch, unit.stage, work.job)
             self._ledger.write_batch(state.id, fence, to_ipc(batch))
             return functools.partial(self._commit_batch, claim, report)
@@ -184,7 +185,7 @@ class Runner:
                 state.id, committing.commit_checkpoint, unit, fence, saved, report
             )
 
-        rollouts = pa.concat_tables(inputs)
+        rollouts = pa.concat_tables(batches)
         if unit.kind == "eval":
             evaluation = work.gather_evaluation(state, unit, fence, rollouts, report)
             return lambda: change(state.id, committing.commit_evaluation, evaluation, report)

@@ -12,7 +12,7 @@ from rollq.schemas.errors import RollqError
 from rollq.workers.ledger.ledger import Arguments, Result, Transition, parse_state
 from rollq.workers.ledger.redis_connection import RedisConnection
 from rollq.workers.plan.adverts import Advert
-from rollq.workers.plan.leases import LEASE_SECONDS
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 from rollq.workers.plan.planner import live_batches
 from rollq.workers.plan.state import JobState
 
@@ -169,7 +169,7 @@ class RedisLedger:
         """Returns how many messages wait in a Celery queue."""
         return int(self._call(self._redis.llen, queue))
 
-    def advertise(self, advert: Advert, lease_seconds: float = LEASE_SECONDS) -> None:
+    def advertise(self, advert: Advert, lease_seconds: float = DEFAULT_LEASE_SECONDS) -> None:
         """Lists a worker as live for the length of a lease."""
         fresh = advert.model_copy(update={"expires": self.now() + lease_seconds})
         self._write([("HSET", WORKERS, advert.worker, fresh.model_dump_json())])

@@ -13,7 +13,7 @@ from rollq.workers.plan.control import (
     pause_for,
     release_optimiser,
 )
-from rollq.workers.plan.leases import LEASE_SECONDS, Lease, is_free
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, Lease, is_free
 from rollq.workers.plan.planner import needs_unpublished, ready_units, version_of
 from rollq.workers.plan.silence import allow_for_silence, mark_seen
 from rollq.workers.plan.state import JobState
@@ -40,7 +40,7 @@ def claim(
     unit: Unit,
     worker: str,
     fence: str,
-    lease_seconds: float = LEASE_SECONDS,
+    lease_seconds: float = DEFAULT_LEASE_SECONDS,
 ) -> bool:
     """Leases the unit to the worker if it is ready and free, and returns whether it did."""
     if claimed(state, unit, fence):
@@ -72,7 +72,7 @@ def claim_alike(
     like: Unit,
     worker: str,
     fence: str,
-    lease_seconds: float = LEASE_SECONDS,
+    lease_seconds: float = DEFAULT_LEASE_SECONDS,
 ) -> Unit | None:
     """Claims one more unit of that stage, kind and version, for an engine with room to spare."""
     for unit in ready_units(state):

@@ -1,6 +1,6 @@
 """The transitions of a job as a whole: who holds its optimiser, and whether it runs."""
 
-from rollq.workers.plan.leases import LEASE_SECONDS, Lease, is_free
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, Lease, is_free
 from rollq.workers.plan.planner import awaits_checkpoint, awaits_evaluation, ready_units
 from rollq.workers.plan.silence import allow_for_silence, mark_seen
 from rollq.workers.plan.state import Ending, Event, JobState, Runtime, State
@@ -29,7 +29,11 @@ def holds_optimiser(state: JobState, worker: str) -> bool:
 
 
 def take_optimiser(
-    state: JobState, now: float, worker: str, runtime: Runtime, lease_seconds: float = LEASE_SECONDS
+    state: JobState,
+    now: float,
+    worker: str,
+    runtime: Runtime,
+    lease_seconds: float = DEFAULT_LEASE_SECONDS,
 ) -> bool:
     """Makes the worker the job's holder if the job wants one, and returns whether it is.
 

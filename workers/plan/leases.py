@@ -7,7 +7,7 @@ not agree on the length.
 from pydantic import BaseModel, ConfigDict, Field
 
 # The length of a lease, unless its worker's settings say otherwise.
-LEASE_SECONDS = 10.0
+DEFAULT_LEASE_SECONDS = 10.0
 TICKS_PER_LEASE = 10
 LONGEST_TICK_SECONDS = 1.0
 
@@ -26,7 +26,7 @@ class Lease(Fenced):
     # The random id of a unit's claim. Other leases have none.
     fence: str = Field("", alias="token")
     # How long it lasts after each renewal.
-    seconds: float = LEASE_SECONDS
+    seconds: float = DEFAULT_LEASE_SECONDS
 
 
 def is_free(lease: Lease | None, now: float) -> bool:

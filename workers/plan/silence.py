@@ -1,6 +1,6 @@
 """Keeps a job's leases from running out while no worker can reach the ledger."""
 
-from rollq.workers.plan.leases import LEASE_SECONDS, Lease, tick_seconds
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, Lease, tick_seconds
 from rollq.workers.plan.state import JobState
 
 # Some worker looks at a running job at every tick, so a gap longer than this is silence.
@@ -22,7 +22,7 @@ def mark_seen(state: JobState, now: float) -> None:
 
     It does so once in a tick of the job's shortest lease, or else every look would be a write.
     """
-    shortest = min((lease.seconds for lease in _leases(state)), default=LEASE_SECONDS)
+    shortest = min((lease.seconds for lease in _leases(state)), default=DEFAULT_LEASE_SECONDS)
     if now - state.seen_at >= tick_seconds(shortest):
         state.seen_at = now
 

@@ -4,7 +4,8 @@ These are all of them:
 
 1. The header is an early line that names a wanted column (`find_header`).
 2. The delimiter is the one of `DELIMITERS` that gives the header the most cells (`find_header`).
-3. The lines above the header are a title, unless they look like a table (`title_of`).
+3. The lines above the header are a title (`title_of`). If they look like a table of their own,
+   the file is refused (`_has_table_above`).
 4. Spaces after a delimiter are padding if the header has them too (`is_padded`).
 5. Between tabs, quotes that do not pair up are plain characters (`quotes_are_characters`).
 6. Between tabs, a cell with a tab on each line comes of a stray quote (`has_joined_rows`).

@@ -34,7 +34,7 @@ def open_text(path: Path, encoding: str) -> IO[str]:
 def encoding_of(path: Path, stated: str | None) -> str:
     """Returns the encoding to read a file in. A byte-order mark wins over the stated one."""
     with open_bytes(path) as file:
-        # It tells the forms of Unicode apart in any text, by their marks or their zero bytes.
+        # It tells the forms of Unicode apart by a mark, or by the zero bytes of an ASCII start.
         unicode_form = json.detect_encoding(file.read(4))
     if stated and unicode_form not in MARKED_ENCODINGS:
         return stated

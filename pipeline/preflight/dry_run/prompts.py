@@ -28,7 +28,7 @@ class Prompts:
     tokens: dict[str, int]
     limit: int | None
     overlong_fraction: float
-    # Whether a prompt has special tokens of its own, around which the chat template puts more.
+    # Whether most prompts have special tokens already, around which the chat template puts more.
     templated_twice: bool
 
 
@@ -54,7 +54,9 @@ def survey_prompts(file: Path, data: DataConfig, tokenizer: Tokenizer) -> Prompt
         rows=len(dataset),
         first=tokenizer.decode(first_ids) if first_is_cut else rendered[0],
         measured=len(prompts),
-        tokens={name: round(np.percentile(lengths, rank)) for name, rank in PERCENTILES.items()},
+        tokens={
+            name: round(np.percentile(lengths, percent)) for name, percent in PERCENTILES.items()
+        },
         limit=tokenizer.limit,
         overlong_fraction=float(is_overlong.mean()),
         templated_twice=len(with_special_tokens) > len(prompts) / 2,

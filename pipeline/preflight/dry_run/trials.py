@@ -46,7 +46,7 @@ class RewardTrials:
     # That row's reference answer, as it is written and as the `math` reward reads it.
     gold: str | None = None
     parsed_gold: str | None = None
-    # The first trial is of the reference answer itself, if the row has one.
+    # The first trial is of a response that should score well, if one is known.
     trials: list[Trial] = field(default_factory=list)
     # The places of those among ANSWERS_TO_PARSE rows whose reference answer it cannot read.
     unreadable: list[str] = field(default_factory=list)

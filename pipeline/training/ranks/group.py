@@ -75,7 +75,7 @@ class RankGroup:
         """Does nothing, as no other stage shares the ranks' weights."""
 
     def copy_weights(self) -> Save:
-        # The count is only reset here, so that a step reports a halving after the replay it caused.
+        # The count is only reset here, so that a step counts a halving after the replay it caused.
         self._budget.take_splits()
         return lambda folder: self._call("save_version", folder=str(folder))
 

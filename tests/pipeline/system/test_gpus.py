@@ -63,6 +63,14 @@ def test_a_driver_that_hangs_gives_no_gpus(tmp_path):
     assert gpus_seen(made_up_gpus(tmp_path, GPUS, HANGS), None, timeout=0.1) == []
 
 
+def test_a_driver_that_hangs_is_not_asked_again(tmp_path):
+    asking = PROGRAM.format(timeout=0.1)
+    program = f"{asking}\n{asking}\nimport threading\nprint(threading.active_count())"
+    environment = os.environ | made_up_gpus(tmp_path, GPUS, HANGS) | {"CUDA_VISIBLE_DEVICES": "0"}
+    printed = subprocess.check_output([*PYTHON, "-c", program], env=environment, text=True)
+    assert printed.split() == ["[]", "[]", "2"]
+
+
 def test_a_machine_without_the_library_has_no_gpus(monkeypatch):
     if ctypes.util.find_library("nvidia-ml"):
         pytest.skip("this machine has NVIDIA's library")

@@ -4,7 +4,7 @@ import math
 
 from rollq.schemas.report import Report
 from rollq.workers.plan import claiming, committing, control, dispatching
-from rollq.workers.plan.leases import LEASE_SECONDS
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 from rollq.workers.plan.planner import ready_units
 from rollq.workers.plan.records import Manifest, Record, StepRecord
 from rollq.workers.plan.state import JobState, Runtime
@@ -12,7 +12,7 @@ from rollq.workers.plan.state import JobState, Runtime
 RUNTIME = Runtime(dtype="float32", engine="transformers")
 
 
-def started(steps=2, batches=1, staleness=0, lease_seconds=LEASE_SECONDS, **fields):
+def started(steps=2, batches=1, staleness=0, lease_seconds=DEFAULT_LEASE_SECONDS, **fields):
     """Returns the state of a job whose optimiser the worker `w` took at time 0."""
     # Seen in the future, so that no time in a test counts as silence.
     fields = {"id": "j", "name": "j", "seen_at": 1e12} | fields

@@ -6,7 +6,7 @@ import pytest
 
 from rollq.schemas.errors import InputError
 from rollq.workers.plan import claiming, control
-from rollq.workers.plan.leases import LEASE_SECONDS, Lease, tick_seconds
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, Lease, tick_seconds
 from rollq.workers.plan.units import Unit
 from rollq.workers.settings import Settings
 from tests.workers.plan.states import RUNTIME, started
@@ -15,7 +15,7 @@ GENERATE = Unit("generate", 1)
 LENGTHS = [1, 3, 10, 60]
 
 
-@pytest.mark.parametrize(("text", "seconds"), [("", LEASE_SECONDS), ("1", 1), ("2.5", 2.5)])
+@pytest.mark.parametrize(("text", "seconds"), [("", DEFAULT_LEASE_SECONDS), ("1", 1), ("2.5", 2.5)])
 def test_the_length_comes_from_the_environment(monkeypatch, text, seconds):
     monkeypatch.setenv("ROLLQ_LEASE_SECONDS", text)
     assert Settings.from_environment().lease_seconds == seconds

@@ -19,10 +19,10 @@ from tests.workers.plan.states import RUNTIME, commit, started
 
 STEPS = [1, 2, 3, 4]
 # The two workers disagree on the length of a lease.
-LEASE_SECONDS = {"w": 10, "v": 3}
+DEFAULT_LEASE_SECONDS = {"w": 10, "v": 3}
 OVERDUE_SECONDS = 3
 
-workers = st.sampled_from(list(LEASE_SECONDS))
+workers = st.sampled_from(list(DEFAULT_LEASE_SECONDS))
 # Which of the messages, claims or copies a rule picks, counted from the latest.
 picks = st.integers(0, 5)
 outages = st.sampled_from([None, "the store is away"])
@@ -147,7 +147,7 @@ class Job(RuleBasedStateMachine):
     def claim(self, unit, worker):
         """Returns the worker's claim on the unit, or None if it is refused."""
         claim = Claim(unit, worker, next(self.fences))
-        if not self.change(claiming.claim, *claim, LEASE_SECONDS[worker]):
+        if not self.change(claiming.claim, *claim, DEFAULT_LEASE_SECONDS[worker]):
             return None
         state = self.state
         outputs = {state.units[source].output for source in inputs_of(state, unit)}
@@ -186,7 +186,9 @@ class Job(RuleBasedStateMachine):
     @rule(worker=workers)
     def take_optimiser(self, worker):
         holder = self.state.holder
-        is_taken = self.change(control.take_optimiser, worker, RUNTIME, LEASE_SECONDS[worker])
+        is_taken = self.change(
+            control.take_optimiser, worker, RUNTIME, DEFAULT_LEASE_SECONDS[worker]
+        )
         if is_taken and holder and holder.worker != worker:
             assert is_free(holder, self.now)
 
@@ -228,7 +230,7 @@ class Job(RuleBasedStateMachine):
 
     @rule(worker=workers)
     def renew(self, worker):
-        full_lease = self.now + LEASE_SECONDS[worker]
+        full_lease = self.now + DEFAULT_LEASE_SECONDS[worker]
         if self.change(control.keep_optimiser, worker):
             assert (self.state.holder.worker, self.state.holder.expires) == (worker, full_lease)
         for claim in self.claims:

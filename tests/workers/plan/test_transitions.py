@@ -2,7 +2,7 @@
 
 from rollq.schemas.report import Report
 from rollq.workers.plan import claiming, control, dispatching
-from rollq.workers.plan.leases import LEASE_SECONDS
+from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 from rollq.workers.plan.planner import ready_units, sampling_version
 from rollq.workers.plan.state import Runtime
 from rollq.workers.plan.units import Unit
@@ -11,7 +11,7 @@ from tests.workers.plan.states import RUNTIME, commit, dispatch, run_up_to, star
 GENERATE = Unit("generate", 1)
 UPDATE = Unit("update", 1)
 VERSION = Unit("update", 1, kind="version")
-LATER = LEASE_SECONDS + 1
+LATER = DEFAULT_LEASE_SECONDS + 1
 
 
 def test_staleness_lets_sampling_run_ahead_by_that_many_steps():

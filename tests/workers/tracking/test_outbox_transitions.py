@@ -5,7 +5,7 @@ import pytest
 from rollq.workers.plan import tracking
 from rollq.workers.plan.state import JobState, Runtime, Tracking
 
-LEASE_SECONDS = 20
+DEFAULT_LEASE_SECONDS = 20
 # Each transition that needs the lease, with its arguments and what it records.
 MARKS = [
     (tracking.mark_run_started, ["7", "abc"], {"experiment_id": "7", "run_id": "abc"}),
@@ -33,15 +33,15 @@ def state():
 
 
 def take(state, now, worker, **options):
-    return tracking.take_lease(state, now, worker, LEASE_SECONDS, **options)
+    return tracking.take_lease(state, now, worker, DEFAULT_LEASE_SECONDS, **options)
 
 
 def test_one_worker_has_the_lease_until_it_runs_out_or_is_taken_by_force(state):
     assert take(state, 0, "a")
     assert take(state, 1, "a")
-    assert not take(state, LEASE_SECONDS, "b")
-    assert take(state, LEASE_SECONDS + 1, "b")
-    assert take(state, LEASE_SECONDS + 2, "c", force=True)
+    assert not take(state, DEFAULT_LEASE_SECONDS, "b")
+    assert take(state, DEFAULT_LEASE_SECONDS + 1, "b")
+    assert take(state, DEFAULT_LEASE_SECONDS + 2, "c", force=True)
     assert state.tracking.lease.worker == "c"
 
 
@@ -59,7 +59,7 @@ def test_progress_is_recorded_renews_even_a_lapsed_lease_and_is_safe_to_repeat(
     for _ in range(2):
         assert transition(state, 100, "a", *arguments)
         assert state.tracking == Tracking(lease=state.tracking.lease, **recorded)
-        assert state.tracking.lease.expires == 100 + LEASE_SECONDS
+        assert state.tracking.lease.expires == 100 + DEFAULT_LEASE_SECONDS
 
 
 @pytest.mark.parametrize(
@@ -69,9 +69,9 @@ def test_progress_is_recorded_renews_even_a_lapsed_lease_and_is_safe_to_repeat(
 )
 def test_a_worker_that_lost_the_lease_changes_nothing(state, transition, arguments):
     take(state, 0, "a")
-    take(state, LEASE_SECONDS, "b")
+    take(state, DEFAULT_LEASE_SECONDS, "b")
     before = state.model_copy(deep=True)
-    assert not transition(state, LEASE_SECONDS + 1, "a", *arguments)
+    assert not transition(state, DEFAULT_LEASE_SECONDS + 1, "a", *arguments)
     assert state == before
 
 
