@@ -43,8 +43,10 @@ def isolated(request, monkeypatch, home):
 
 @pytest.fixture(autouse=True)
 def forked_children(request, monkeypatch):
-    """Has this process fork its rewards, ranks and checks, unless the test is marked."""
-    if not any(map(request.node.get_closest_marker, ("fresh_children", "gpu", "vllm"))):
+    """Has this process fork its rewards, engines, ranks and checks, unless the test is marked."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    may_use_cuda = marks & {"gpu", "vllm"} and torch.backends.cuda.is_built()
+    if not (may_use_cuda or "fresh_children" in marks):
         monkeypatch.setattr(child, "spawn", fork_child)
         monkeypatch.setattr(launch, "spawn", fork_rank)
         check_in_fork = functools.partial(call_in_fork, check_model._find_problem)

@@ -17,6 +17,11 @@ ENVIRONMENT = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "VLLM_LOGGING_LEVEL": "WARNING",
 }
+CPU_ENVIRONMENT = {
+    "TORCH_COMPILE_DISABLE": "1",
+    # Else each rank wants a NUMA node to itself.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
 CPU_CACHE_BYTES = 2**30
 # The values that vLLM takes for its largest LoRA rank.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -39,9 +44,8 @@ def start_vllm(model: str, **options: Any) -> Any:
     beside_python = str(Path(sys.executable).parent)
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), beside_python])
     if not torch.cuda.is_available():
-        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
-        # Else each rank wants a NUMA node to itself.
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        for name, value in CPU_ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
         options["enforce_eager"] = True
         # On a CPU the share is of all memory, and is only checked for being free.
         options["gpu_memory_utilization"] = 0.05

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rollq.pipeline.system.vllm_setup import ENVIRONMENT
+from rollq.pipeline.system.vllm_setup import CPU_ENVIRONMENT, ENVIRONMENT
 from tests.drivers import train
 from tests.processes.services import fetch, free_port, running, wait_until
 from tests.tiny import CHAT_TEMPLATE, FOR_VLLM, make_model, write_job
@@ -21,8 +21,8 @@ def test_a_judge_on_vllms_own_server_scores_a_job(tmp_path, model, monkeypatch):
     command += ["--served-model-name", "judge", "--host", "127.0.0.1", "--port", port]
     command += ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", 2**28]
     command += ["--gpu-memory-utilization", 0.05]
-    environment = ENVIRONMENT | {"VLLM_API_KEY": "the-right-key", "TORCH_COMPILE_DISABLE": "1"}
-    environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    environment = ENVIRONMENT | CPU_ENVIRONMENT
+    environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_API_KEY": "the-right-key"}
     environment["PATH"] = os.pathsep.join([os.environ["PATH"], os.path.dirname(sys.executable)])  # noqa: PTH120
     # Its weights are random, so its verdict is the first digit that it happens to write.
     reward = {"type": "judge", "base_url": f"http://127.0.0.1:{port}/v1", "model": "judge"}

@@ -41,6 +41,7 @@ def test_sampler_and_trainer_agree_through_a_job_on_celery(tmp_path, lora):
     assert "engine: vllm" in (tmp_path / "out/job.yaml").read_text()
 
 
+@pytest.mark.fresh_children
 def test_two_ranks_load_new_weights(tmp_path):
     if torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs, or none")
