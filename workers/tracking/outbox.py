@@ -31,6 +31,11 @@ STEPS_A_TURN = 50
 # How many steps the timeline shows, and how often it is drawn again.
 TIMELINE_STEPS = 10
 MAX_ERROR_LENGTH = 300
+# Times, as multiples of a unit's lease. The outbox's own lease is longer, as it is mostly renewed
+# only between calls to MLflow.
+OUTBOX_LEASES = 2
+RENEW_LEASES = 0.5
+RETRY_LEASES = 0.5
 
 
 class _LeaseLost(Exception):
@@ -48,10 +53,9 @@ class Outbox:
         self._store = store
         self._settings = settings
         self._worker = worker
-        # Longer than a unit's, as it is mostly renewed only between calls to MLflow.
-        self._lease_seconds = 2 * settings.lease_seconds
-        self._renew_seconds = settings.lease_seconds / 2
-        self._retry_seconds = settings.lease_seconds / 2
+        self._lease_seconds = OUTBOX_LEASES * settings.lease_seconds
+        self._renew_seconds = RENEW_LEASES * settings.lease_seconds
+        self._retry_seconds = RETRY_LEASES * settings.lease_seconds
         # For each job whose logging failed, when to try again.
         self._retry_at: dict[str, float] = {}
 
