@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 
 # Tiny models gain nothing from more, and results are only bit-identical at equal thread counts.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+# A test that asks for more threads shares the cores, so those that wait must not spin.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # Else each of the many child processes would compile rollq again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 set_environment()

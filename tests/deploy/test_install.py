@@ -2,10 +2,10 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tests.deploy.files import ROOT, output
 from tests.processes.services import tool
@@ -13,11 +13,13 @@ from tests.processes.services import tool
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1800)]
 
 
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("environment")
-    output(sys.executable, "-m", "venv", folder)
-    return folder / "bin"
+@pytest.fixture
+def environment():
+    """The programs of an environment that has only rollq's declared dependencies, from `make`."""
+    folder = ROOT / ".venv-user"
+    assert (folder / "installed").exists(), "run the tests through `make`"
+    with FileLock(folder / "lock"):  # Each test installs rollq into it in its own way.
+        yield folder / "bin"
 
 
 @pytest.mark.parametrize(("source", "with_redis"), [("wheel", True), ("git", False)])
