@@ -13,7 +13,9 @@ install: .venv/installed
 install-chromium:
 	@ops/install_chromium.sh
 
+# The import compiles what the tests use once, and not in each of their processes at the same time.
 install-for-ci: .venv-user/installed install-chromium .venv-vllm/installed .venv/tools/installed
+	$(BIN)/python -c 'import tests.fixtures, tests.processes.warm_imports'
 
 demo: install
 	$(BIN)/rollq run example:arithmetic
@@ -85,6 +87,7 @@ pins:
 .venv-user/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear .venv-user
 	.venv-user/bin/pip install --quiet --constraint constraints.txt 'git+file://$(CURDIR)'
+	.venv-user/bin/python -P -c 'import rollq.pipeline.models.loading'
 	touch $@
 
 .venv-trl/installed: ops/benchmark/requirements-trl.txt

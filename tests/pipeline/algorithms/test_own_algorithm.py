@@ -42,10 +42,7 @@ def test_the_manuals_algorithm_learns_and_logs_its_own_metric(tmp_path, model):
 
 @pytest.mark.parametrize(
     ("code", "message"),
-    [
-        ("def Own(): pass", "name a subclass of rollq.Grpo"),
-        pytest.param("import nothing", "No module named", marks=pytest.mark.fresh_children),
-    ],
+    [("def Own(): pass", "name a subclass of rollq.Grpo"), ("import nothing", "No module named")],
 )
 def test_what_is_no_algorithm_is_refused_at_submit(tmp_path, model, code, message):
     with pytest.raises(InputError, match=f"algorithm.type: .*{message}"):
