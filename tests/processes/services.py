@@ -29,11 +29,15 @@ def tool(name):
 
 def wait_until(condition, seconds=120):
     """Returns the first true result. With a time-out, `failure_logs` shows the workers' logs."""
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {seconds} s in vain"
-        time.sleep(0.05)
-    return result
+    started = time.monotonic()
+    while True:
+        result = condition()
+        if result:
+            return result
+        waited = time.monotonic() - started
+        assert waited < seconds, f"waited {seconds} s in vain"
+        # Ever less often, so that asking does not take a core from what is waited for.
+        time.sleep(min(max(0.05, waited / 30), 0.5))
 
 
 def all_gone(processes):
