@@ -87,7 +87,7 @@ pins:
 .venv-user/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear .venv-user
 	.venv-user/bin/pip install --quiet --constraint constraints.txt 'git+file://$(CURDIR)'
-	.venv-user/bin/python -P -c 'import rollq.pipeline.models.loading'
+	.venv-user/bin/python -P -c 'import rollq.pipeline.models.weights.loading'
 	touch $@
 
 .venv-trl/installed: ops/benchmark/requirements-trl.txt

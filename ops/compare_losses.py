@@ -18,7 +18,8 @@ from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.registry import load_algorithm
 from rollq.pipeline.algorithms.samples import PerToken, Sample
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.models.policy import Tokens, TokenScores
+from rollq.pipeline.models.policy import TokenScores
+from rollq.pipeline.models.tokens import Tokens
 from rollq.schemas.job import Job
 from tests.tiny import make_model, make_tokenizer
 

@@ -11,6 +11,7 @@ from rollq.pipeline.system import child
 from rollq.pipeline.training.ranks import launch
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.mlflow_setup import create_local_database
+from tests.devices import DEVICES
 from tests.gate import write_gated_job
 from tests.processes.forking import call_in_fork, fork_child, fork_rank
 from tests.processes.pool import QuickPool
@@ -51,6 +52,12 @@ def forked_children(request, monkeypatch):
         monkeypatch.setattr(launch, "spawn", fork_rank)
         check_in_fork = functools.partial(call_in_fork, check_model._find_problem)
         monkeypatch.setattr(check_model, "_find_problem_in_child", check_in_fork)
+
+
+@pytest.fixture(params=DEVICES, ids=str)
+def device(request):
+    """Runs a test on each device and in each precision. Only the CUDA ones see a GPU."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

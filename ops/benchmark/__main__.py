@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ops.benchmark import against_trl, deltas, growth, large_data, many_workers, overlap
+from ops.benchmark import against_trl, deltas, growth, large_data, many_workers, overlap, rounding
 from rollq.workers.tracking.mlflow_setup import set_environment
 
 
@@ -29,6 +29,7 @@ def main(
         "samplers": overlap.samplers,
         "many-workers": many_workers.main,
         "deltas": deltas.main,
+        "rounding": rounding.main,
         "large-data": large_data.main,
     }
     if unknown := set(names or ()) - set(benchmarks):

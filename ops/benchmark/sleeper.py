@@ -77,8 +77,12 @@ class Trainer(job_work.LocalTrainer):
 
 if __name__ == "__main__":
     # Without torch, of which 32 copies would take minutes to start.
-    loading = types.SimpleNamespace(use_threads=lambda count: None, resolve_dtype=str)
-    sys.modules["rollq.pipeline.models.loading"] = loading
+    devices = types.SimpleNamespace(
+        use_threads=lambda count: None,
+        resolve_dtype=str,
+        resolve_micro_batch_tokens=lambda setting: 1,
+    )
+    sys.modules["rollq.pipeline.models.devices"] = devices
     worker.default_engine = lambda: "transformers"
     job_work.JobStages = Stages
     job_work.LocalTrainer = Trainer

@@ -1,13 +1,13 @@
 """Rollouts in the form that an algorithm takes them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rollq.pipeline.models.policy import Tokens
+from rollq.pipeline.models.tokens import Tokens
 
 PerToken = NDArray[np.float64]
 
@@ -57,6 +57,11 @@ class Sample:
         self.loss_mask[:] = False
 
 
+def in_order(rollouts: pa.Table) -> pa.Table:
+    """Sorts a step's rollouts by their group, and by their number within it."""
+    return rollouts.sort_by([("group", "ascending"), ("rollout", "ascending")])
+
+
 def samples_of(rollouts: pa.Table) -> list[Sample]:
     """Makes a sample of each row, with every token in the loss."""
     return [
@@ -74,6 +79,19 @@ def samples_of(rollouts: pa.Table) -> list[Sample]:
         )
         for row in rollouts.to_pylist()
     ]
+
+
+def columns_of(samples: Sequence[Sample]) -> dict[str, Sequence[object]]:
+    """Returns the columns that the update adds to the samples' rollouts, or replaces in them."""
+    return {
+        "advantage": [float(np.mean(sample.advantage)) for sample in samples],
+        # Adding zeros repeats a rollout's one advantage for each of its tokens.
+        "token_advantages": [
+            sample.advantage + np.zeros(len(sample.loss_mask)) for sample in samples
+        ],
+        "values": [sample.values for sample in samples],
+        "loss_mask": [sample.loss_mask for sample in samples],
+    }
 
 
 def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:

@@ -7,17 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollq.pipeline.engines.interface import NOT_FINITE
+from rollq.pipeline.engines.vllm_model import load_weights, start_policy
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.system.child import serve
-from rollq.pipeline.system.vllm_setup import LORA_RANKS, start_vllm
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
-
-# As `max_model_len`, this has vLLM take the longest that it has memory for.
-FIT_IN_MEMORY = -1
 
 
 class Server:
@@ -31,28 +27,7 @@ class Server:
     ) -> None:
         """Starts vLLM on a version, with room for so many sequences at once."""
         self._inputs = inputs = Inputs(Job.model_validate(job), Path(inputs_folder))
-        model = inputs.job.model
-        generate = inputs.job.generate
-        lora = inputs.job.lora
-        # A LoRA job's version is only an adapter, which goes on top of the job's model.
-        weights = None if lora else folder
-        lora_options = {"enable_lora": True, "max_lora_rank": self._lora_rank()} if lora else {}
-        self._llm = start_vllm(
-            weights or inputs.model_source,
-            revision=None if weights else model.revision,
-            tokenizer=str(inputs.model_folder),
-            dtype=model.dtype,
-            # Sampling follows the job alone, not the checkpoint's own settings.
-            generation_config="vllm",
-            logprobs_mode="raw_logprobs",
-            max_model_len=_longest_rollout(inputs.job) or FIT_IN_MEMORY,
-            max_num_seqs=sequences,
-            tensor_parallel_size=generate.tensor_parallel_size,
-            gpu_memory_utilization=generate.gpu_memory_utilization,
-            enable_sleep_mode=torch.cuda.is_available(),
-            worker_extension_cls="rollq.pipeline.engines.vllm_rank.Rank",
-            **lora_options,
-        )
+        self._llm = start_policy(inputs, folder, sequences)
         self._asleep = False
         self._adapters_loaded = 0
         self._adapter: Any = None
@@ -60,7 +35,7 @@ class Server:
         self._calls: list[list[str]] = []
         self._finished: dict[str, Any] = {}
         self._ids = map(str, itertools.count())
-        if lora:
+        if inputs.job.lora:
             self.load(folder)
 
     def load(self, folder: str | None) -> None:
@@ -70,7 +45,7 @@ class Server:
             start = str(self._inputs.adapter_folder) if self._inputs.has_adapter else None
             self._load_adapter(folder or start)
         else:
-            self._llm.collective_rpc("load_version", args=(folder, _tied_weights(str(folder))))
+            load_weights(self._llm, str(folder))
 
     def add(
         self,
@@ -165,10 +140,6 @@ class Server:
         number = self._adapters_loaded
         self._adapter = LoRARequest(f"version-{number}", number, folder) if folder else None
 
-    def _lora_rank(self) -> int:
-        """Returns the lowest rank that vLLM supports and that the job's adapter fits in."""
-        return min(rank for rank in LORA_RANKS if rank >= self._inputs.lora_rank)
-
 
 def _response(output: Any) -> tuple[list[int], list[float], str]:
     """Turns vLLM's output for one request into the fields of a `Response`."""
@@ -179,23 +150,6 @@ def _response(output: Any) -> tuple[list[int], list[float], str]:
     if not all(map(math.isfinite, logprobs)):
         raise RollqError(NOT_FINITE)
     return tokens, logprobs, output.finish_reason
-
-
-def _longest_rollout(job: Job) -> int | None:
-    """Returns the most tokens that a rollout can have, or None if prompts have no limit."""
-    if not job.data.max_prompt_tokens:
-        return None
-    new_tokens = job.generate.max_new_tokens
-    if job.eval and job.eval.max_new_tokens:
-        new_tokens = max(new_tokens, job.eval.max_new_tokens)
-    return job.data.max_prompt_tokens + new_tokens
-
-
-def _tied_weights(folder: str) -> dict[str, str]:
-    """Maps each weight's name that the files leave out to the name that they have it under."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    return dict(model.all_tied_weights_keys)
 
 
 if __name__ == "__main__":

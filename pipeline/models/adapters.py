@@ -7,16 +7,17 @@ from peft import set_peft_model_state_dict
 from safetensors.torch import load_file
 
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.models.loading import DTYPES, load_policy
-from rollq.pipeline.models.lora import (
+from rollq.pipeline.models.policy import Policy
+from rollq.pipeline.models.rounding import spread_master_weights
+from rollq.pipeline.models.weights.loading import load_start
+from rollq.pipeline.models.weights.lora import (
     WEIGHTS_FILE,
     adapter_weights,
     add_adapter,
     as_published,
     save_adapter,
 )
-from rollq.pipeline.models.policy import Policy
-from rollq.pipeline.models.saving import Weights
+from rollq.pipeline.models.weights.saving import Weights
 from rollq.pipeline.versions import START, Save, Version
 
 
@@ -24,8 +25,8 @@ class Adapters:
     """The `Models` of a LoRA job, which are one frozen model with one adapter loaded at a time."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self._job = job = inputs.job
-        self._policy = load_policy(inputs.model_source, DTYPES[job.model.dtype], job.model.revision)
+        self._job = inputs.job
+        self._policy = load_start(inputs)
         self._peft_model = add_adapter(self._policy.model, inputs)
         self._start_weights = adapter_weights(self._peft_model)
         # The adapter in training is kept here, as another one may take its place in the model.
@@ -48,8 +49,10 @@ class Adapters:
         return self._policy
 
     def start_training(self) -> Policy:
-        self._trained_weights = self._start_weights
-        self.resume_training()
+        self._trained_key = None
+        self._load(self._start_weights)
+        spread_master_weights(self._peft_model, self._job)
+        self._trained_weights = adapter_weights(self._peft_model)
         return self._policy
 
     def resume_training(self) -> None:

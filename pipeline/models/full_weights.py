@@ -5,9 +5,11 @@ import functools
 import torch
 
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.models.loading import DTYPES, load_policy
+from rollq.pipeline.models.devices import DTYPES
 from rollq.pipeline.models.policy import Policy
-from rollq.pipeline.models.saving import weights_of, write_weights
+from rollq.pipeline.models.rounding import spread_master_weights
+from rollq.pipeline.models.weights.loading import load_start, load_version
+from rollq.pipeline.models.weights.saving import weights_of, write_weights
 from rollq.pipeline.system.memory import release_memory
 from rollq.pipeline.versions import START, Save, Version
 
@@ -54,6 +56,7 @@ class FullWeights:
             self._sampler = None
             self._sampler_key = None
         self._trainable = self._trainable or self._load(START, trainable=True)
+        spread_master_weights(self._trainable.model, self._inputs.job)
         return self._trainable
 
     def stop_training(self) -> None:
@@ -79,7 +82,6 @@ class FullWeights:
 
     def _load(self, version: Version, trainable: bool = False) -> Policy:
         if version.open is None:
-            revision = self._inputs.job.model.revision
-            return load_policy(self._inputs.model_source, self._dtype, revision, trainable)
+            return load_start(self._inputs, trainable=trainable)
         with version.open() as folder:
-            return load_policy(str(folder), self._dtype)
+            return load_version(self._inputs, folder)

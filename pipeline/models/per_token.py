@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from rollq.pipeline.models.policy import Policy, Tokens
+from rollq.pipeline.models.policy import Policy
+from rollq.pipeline.models.tokens import Tokens, sort_key
 from rollq.pipeline.system.memory import Budget, in_micro_batches
 
 # From rollouts to [response tokens, ...], rollout after rollout.
@@ -29,9 +30,9 @@ def by_rollout(compute: Compute, rollouts: Sequence[Tokens]) -> list[Tensor]:
 
     `compute` gets them sorted, so that common prefixes lie side by side.
     """
-    order = sorted(range(len(rollouts)), key=lambda index: rollouts[index].inputs)
+    order = sorted(range(len(rollouts)), key=lambda index: sort_key(rollouts[index].input_ids))
     ordered = [rollouts[index] for index in order]
-    lengths = [len(rollout.response) for rollout in ordered]
+    lengths = [len(rollout.response_ids) for rollout in ordered]
     rows = compute(ordered).cpu().split(lengths)
     rows_by_index = dict(zip(order, rows, strict=True))
     return [rows_by_index[index] for index in range(len(rollouts))]

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from rollq.pipeline.models.tokens import Tokens
 
 # Not at run time, so that a user's file with an algorithm and a reward loads seconds sooner.
 if TYPE_CHECKING:
@@ -14,19 +15,6 @@ if TYPE_CHECKING:
 
 # From hidden states, [tokens, width], to one value for each, [tokens].
 Head = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """One rollout's token ids."""
-
-    prompt: list[int]
-    response: list[int]
-
-    @property
-    def inputs(self) -> list[int]:
-        """The ids that the model runs on: all but the last, which predicts nothing."""
-        return self.prompt + self.response[:-1]
 
 
 class TokenScores(NamedTuple):
@@ -50,13 +38,30 @@ class Decoder(Protocol):
 class Policy(ABC):
     """A language model that scores responses and decodes new ones, computing in `dtype`."""
 
-    def __init__(self, model: "PreTrainedModel", dtype: torch.dtype, notice: str | None = None):
+    def __init__(
+        self,
+        model: "PreTrainedModel",
+        dtype: torch.dtype,
+        head_dtype: torch.dtype | None = None,
+        notice: str | None = None,
+    ) -> None:
         # Never switched to training mode, so dropout is off in the update as well.
         self.model = model.eval()
         self.dtype = dtype
+        # The precision of the output head's product.
+        self.head_dtype = head_dtype or dtype
         self.device = model.device
+        # The settings of the text model, which a multimodal checkpoint has inside its own.
+        self.config = model.config.get_text_config()
         # A warning for the user about how this model is run, if there is one.
         self.notice = notice
+
+    @property
+    def body(self) -> "PreTrainedModel":
+        """The text model without its output head."""
+        is_multimodal = self.config is not self.model.config
+        body: PreTrainedModel = self.model.get_decoder() if is_multimodal else self.model.base_model
+        return body
 
     @property
     def width(self) -> int:
@@ -91,8 +96,8 @@ class Policy(ABC):
         """Starts a decoder with a slot for each prompt, and room for these rollouts and tokens."""
 
     def added_tokens(self, previous: Tokens | None, rollout: Tokens) -> int:
-        """Counts the tokens that a rollout adds to a micro-batch that is sorted by `inputs`."""
-        return len(rollout.inputs)
+        """Counts the tokens that a rollout adds to a micro-batch that is sorted by its ids."""
+        return len(rollout.input_ids)
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:

@@ -1,5 +1,7 @@
 """Converts between whole tensors and tensors that may be sharded over ranks."""
 
+import math
+
 from torch import Tensor
 
 
@@ -24,3 +26,14 @@ def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
     mesh, placements = parameter.device_mesh, parameter.placements
     # A clone, or the shard might keep the whole tensor alive.
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None).clone()
+
+
+def local_part(tensor: Tensor) -> tuple[Tensor, int]:
+    """Returns this rank's rows of a tensor, and the flat index in the whole at which they start."""
+    if not hasattr(tensor, "to_local") or not hasattr(tensor, "device_mesh"):
+        return tensor, 0
+    mesh = tensor.device_mesh
+    # FSDP cuts the first dimension as `torch.chunk` does, so only the last parts are shorter.
+    rows_per_rank = math.ceil(len(tensor) / mesh.size())
+    first_row = min(len(tensor), rows_per_rank * mesh.get_local_rank())
+    return tensor.to_local(), first_row * math.prod(tensor.shape[1:])

@@ -82,7 +82,7 @@ def _check_policy(inputs: Inputs) -> None:
         )
     check_prompts(inputs)
     if job.lora:
-        from rollq.pipeline.models.lora import check_adapter
+        from rollq.pipeline.models.weights.lora import check_adapter
 
         check_adapter(inputs)
 

@@ -9,12 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForSequenceClassification
 
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.models.loading import (
-    DTYPES,
-    exact_attention,
-    find_device,
-    refuse_missing_weights,
-)
+from rollq.pipeline.models.devices import DTYPES, find_device
+from rollq.pipeline.models.plain_path.policy import plain_attention
+from rollq.pipeline.models.weights.loading import refuse_missing_weights
 from rollq.pipeline.rewards.interface import InputSize, LoadedReward, Rollout
 from rollq.pipeline.rewards.model_text import NO_LIMIT, Encoding, ModelText
 from rollq.pipeline.system.vllm_setup import start_vllm
@@ -52,7 +49,7 @@ def _load_on_transformers(text: ModelText, source: str, dtype: str) -> Classifie
         source,
         revision=text.reward.revision,
         dtype=DTYPES[dtype],
-        attn_implementation=exact_attention(text.config),
+        attn_implementation=plain_attention(text.config),
         output_loading_info=True,
     )
     model, loading = loaded

@@ -116,7 +116,7 @@ class JobStages(contextlib.ExitStack):
             return
         import torch
 
-        from rollq.pipeline.models.loading import find_device
+        from rollq.pipeline.models.devices import find_device
 
         if self._turn == "vllm":
             self.engine.sleep()

@@ -9,8 +9,10 @@ from torch import Tensor
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.measuring import loading
 from rollq.pipeline.models.cache import Models
+from rollq.pipeline.models.devices import resolve_micro_batch_tokens
 from rollq.pipeline.models.per_token import per_token
-from rollq.pipeline.models.policy import Policy, Tokens
+from rollq.pipeline.models.policy import Policy
+from rollq.pipeline.models.tokens import Tokens
 from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.versions import START, Version
 from rollq.schemas.report import Report
@@ -27,7 +29,7 @@ class LogprobStage:
     def __init__(self, inputs: Inputs, models: Models) -> None:
         self._job = inputs.job
         self._models = models
-        self._budget = Budget(inputs.job.train.micro_batch_tokens)
+        self._budget = Budget(resolve_micro_batch_tokens(inputs.job.train.micro_batch_tokens))
 
     def __call__(self, batch: pa.Table, version: Version, report: Report) -> pa.Table:
         prompts = batch["prompt_ids"].to_pylist()

@@ -16,12 +16,14 @@ from torch.nn import Parameter
 from rollq.pipeline.algorithms.algorithm import Algorithm
 from rollq.pipeline.algorithms.filters import apply_filters
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
-from rollq.pipeline.algorithms.samples import Sample, by_group, samples_of
+from rollq.pipeline.algorithms.samples import Sample, by_group, columns_of, in_order, samples_of
 from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
+from rollq.pipeline.models.devices import resolve_micro_batch_tokens
 from rollq.pipeline.models.layers import checkpoint_activations
 from rollq.pipeline.models.optimiser import Optimiser, schedule_factor
 from rollq.pipeline.models.per_token import Compute, per_token
 from rollq.pipeline.models.policy import Policy
+from rollq.pipeline.models.tokens import sort_key
 from rollq.pipeline.models.value_head import ValueHead
 from rollq.pipeline.seeds import permutation
 from rollq.pipeline.system.memory import Budget, in_micro_batches
@@ -72,7 +74,8 @@ class UpdateStage:
         self._job = job = algorithm.job
         self.algorithm = algorithm
         self._policy = policy
-        if job.train.activation_checkpointing:
+        self.checkpoints_activations = job.train.activation_checkpointing is True
+        if self.checkpoints_activations:
             checkpoint_activations(policy.model)
         self.value_head: ValueHead | None = None
         parts = [(policy.model.parameters(), job.train.learning_rate)]
@@ -80,7 +83,7 @@ class UpdateStage:
             self.value_head = ValueHead(policy.width).to(policy.device)
             parts.append((self.value_head.parameters(), job.algorithm.critic_learning_rate))
         self.optimiser = Optimiser(parts, job.train)
-        self._budget = Budget(job.train.micro_batch_tokens)
+        self._budget = Budget(resolve_micro_batch_tokens(job.train.micro_batch_tokens))
 
     def parameters(self) -> dict[str, Parameter]:
         """Returns the parameters that are trained, by name: the policy's and the value head's."""
@@ -94,7 +97,7 @@ class UpdateStage:
 
         `steps` is the length of the schedule, if that differs from the job's.
         """
-        rollouts = rollouts.sort_by([("group", "ascending"), ("rollout", "ascending")])
+        rollouts = in_order(rollouts)
         step = rollouts["step"][0].as_py()
         sampled_by = rollouts["version"][0].as_py()
         train = self._job.train
@@ -116,7 +119,7 @@ class UpdateStage:
         for update in updates:
             if update.skipped:
                 report.warnings[f"skipped_{update.skipped}"] = SKIP_WARNINGS[update.skipped]
-        return with_columns(rollouts, "update", self._job, _columns_of(samples))
+        return with_columns(rollouts, "update", self._job, columns_of(samples))
 
     def _estimate_values(self, samples: Sequence[Sample]) -> None:
         """Sets each sample's `values` to the critic's, if there is a critic."""
@@ -171,7 +174,8 @@ class UpdateStage:
             return _Update(skipped="empty")
         # Sorted, so that common prefixes lie side by side.
         examples = sorted(
-            self.algorithm.examples(minibatch), key=lambda example: example[0].tokens.inputs
+            self.algorithm.examples(minibatch),
+            key=lambda example: sort_key(example[0].tokens.input_ids),
         )
         backwards = self._accumulate(examples, denominator, rebase=rebase)
         # A clamp can hide a NaN from the gradient, so the loss is looked at too.
@@ -247,16 +251,3 @@ class UpdateStage:
             "update/first_ratio_gap": max(first_gaps, default=0.0),
             "update/skipped": 1 - len(made) / len(updates),
         }
-
-
-def _columns_of(samples: Sequence[Sample]) -> dict[str, Sequence[object]]:
-    """Returns the columns that the update adds to the samples' rollouts, or replaces in them."""
-    return {
-        "advantage": [float(np.mean(sample.advantage)) for sample in samples],
-        # Adding zeros repeats a rollout's one advantage for each of its tokens.
-        "token_advantages": [
-            sample.advantage + np.zeros(len(sample.loss_mask)) for sample in samples
-        ],
-        "values": [sample.values for sample in samples],
-        "loss_mask": [sample.loss_mask for sample in samples],
-    }

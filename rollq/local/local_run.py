@@ -114,7 +114,7 @@ class LocalRun:
 
     def _drive_inline(self, threads: int | None) -> Driver:
         """Runs the job's units in this thread, while another logs to MLflow."""
-        from rollq.pipeline.models.loading import use_threads
+        from rollq.pipeline.models.devices import use_threads
 
         use_threads(threads)
         job_id = self._state.id

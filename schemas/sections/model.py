@@ -26,3 +26,8 @@ class ModelConfig(Section):
         "optimiser's master weights are always float32. `auto` is bfloat16 on a GPU that supports "
         "it, else float32.",
     )
+    head_dtype: Literal["auto", "float32"] = Field(
+        "auto",
+        description="The precision of the output head's product, in the trainer and in vLLM. "
+        "`float32` narrows the gap between their log-probs in a bfloat16 job. `auto` is `dtype`.",
+    )

@@ -1,10 +1,14 @@
 """A job file's `train` section."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from rollq.schemas.sections.section import Section
+
+# What `micro_batch_tokens: auto` means.
+CPU_MICRO_BATCH_TOKENS = 2048
+GPU_MICRO_BATCH_TOKENS = 16384
 
 
 class TrainConfig(Section):
@@ -78,17 +82,25 @@ class TrainConfig(Section):
         description="Gradient clipping: a gradient with a larger norm is scaled down to this "
         "norm. 0 turns clipping off.",
     )
-    micro_batch_tokens: int = Field(
-        2048,
-        ge=1,
+    rounding: Literal["unbiased", "nearest"] = Field(
+        "unbiased",
+        description="How a bfloat16 job rounds its float32 master weights. With `unbiased` it "
+        "learns as fast as in float32. With `nearest`, as in most other trainers, a weight does "
+        "not change until its updates add up to half a bfloat16 step, so small learning rates "
+        "act more slowly.",
+    )
+    micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = Field(
+        "auto",
         description="The most tokens in one forward pass of the logprob and update stages, with a "
         "shared prompt counted once on the fast path. A longer rollout runs alone. Gradient "
         "accumulation covers the rest, so this sets memory use and not the batch size. "
-        "It is halved when memory runs out.",
+        f"It is halved when memory runs out. `auto` is {GPU_MICRO_BATCH_TOKENS} on a GPU and "
+        f"{CPU_MICRO_BATCH_TOKENS} on a CPU.",
     )
-    activation_checkpointing: bool = Field(
-        False,
+    activation_checkpointing: bool | Literal["auto"] = Field(
+        "auto",
         description="Gradient checkpointing: the update keeps only each layer's input, and runs "
         "the layer again in the backward pass. That takes less memory and a third more "
-        "arithmetic, with the same result.",
+        "arithmetic, with the same result. `auto` turns it on if the activations are estimated "
+        "not to fit, or once memory runs out.",
     )

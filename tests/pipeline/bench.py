@@ -8,7 +8,7 @@ import torch
 from rollq.pipeline.algorithms.registry import load_algorithm
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.statistics import rollout_metrics
-from rollq.pipeline.models.loading import load_policy
+from rollq.pipeline.models.weights.loading import load_policy
 from rollq.pipeline.stages.update import UpdateStage
 from rollq.schemas.job_file import load_job
 from rollq.schemas.metrics import check_metrics

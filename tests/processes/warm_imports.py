@@ -13,7 +13,7 @@ MODULES = (
     "rollq.api.client",
     "rollq.cli",
     "rollq.local.one_job",
-    "rollq.pipeline.models.loading",
+    "rollq.pipeline.models.weights.loading",
     "rollq.pipeline.preflight.prompt_check",
     "rollq.pipeline.rewards.registry",
     "rollq.pipeline.stages.update",

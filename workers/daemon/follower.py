@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch.distributed import DistError, PrefixStore, TCPStore
 
-from rollq.pipeline.models.loading import use_threads
+from rollq.pipeline.models.devices import use_threads
 from rollq.pipeline.training.ranks.launch import LocalRanks, check_devices, connect, record_failure
 from rollq.pipeline.training.ranks.nodes import CURRENT_GROUP, HEARTBEAT, Assignment, Nodes
 from rollq.schemas.errors import InputError, RollqError

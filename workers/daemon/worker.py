@@ -77,7 +77,7 @@ class Worker:
         self._chores = Chores(ledger, store, self._dispatcher, self._runner, advert, outbox)
         if advert.runs_policy:
             # Before any lease is taken: a long import starves the thread that renews them.
-            from rollq.pipeline.models.loading import use_threads
+            from rollq.pipeline.models.devices import use_threads
 
             use_threads(threads)
             advert.default_engine = default_engine()

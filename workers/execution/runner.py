@@ -268,11 +268,12 @@ class Runner:
 
 
 def _resolve_runtime(job_store: JobStore, state: JobState, default_engine: EngineName) -> Runtime:
-    """Returns the job's dtype and engine, with what `auto` means on this worker."""
-    from rollq.pipeline.models.loading import resolve_dtype
+    """Returns the settings that depend on the device, with what `auto` means on this worker."""
+    from rollq.pipeline.models.devices import resolve_dtype, resolve_micro_batch_tokens
 
     job = job_store.read_job(state)
     return Runtime(
         dtype=resolve_dtype(job.model.dtype),
         engine=default_engine if job.generate.engine == "auto" else job.generate.engine,
+        micro_batch_tokens=resolve_micro_batch_tokens(job.train.micro_batch_tokens),
     )

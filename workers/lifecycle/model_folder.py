@@ -29,7 +29,7 @@ def write_model(
     with job_store.inputs(state, weights=bool(job.lora)) as inputs:
         targets = [trained]
         if job.lora and not adapter_only:
-            from rollq.pipeline.models.lora import save_merged
+            from rollq.pipeline.models.weights.lora import save_merged
 
             merged = folder / "model"
             save_merged(inputs, trained, merged)

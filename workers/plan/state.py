@@ -39,10 +39,12 @@ def _unit_of_key(key: str | Unit) -> Unit:
 
 
 class Runtime(BaseModel):
-    """The dtype and the engine of a job, with `auto` resolved when it first started."""
+    """The settings of a job that depend on the device, as resolved when it first started."""
 
     dtype: Dtype
     engine: EngineName
+    # None in a state that an earlier release wrote, whose job has a number of its own.
+    micro_batch_tokens: int | None = None
 
 
 class Owner(BaseModel):

@@ -69,13 +69,21 @@ class JobStore:
         self._store.delete(self._root)
 
     def read_job(self, state: JobState) -> Job:
-        """Reads the job as submitted, with its present length and its dtype and engine."""
+        """Reads the job as submitted, with its present length and what `auto` has come to mean."""
         submitted = self._read(StoredJob, "job.json").job
         job = submitted.replace(train={"steps": state.steps})
-        if state.runtime is None:
+        if "rounding" not in submitted.train.model_fields_set:
+            # It was stored before there was a choice.
+            job = job.replace(train={"rounding": "nearest"})
+        runtime = state.runtime
+        if runtime is None:
             return job
         return job.replace(
-            model={"dtype": state.runtime.dtype}, generate={"engine": state.runtime.engine}
+            model={"dtype": runtime.dtype},
+            generate={"engine": runtime.engine},
+            train={
+                "micro_batch_tokens": runtime.micro_batch_tokens or job.train.micro_batch_tokens
+            },
         )
 
     @contextlib.contextmanager

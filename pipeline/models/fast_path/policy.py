@@ -5,22 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from rollq.pipeline.models.fast_path.attention import Layout, TreeLayout
 from rollq.pipeline.models.fast_path.kv_cache import SlotCache
-from rollq.pipeline.models.fast_path.tree import Indices, build_tree, shared_prefix
+from rollq.pipeline.models.fast_path.tree import Indices, build_tree
+from rollq.pipeline.models.output_head import OutputHead
 from rollq.pipeline.models.policy import (
     Decoder,
     Head,
     Policy,
-    Tokens,
     TokenScores,
-    entropy_of,
-    tempered_logprobs,
 )
-
-LOGITS_PER_CHUNK = 2**25
+from rollq.pipeline.models.tokens import Tokens, shared_prefix
 
 
 class FastPolicy(Policy):
@@ -33,10 +29,10 @@ class FastPolicy(Policy):
         entropy: bool = False,
         head: Head | None = None,
     ) -> TokenScores:
-        targets = np.concatenate([rollout.response for rollout in rollouts])
+        targets = np.concatenate([rollout.response_ids for rollout in rollouts], dtype=np.int64)
         with self.autocast():
             hidden, rows = self._predicting_states(rollouts)
-            scores = self._score_targets(hidden, rows, targets, temperature, entropy)
+            scores = OutputHead(self).score(hidden, rows, targets, temperature, entropy)
         if not head:
             return scores
         values = head(hidden).gather(0, self.tensor(rows))
@@ -51,13 +47,13 @@ class FastPolicy(Policy):
         return FastDecoder(self, prompts, rollouts, new_tokens)
 
     def added_tokens(self, previous: Tokens | None, rollout: Tokens) -> int:
-        inputs = rollout.inputs
-        shared = shared_prefix(previous.inputs, inputs) if previous else 0
+        inputs = rollout.input_ids
+        shared = shared_prefix(previous.input_ids, inputs) if previous else 0
         return len(inputs) - shared
 
     def hidden_states(self, tokens: Indices, positions: Indices, layout: Layout) -> Tensor:
         """Runs the model without its output head, and returns [tokens, width]."""
-        output = self.model.base_model(
+        output = self.body(
             input_ids=self.tensor(tokens)[None],
             position_ids=self.tensor(positions)[None],
             use_cache=False,
@@ -68,11 +64,7 @@ class FastPolicy(Policy):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Applies the output head to [rows, width], and returns [rows, vocabulary] in float32."""
-        logits: Tensor = self.model.get_output_embeddings()(hidden).float()
-        cap = getattr(self.model.config, "final_logit_softcapping", None)
-        if cap:
-            logits = torch.tanh(logits / cap) * cap
-        return logits
+        return OutputHead(self).logits(hidden)
 
     def tensor(self, indices: Indices) -> Tensor:
         """Puts indices on the policy's device."""
@@ -80,48 +72,15 @@ class FastPolicy(Policy):
 
     def _predicting_states(self, rollouts: Sequence[Tokens]) -> tuple[Tensor, Indices]:
         """Returns the hidden states that predict a response token, and each token's row in them."""
-        tree = build_tree([rollout.inputs for rollout in rollouts])
+        tree = build_tree([rollout.input_ids for rollout in rollouts])
         predicting = [
-            path[len(rollout.prompt) - 1 :]
+            path[len(rollout.prompt_ids) - 1 :]
             for rollout, path in zip(rollouts, tree.paths, strict=True)
         ]
         # One node may predict several targets, as a prompt's last token does for its whole group.
         nodes, rows = np.unique(np.concatenate(predicting), return_inverse=True)
         hidden = self.hidden_states(tree.tokens, tree.positions, TreeLayout(tree, self.device))
         return hidden.index_select(0, self.tensor(nodes)), rows
-
-    def _score_targets(
-        self, hidden: Tensor, rows: Indices, targets: Indices, temperature: float, entropy: bool
-    ) -> TokenScores:
-        """Scores `targets[i]` under the logits of `hidden[rows[i]]`, a chunk of rows at a time."""
-
-        def score_chunk(chunk: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            """Returns the targets' log-probs, and their entropies or a stand-in for them."""
-            logprobs = tempered_logprobs(self.logits(chunk), temperature)
-            vocabulary = logprobs.shape[1]
-            chosen = logprobs.flatten().gather(0, rows * vocabulary + targets)
-            entropies = entropy_of(logprobs)[rows] if entropy else chosen.detach()
-            return chosen, entropies
-
-        rows_per_chunk = max(1, LOGITS_PER_CHUNK // self.model.config.vocab_size)
-        chunks = hidden.split(rows_per_chunk)
-        chunk_of_target, row_in_chunk = np.divmod(rows, rows_per_chunk)
-        # For each chunk, the places in `targets` of those that it predicts.
-        places_by_chunk = [np.flatnonzero(chunk_of_target == index) for index in range(len(chunks))]
-        scored = []
-        for chunk, places in zip(chunks, places_by_chunk, strict=True):
-            inputs = (chunk, self.tensor(row_in_chunk[places]), self.tensor(targets[places]))
-            # The backward pass redoes each chunk but the last, so only one's logits are in memory.
-            if chunk.requires_grad and chunk is not chunks[-1]:
-                scored.append(checkpoint(score_chunk, *inputs, use_reentrant=False))
-            else:
-                scored.append(score_chunk(*inputs))
-        logprobs_by_chunk, entropies_by_chunk = zip(*scored, strict=True)
-        target_order = self.tensor(np.argsort(np.concatenate(places_by_chunk)))
-        logprobs = torch.cat(logprobs_by_chunk).index_select(0, target_order)
-        if not entropy:
-            return TokenScores(logprobs)
-        return TokenScores(logprobs, torch.cat(entropies_by_chunk).index_select(0, target_order))
 
 
 class FastDecoder:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from rollq.pipeline.models.tokens import shared_prefix, sort_key
 
 Indices = NDArray[np.int64]
 
@@ -24,30 +26,26 @@ class PrefixTree:
     paths: list[Indices]
 
 
-def build_tree(sequences: Sequence[list[int]]) -> PrefixTree:
-    tokens: list[int] = []
-    positions: list[int] = []
-    subtree_ends = np.zeros(sum(map(len, sequences)), dtype=np.int64)
+def build_tree(sequences: Sequence[ArrayLike]) -> PrefixTree:
+    arrays = [np.asarray(sequence, dtype=np.int32) for sequence in sequences]
+    tokens = []
+    positions = []
+    size = 0
+    subtree_ends = np.zeros(sum(map(len, arrays)), dtype=np.int64)
     path: Indices = np.zeros(0, dtype=np.int64)
-    paths = [path] * len(sequences)
-    previous: list[int] = []
+    paths = [path] * len(arrays)
+    previous = arrays[0][:0]
     # In sorted order, no earlier sequence shares more with this one than the previous does.
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        sequence = sequences[index]
+    for index in sorted(range(len(arrays)), key=lambda index: sort_key(arrays[index])):
+        sequence = arrays[index]
         shared = shared_prefix(previous, sequence)
-        new_nodes = np.arange(len(tokens), len(tokens) + len(sequence) - shared)
+        new_nodes = np.arange(size, size + len(sequence) - shared)
+        size += len(new_nodes)
         path = np.concatenate([path[:shared], new_nodes])
         paths[index] = path
-        tokens += sequence[shared:]
-        positions += range(shared, len(sequence))
-        subtree_ends[path] = len(tokens)
+        tokens.append(sequence[shared:])
+        positions.append(np.arange(shared, len(sequence)))
+        subtree_ends[path] = size
         previous = sequence
-    return PrefixTree(np.array(tokens), np.array(positions), subtree_ends[: len(tokens)], paths)
-
-
-def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    """Counts the tokens at the start that two sequences have in common."""
-    for index, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return index
-    return min(len(first), len(second))
+    all_tokens = np.concatenate(tokens, dtype=np.int64)
+    return PrefixTree(all_tokens, np.concatenate(positions), subtree_ends[:size], paths)

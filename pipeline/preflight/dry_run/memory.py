@@ -7,8 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.models.fast_path.policy import LOGITS_PER_CHUNK
-from rollq.pipeline.models.lora import add_adapter
+from rollq.pipeline.models.devices import resolve_micro_batch_tokens
+from rollq.pipeline.models.output_head import LOGITS_PER_CHUNK
+from rollq.pipeline.models.weights.lora import add_adapter
 from rollq.schemas.job import Job, Stage
 from rollq.schemas.sections.section import Dtype
 
@@ -115,7 +116,7 @@ class _Estimate:
         if job.lora or not self._is_float32:
             # The model that runs is then not the same tensors as the trained weights.
             weight_bytes += self._number_bytes * self.weights
-        if job.train.activation_checkpointing:
+        if job.train.activation_checkpointing is True:
             kept_per_token = shape.layers * shape.width + shape.activations_per_layer
         else:
             kept_per_token = shape.layers * shape.activations_per_layer
@@ -128,7 +129,9 @@ class _Estimate:
         generate = self._job.generate
         # A group's rollouts share their prompt.
         group_tokens = self._prompt_tokens + generate.rollouts_per_prompt * generate.max_new_tokens
-        tokens = min(prompts * group_tokens, self._job.train.micro_batch_tokens)
+        tokens = min(
+            prompts * group_tokens, resolve_micro_batch_tokens(self._job.train.micro_batch_tokens)
+        )
         return max(self._rollout_tokens, tokens)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.models.loading import resolve_dtype
+from rollq.pipeline.models.devices import resolve_dtype
 from rollq.pipeline.preflight.dry_run import advice
 from rollq.pipeline.preflight.dry_run.memory import estimate_memory
 from rollq.pipeline.preflight.dry_run.prompts import Prompts, survey_prompts

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rollq.pipeline.models.loading import find_device
+from rollq.pipeline.models.devices import find_device
 
 
 def from_rank(source: int, payload: bytes) -> bytes:

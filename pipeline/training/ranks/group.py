@@ -11,6 +11,7 @@ import pyarrow as pa
 from torch.distributed import TCPStore
 
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.models.devices import resolve_micro_batch_tokens
 from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.system.progress import note_progress
 from rollq.pipeline.training.ranks.launch import LocalRanks, record_failure
@@ -44,7 +45,7 @@ class RankGroup:
         self._nodes = nodes
         self._job_id = job_id
         self._inputs = inputs
-        self._budget = Budget(inputs.job.train.micro_batch_tokens)
+        self._budget = Budget(resolve_micro_batch_tokens(inputs.job.train.micro_batch_tokens))
         self._ranks: LocalRanks | None = None
         # Whether a failure has stopped the ranks, and their state is gone.
         self._is_lost = False

@@ -18,9 +18,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from rollq.pipeline.algorithms.registry import load_algorithm
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.measuring import measured
-from rollq.pipeline.models.loading import DTYPES, find_device, load_policy
+from rollq.pipeline.models.devices import find_device
 from rollq.pipeline.models.policy import Policy
-from rollq.pipeline.models.saving import weights_of, write_weights
+from rollq.pipeline.models.rounding import spread_master_weights
+from rollq.pipeline.models.weights.loading import load_start
+from rollq.pipeline.models.weights.saving import weights_of, write_weights
 from rollq.pipeline.system.memory import is_out_of_memory, release_memory
 from rollq.pipeline.system.progress import note_progress, seconds_without_progress
 from rollq.pipeline.training import checkpoint
@@ -61,6 +63,7 @@ class Rank:
                 release_memory()
             dist.barrier()
             note_progress()
+        spread_master_weights(self._peft_model or self._policy.model, inputs.job)
         self._stage = ShardedUpdate(load_algorithm(inputs), self._policy)
 
     def update(self, file: str, steps: int) -> dict[str, Any]:
@@ -78,7 +81,7 @@ class Rank:
         model = self._policy.model
         dtype = self._policy.dtype
         if self._peft_model:
-            from rollq.pipeline.models.lora import adapter_weights, save_adapter
+            from rollq.pipeline.models.weights.lora import adapter_weights, save_adapter
 
             weights = adapter_weights(self._peft_model)
             if self._is_first:
@@ -99,16 +102,9 @@ class Rank:
 
     def _load(self, inputs: Inputs) -> Policy:
         """Loads version 0 whole into host memory, with its adapter if the job has one."""
-        model = inputs.job.model
-        policy = load_policy(
-            inputs.model_source,
-            DTYPES[model.dtype],
-            model.revision,
-            trainable=not inputs.job.lora,
-            device=torch.device("cpu"),
-        )
+        policy = load_start(inputs, trainable=not inputs.job.lora, device=torch.device("cpu"))
         if inputs.job.lora:
-            from rollq.pipeline.models.lora import add_adapter
+            from rollq.pipeline.models.weights.lora import add_adapter
 
             self._peft_model = add_adapter(policy.model, inputs)
         return policy

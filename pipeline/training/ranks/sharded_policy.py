@@ -9,8 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from rollq.pipeline.models.layers import layers_of
-from rollq.pipeline.models.plain import PlainPolicy
-from rollq.pipeline.models.policy import Decoder, Head, Policy, Tokens, TokenScores
+from rollq.pipeline.models.plain_path.policy import PlainPolicy
+from rollq.pipeline.models.policy import Decoder, Head, Policy, TokenScores
+from rollq.pipeline.models.tokens import Tokens
 from rollq.pipeline.training.ranks.collectives import from_all
 
 # What a rank runs when it has no rollout left, as the others need its part of every layer.
@@ -45,7 +46,7 @@ class ShardedPolicy(Policy):
             # Each loss is already divided by the denominator of the whole minibatch.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
-        super().__init__(policy.model, policy.dtype, policy.notice)
+        super().__init__(policy.model, policy.dtype, policy.head_dtype, policy.notice)
         self._policy = policy
         policy.device = self.device
 
@@ -57,13 +58,13 @@ class ShardedPolicy(Policy):
         head: Head | None = None,
     ) -> TokenScores:
         scores = self._run(self._policy.score, self._padded(rollouts), temperature, entropy, head)
-        tokens = sum(len(rollout.response) for rollout in rollouts)
+        tokens = sum(len(rollout.response_ids) for rollout in rollouts)
         without_filler = [None if column is None else column[:tokens] for column in scores]
         return TokenScores._make(without_filler)
 
     def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
         values: Tensor = self._run(self._policy.values, self._padded(rollouts), head)
-        tokens = sum(len(rollout.response) for rollout in rollouts)
+        tokens = sum(len(rollout.response_ids) for rollout in rollouts)
         return values[:tokens]
 
     def decoder(self, prompts: Sequence[list[int]], rollouts: int, new_tokens: int) -> Decoder:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollq.pipeline.algorithms.samples import Sample
 from rollq.pipeline.models.per_token import Compute, by_rollout
-from rollq.pipeline.models.policy import Tokens
+from rollq.pipeline.models.tokens import Tokens
 from rollq.pipeline.stages.update import Backward, UpdateStage
 from rollq.pipeline.system.memory import Cost, Item, is_out_of_memory
 from rollq.pipeline.system.progress import note_progress

@@ -12,7 +12,7 @@ import torch
 
 from rollq.pipeline.algorithms.ppo import Ppo
 from rollq.pipeline.algorithms.samples import Sample
-from rollq.pipeline.models.policy import Tokens
+from rollq.pipeline.models.tokens import Tokens
 from rollq.schemas.job_file import load_job
 from rollq.schemas.sections.algorithms import PRESETS
 from tests import oracle

@@ -90,8 +90,8 @@ def test_the_adapter_can_be_exported_alone(tmp_path, model):
 
 
 def test_one_model_is_policy_reference_and_stale_sampler(tmp_path, model, monkeypatch):
-    loads, load_policy = [], adapters.load_policy
-    monkeypatch.setattr(adapters, "load_policy", lambda *a: loads.append(a) or load_policy(*a))
+    loads, load_start = [], adapters.load_start
+    monkeypatch.setattr(adapters, "load_start", lambda *a: loads.append(a) or load_start(*a))
     job = write_job(tmp_path, model, lora={"rank": 4}, algorithm={"type": "ppo"})
     finished = train(job, "train.staleness=1", "train.steps=5")
     assert len(loads) == 1

@@ -7,16 +7,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollq.pipeline.models import output_head
 from rollq.pipeline.models.fast_path import attention
-from rollq.pipeline.models.fast_path import policy as fast
 from rollq.pipeline.models.fast_path.architectures import FAST_MODEL_TYPES
 from rollq.pipeline.models.fast_path.cpu_linear import FewRowsLinear
 from rollq.pipeline.models.fast_path.policy import FastPolicy
 from rollq.pipeline.models.fast_path.tree import build_tree
-from rollq.pipeline.models.loading import load_policy
-from rollq.pipeline.models.plain import PlainPolicy
-from rollq.pipeline.models.policy import Tokens, tempered_logprobs
-from rollq.pipeline.models.saving import save_weights
+from rollq.pipeline.models.plain_path.policy import PlainPolicy
+from rollq.pipeline.models.policy import tempered_logprobs
+from rollq.pipeline.models.tokens import Tokens
+from rollq.pipeline.models.weights.loading import load_policy
+from rollq.pipeline.models.weights.saving import save_weights
 from rollq.schemas.errors import RollqError
 from tests import oracle
 from tests.tiny import EOS, VOCABULARY, make_model
@@ -42,7 +43,7 @@ def varied_rollouts():
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(attention, "QUERIES_PER_BLOCK", 16)
-    monkeypatch.setattr(fast, "LOGITS_PER_CHUNK", 10 * len(VOCABULARY))
+    monkeypatch.setattr(output_head, "LOGITS_PER_CHUNK", 10 * len(VOCABULARY))
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rollq.pipeline.algorithms.advantages import centred, standardised
-from rollq.pipeline.models.loading import load_policy
 from rollq.pipeline.models.optimiser import Optimiser, schedule_factor
+from rollq.pipeline.models.weights.loading import load_policy
 from rollq.schemas.sections.train import TrainConfig
 from tests import oracle
 from tests.drivers import train

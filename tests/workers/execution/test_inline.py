@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from rollq.pipeline.models import full_weights
+from rollq.pipeline.models.weights import loading
 from rollq.pipeline.stages.logprob import LogprobStage
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job
@@ -23,11 +23,11 @@ from tests.tiny import write_job
 def loads(monkeypatch):
     """The paths from which a policy has been loaded so far."""
     paths = []
-    load_policy = full_weights.load_policy
+    load_policy = loading.load_policy
     monkeypatch.setattr(
-        full_weights,
+        loading,
         "load_policy",
-        lambda path, *rest: paths.append(path) or load_policy(path, *rest),
+        lambda path, *rest, **more: paths.append(path) or load_policy(path, *rest, **more),
     )
     return paths
 

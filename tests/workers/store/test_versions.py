@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import rollq
-from rollq.pipeline.models import saving
+from rollq.pipeline.models.weights import saving
 from rollq.schemas.errors import RollqError
 from rollq.workers.execution.inline import run_inline
 from rollq.workers.lifecycle.export import export_job

@@ -12,9 +12,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from rollq.pipeline.inputs import ADAPTER_CONFIG, Inputs
-from rollq.pipeline.models.loading import DTYPES, load_model
-from rollq.pipeline.models.saving import Weights, save_weights
+from rollq.pipeline.models.devices import DTYPES
+from rollq.pipeline.models.rounding import spread_master_weights
 from rollq.pipeline.models.sharding import whole
+from rollq.pipeline.models.weights.loading import load_model
+from rollq.pipeline.models.weights.saving import Weights, save_weights
 from rollq.pipeline.seeds import derive_seed
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.schemas.job import Job
@@ -96,6 +98,8 @@ def save_merged(inputs: Inputs, adapter: Path, folder: Path) -> None:
     job = inputs.job
     model = load_model(inputs.model_source, torch.float32, job.model.revision)
     _untie_adapted_embeddings(model, adapter)
+    # Else rounding would drop each change that is under half a bfloat16 step.
+    spread_master_weights(model, job)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         wrapped: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")

@@ -7,20 +7,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rollq.pipeline.models.policy import (
     Decoder,
     Head,
     Policy,
-    Tokens,
     TokenScores,
     entropy_of,
     tempered_logprobs,
 )
+from rollq.pipeline.models.tokens import Tokens
+
+
+def plain_attention(config: PreTrainedConfig) -> str | None:
+    """Names the attention kernel that a model needs, or None if the default is exact.
+
+    Of transformers' own kernels, only the eager one applies a soft cap to attention.
+    """
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
 
 
 class PlainPolicy(Policy):
     """A policy for any causal model, which runs one rollout at a time."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        dtype: torch.dtype,
+        head_dtype: torch.dtype | None,
+        reason: str,
+    ) -> None:
+        """`reason` says why the model cannot take the fast path."""
+        notice = f"Using the plain path, which is exact but runs one rollout at a time: {reason}."
+        super().__init__(model, dtype, head_dtype, notice)
 
     def score(
         self,
@@ -35,7 +55,7 @@ class PlainPolicy(Policy):
         for rollout in rollouts:
             output = self.forward(rollout.inputs, use_cache=False, output_hidden_states=bool(head))
             # The prompt's last token predicts the response's first.
-            first = len(rollout.prompt) - 1
+            first = len(rollout.prompt_ids) - 1
             # [response tokens, vocabulary]
             logprobs = tempered_logprobs(output.logits[0, first:], temperature)
             targets = torch.tensor(rollout.response, device=self.device)

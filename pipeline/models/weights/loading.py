@@ -1,6 +1,7 @@
 """Loads policies onto the device."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -8,39 +9,39 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     GenerationConfig,
-    PreTrainedConfig,
 )
 
-from rollq.pipeline.models.fast_path.architectures import why_not_fast
-from rollq.pipeline.models.fast_path.attention import FAST_ATTENTION
-from rollq.pipeline.models.fast_path.cpu_linear import speed_up_linear_layers
-from rollq.pipeline.models.fast_path.policy import FastPolicy
-from rollq.pipeline.models.plain import PlainPolicy
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.models.devices import DTYPES, find_device
+from rollq.pipeline.models.paths import attention_for, policy_for
 from rollq.pipeline.models.policy import Policy
 from rollq.schemas.errors import RollqError
-from rollq.schemas.sections.section import Dtype
-
-DTYPES: dict[str, torch.dtype] = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 transformers.logging.disable_progress_bar()
 
 
-def find_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def load_start(
+    inputs: Inputs, *, trainable: bool = False, device: torch.device | None = None
+) -> Policy:
+    """Loads the model that a job starts from, without any adapter."""
+    model = inputs.job.model
+    dtype = DTYPES[model.dtype]
+    head_dtype = DTYPES.get(model.head_dtype)
+    return load_policy(inputs.model_source, dtype, model.revision, trainable, device, head_dtype)
 
 
-def use_threads(count: int | None) -> None:
-    """Sets the number of torch's CPU threads, unless `count` is None."""
-    if count:
-        torch.set_num_threads(count)
+def load_version(inputs: Inputs, folder: Path) -> Policy:
+    """Loads the version in a folder, of a job that trains all weights."""
+    model = inputs.job.model
+    return load_policy(str(folder), DTYPES[model.dtype], head_dtype=DTYPES.get(model.head_dtype))
 
 
-def resolve_dtype(setting: Dtype | Literal["auto"]) -> Dtype:
-    """Resolves `auto` to bfloat16 on a GPU that has it natively, and else to float32."""
-    if setting != "auto":
-        return setting
-    native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if native else "float32"
+def empty_model(folder: Path | str, dtype: torch.dtype | None = None) -> Any:
+    """Makes the model that `load_policy` would load from a folder, on the meta device."""
+    config = AutoConfig.from_pretrained(folder)
+    attention = attention_for(config.get_text_config())
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
 
 
 def load_policy(
@@ -49,11 +50,11 @@ def load_policy(
     revision: str | None = None,
     trainable: bool = False,
     device: torch.device | None = None,
+    head_dtype: torch.dtype | None = None,
 ) -> Policy:
     """Loads a policy that computes in `dtype`. A `trainable` one has float32 weights."""
     config = AutoConfig.from_pretrained(path, revision=revision)
-    reason = why_not_fast(config)
-    attention = exact_attention(config) if reason else FAST_ATTENTION
+    attention = attention_for(config.get_text_config())
     weights_dtype = torch.float32 if trainable else dtype
     model = load_model(path, weights_dtype, revision, attention)
     device = device or find_device()
@@ -61,11 +62,7 @@ def load_policy(
         # A copy even on the CPU: where a mapped file puts a matrix can change how it is rounded.
         parameter.data = parameter.data.to(device, copy=True)
     model.to(device)
-    if reason is None:
-        speed_up_linear_layers(model)
-        return FastPolicy(model, dtype)
-    notice = f"Using the plain path, which is exact but runs one rollout at a time: {reason}."
-    return PlainPolicy(model, dtype, notice)
+    return policy_for(model, dtype, head_dtype)
 
 
 def load_model(
@@ -84,14 +81,6 @@ def load_model(
     model, loading = loaded
     refuse_missing_weights(path, loading)
     return model
-
-
-def exact_attention(config: PreTrainedConfig) -> str | None:
-    """Names the attention kernel that a model needs, or None if the default is exact.
-
-    Of transformers' own kernels, only the eager one applies a soft cap to attention.
-    """
-    return "eager" if getattr(config, "attn_logit_softcapping", None) else None
 
 
 def refuse_missing_weights(path: str, loading: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Runs any causal model through its own forward pass."""

@@ -1,0 +1,1 @@
+"""Reads and writes a model's weights: checkpoints, versions and adapters."""

@@ -1,0 +1,44 @@
+"""The devices and precisions that every numerical contract is checked on."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+
+class Device(NamedTuple):
+    """Where a contract runs, and in which precision."""
+
+    type: str
+    dtype_name: str
+
+    @property
+    def dtype(self):
+        return getattr(torch, self.dtype_name)
+
+    @property
+    def is_reduced(self):
+        return self.dtype_name == "bfloat16"
+
+    def within(self, float32, bfloat16):
+        """Picks the tolerance of this precision."""
+        return bfloat16 if self.is_reduced else float32
+
+    def __str__(self):
+        return f"{self.type}-{self.dtype_name}"
+
+
+# bfloat16 runs on the CPU as well, so that its tolerances are tried where there is no GPU.
+DEVICES = [
+    pytest.param(Device("cpu", "float32"), marks=pytest.mark.contract),
+    pytest.param(Device("cpu", "bfloat16"), marks=pytest.mark.contract),
+    pytest.param(Device("cuda", "float32"), marks=[pytest.mark.contract, pytest.mark.gpu]),
+    pytest.param(Device("cuda", "bfloat16"), marks=[pytest.mark.contract, pytest.mark.gpu]),
+]
+
+
+def relative_error(found, expected):
+    """Returns the norm of the difference between two lists of tensors, over that of the second."""
+    found = torch.cat([tensor.detach().cpu().double().flatten() for tensor in found])
+    expected = torch.cat([tensor.detach().cpu().double().flatten() for tensor in expected])
+    return float((found - expected).norm() / expected.norm())
