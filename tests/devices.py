@@ -28,13 +28,20 @@ class Device(NamedTuple):
         return f"{self.type}-{self.dtype_name}"
 
 
+CPU = Device("cpu", "float32")
+
 # bfloat16 runs on the CPU as well, so that its tolerances are tried where there is no GPU.
 DEVICES = [
-    pytest.param(Device("cpu", "float32"), marks=pytest.mark.contract),
+    pytest.param(CPU, marks=pytest.mark.contract),
     pytest.param(Device("cpu", "bfloat16"), marks=pytest.mark.contract),
     pytest.param(Device("cuda", "float32"), marks=[pytest.mark.contract, pytest.mark.gpu]),
     pytest.param(Device("cuda", "bfloat16"), marks=[pytest.mark.contract, pytest.mark.gpu]),
 ]
+
+
+def on_cpu(tensor):
+    """Copies a tensor to the CPU, also if it is there already."""
+    return tensor.detach().to("cpu", copy=True)
 
 
 def relative_error(found, expected):

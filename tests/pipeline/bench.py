@@ -15,23 +15,33 @@ from rollq.schemas.metrics import check_metrics
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import schema_after
 from tests import oracle
+from tests.devices import CPU, on_cpu
 from tests.tiny import write_job
 
 
 class Bench:
-    """An update stage, and the gradient of its last optimiser update."""
+    """An update stage on a device, and the gradient of its last optimiser update, on the CPU.
 
-    def __init__(self, folder, model, **sections):
+    Its weights are float32, and it computes in the device's precision. In bfloat16 the stage takes
+    its own log-probs for the old ones, unless the rollouts are `stale`: from a version before.
+    """
+
+    def __init__(self, folder, model, device=CPU, stale=False, **sections):
+        self.device = device
+        self._step = 2 if stale else 1
         sections["train"] = {"max_grad_norm": 0} | sections.get("train", {})
-        self.job = load_job(write_job(folder, model, **sections))
+        dtype = f"model.dtype={device.dtype_name}"
+        self.job = load_job(write_job(folder, model, **sections), [dtype])
         self.own = oracle.load(model)
-        self.policy = load_policy(str(model), torch.float32)
+        self.policy = load_policy(
+            str(model), device.dtype, trainable=True, device=torch.device(device.type)
+        )
         self.stage = UpdateStage(load_algorithm(Inputs(self.job, folder)), self.policy)
         self.gradient = {}
         self.rows = []
         for name, parameter in self.policy.model.named_parameters():
             parameter.register_post_accumulate_grad_hook(
-                lambda p, name=name: self.gradient.update({name: p.grad.clone()})
+                lambda p, name=name: self.gradient.update({name: on_cpu(p.grad)})
             )
 
     def add(
@@ -55,7 +65,7 @@ class Bench:
         old = (new - torch.tensor(log_ratio)).tolist()
         self.rows.append(
             {
-                "step": 1,
+                "step": self._step,
                 "version": 0,
                 "row": 0,
                 "group": group,
@@ -89,4 +99,4 @@ class Bench:
         return metrics
 
     def weights(self):
-        return {name: p.detach().clone() for name, p in self.policy.model.named_parameters()}
+        return {name: on_cpu(p) for name, p in self.policy.model.named_parameters()}
