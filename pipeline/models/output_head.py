@@ -1,70 +1,223 @@
 """The output head, which turns hidden states into log-probs a chunk of rows at a time."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
+from rollq.pipeline.models.devices import gpu_bytes
 from rollq.pipeline.models.policy import Policy, TokenScores, entropy_of, tempered_logprobs
+from rollq.schemas.errors import RollqError
 
 Indices = NDArray[np.int64]
 
+# On a CPU, and the least on a GPU.
 LOGITS_PER_CHUNK = 2**25
+# Larger chunks make the product no faster.
+MOST_LOGITS_PER_CHUNK = 2**29
+# A chunk takes up to 16 bytes a logit at its peak, and may have an eighth of a GPU.
+GPU_BYTES_PER_LOGIT = 16 * 8
 
 
 def logits_per_chunk(device_bytes: int | None) -> int:
     """Returns how many logits are computed at once on a GPU of so many bytes, or on a CPU."""
-    return LOGITS_PER_CHUNK
+    if device_bytes is None:
+        return LOGITS_PER_CHUNK
+    fitting = max(LOGITS_PER_CHUNK, device_bytes // GPU_BYTES_PER_LOGIT)
+    # A power of two, so that cards of about the same size cut, and so round, in the same way.
+    return min(MOST_LOGITS_PER_CHUNK, 1 << (fitting.bit_length() - 1))
+
+
+class Chunk(NamedTuple):
+    """Consecutive hidden states, and the targets that they predict."""
+
+    span: slice
+    # For each of those targets: its place among all, its row in the chunk, and its token.
+    places: Tensor
+    rows: Tensor
+    targets: Tensor
 
 
 class OutputHead:
-    """A policy's output head. Its methods are called under the policy's autocast."""
+    """A policy's output head, whose last layer it puts in the policy's `head_dtype`."""
 
     def __init__(self, policy: Policy) -> None:
         self.model = policy.model
         self._config = policy.config
+        self._dtype = policy.dtype
+        if policy.head_dtype != policy.dtype:
+            _multiply_in_float32(self.model.get_output_embeddings())
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Applies the output head to [rows, width], and returns [rows, vocabulary] in float32."""
+        """Applies the output head to [rows, width], and returns [rows, vocabulary] in float32.
+
+        It is called under the policy's autocast.
+        """
         logits: Tensor = self.model.get_output_embeddings()(hidden).float()
         cap = getattr(self._config, "final_logit_softcapping", None)
         if cap:
             logits = torch.tanh(logits / cap) * cap
         return logits
 
+    def parameters(self) -> list[nn.Parameter]:
+        """Lists all that `logits` may read, with the bias and any adapter."""
+        return list(self.model.get_output_embeddings().parameters())
+
     def score(
         self, hidden: Tensor, rows: Indices, targets: Indices, temperature: float, entropy: bool
     ) -> TokenScores:
         """Scores `targets[i]` under the logits of `hidden[rows[i]]`, a chunk of rows at a time."""
 
-        def score_chunk(chunk: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            """Returns the targets' log-probs, and their entropies or a stand-in for them."""
-            logprobs = tempered_logprobs(self.logits(chunk), temperature)
-            vocabulary = logprobs.shape[1]
-            chosen = logprobs.flatten().gather(0, rows * vocabulary + targets)
-            entropies = entropy_of(logprobs)[rows] if entropy else chosen.detach()
-            return chosen, entropies
+        def distribution(states: Tensor) -> Tensor:
+            return tempered_logprobs(self.logits(states), temperature)
 
-        rows_per_chunk = max(1, LOGITS_PER_CHUNK // self._config.vocab_size)
-        chunks = hidden.split(rows_per_chunk)
-        chunk_of_target, row_in_chunk = np.divmod(rows, rows_per_chunk)
-        # For each chunk, the places in `targets` of those that it predicts.
-        places_by_chunk = [np.flatnonzero(chunk_of_target == index) for index in range(len(chunks))]
-        scored = []
-        for chunk, places in zip(chunks, places_by_chunk, strict=True):
-            inputs = (chunk, self.tensor(row_in_chunk[places]), self.tensor(targets[places]))
-            # The backward pass redoes each chunk but the last, so only one's logits are in memory.
-            if chunk.requires_grad and chunk is not chunks[-1]:
-                scored.append(checkpoint(score_chunk, *inputs, use_reentrant=False))
+        is_reduced = self._dtype != torch.float32
+        autocast = functools.partial(torch.autocast, hidden.device.type, torch.bfloat16, is_reduced)
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        keeps_graph = torch.is_grad_enabled() and (hidden.requires_grad or bool(trained))
+        chunks = self._chunks(hidden, rows, targets)
+        work = _Work(distribution, autocast, chunks, len(targets), entropy, keeps_graph)
+        logprobs, entropies = _ScoreInChunks.apply(work, hidden, *trained)
+        return TokenScores(logprobs, entropies if entropy else None)
+
+    def _chunks(self, hidden: Tensor, rows: Indices, targets: Indices) -> list[Chunk]:
+        size = max(1, logits_per_chunk(gpu_bytes(hidden.device)) // self._config.vocab_size)
+        chunks = []
+        for start in range(0, len(hidden), size):
+            places = np.flatnonzero((start <= rows) & (rows < start + size))
+            indices = np.stack([places, rows[places] - start, targets[places]])
+            on_device = torch.from_numpy(indices).to(hidden.device)
+            chunks.append(Chunk(slice(start, start + size), *on_device.unbind()))
+        return chunks
+
+
+class _Work(NamedTuple):
+    """What `_ScoreInChunks` needs besides the tensors that get a gradient."""
+
+    # From hidden states to log-probs over the vocabulary.
+    distribution: Callable[[Tensor], Tensor]
+    autocast: Callable[[], torch.autocast]
+    chunks: list[Chunk]
+    target_count: int
+    entropy: bool
+    keeps_graph: bool
+
+
+class _ScoreInChunks(torch.autograd.Function):
+    """Log-probs and entropies of targets, with only one chunk's logits in memory at a time.
+
+    The backward pass computes each chunk but the last again. It sums the parameters' gradients
+    itself, as autograd would sum them in bfloat16, and round after every chunk.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, work: _Work, hidden: Tensor, *trained: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = hidden.new_zeros(work.target_count, dtype=torch.float32)
+        entropies = torch.zeros_like(logprobs)
+        with work.autocast():
+            for chunk in work.chunks:
+                is_kept = work.keeps_graph and chunk is work.chunks[-1]
+                if is_kept:
+                    # A cast of the weights that was made without gradients would pass none on.
+                    torch.clear_autocast_cache()
+                with torch.set_grad_enabled(is_kept):
+                    states = hidden[chunk.span].detach().requires_grad_(is_kept)
+                    distribution = work.distribution(states)
+                    chosen = _pick(distribution, chunk)
+                logprobs[chunk.places] = chosen
+                if work.entropy:
+                    entropies[chunk.places] = entropy_of(distribution)[chunk.rows]
+                del distribution
+        ctx.work = work
+        ctx.trained = trained
+        ctx.kept = [(states, chosen)]
+        ctx.save_for_backward(hidden)
+        ctx.mark_non_differentiable(entropies)
+        return logprobs, entropies
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
+        work: _Work = ctx.work
+        (hidden,) = ctx.saved_tensors
+        hidden_gradient = torch.empty_like(hidden)
+        sums: list[Tensor | None] = [None] * len(ctx.trained)
+        for chunk in reversed(work.chunks):
+            if ctx.kept:
+                states, chosen = ctx.kept.pop()
             else:
-                scored.append(score_chunk(*inputs))
-        logprobs_by_chunk, entropies_by_chunk = zip(*scored, strict=True)
-        target_order = self.tensor(np.argsort(np.concatenate(places_by_chunk)))
-        logprobs = torch.cat(logprobs_by_chunk).index_select(0, target_order)
-        if not entropy:
-            return TokenScores(logprobs)
-        return TokenScores(logprobs, torch.cat(entropies_by_chunk).index_select(0, target_order))
+                with torch.enable_grad(), work.autocast():
+                    states = hidden[chunk.span].detach().requires_grad_()
+                    chosen = _pick(work.distribution(states), chunk)
+            hidden_gradient[chunk.span], *parts = torch.autograd.grad(
+                chosen, [states, *ctx.trained], gradient[chunk.places], allow_unused=True
+            )
+            sums = list(map(_add_in_float32, sums, parts))
+            del parts
+        return None, hidden_gradient, *sums
 
-    def tensor(self, indices: Indices) -> Tensor:
-        return torch.from_numpy(indices).to(self.model.device)
+
+def _pick(distribution: Tensor, chunk: Chunk) -> Tensor:
+    """Returns the log-probs of a chunk's targets, out of its [rows, vocabulary]."""
+    return distribution.flatten().gather(0, chunk.rows * distribution.shape[1] + chunk.targets)
+
+
+def _add_in_float32(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    if part is None:
+        return total
+    return part.float() if total is None else total.add_(part)
+
+
+class Float32Linear(nn.Linear):
+    """A linear layer that multiplies bfloat16 numbers, and leaves their sums in float32.
+
+    Master weights are rounded first, so it multiplies what vLLM does with `head_dtype: float32`.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            rows = input.reshape(-1, self.in_features).bfloat16()
+            output: Tensor = _Float32Product.apply(rows, self.weight.bfloat16())
+            if self.bias is not None:
+                output = output + self.bias.bfloat16()
+        return output.view(*input.shape[:-1], self.out_features)
+
+
+class _Float32Product(torch.autograd.Function):
+    """rows · weightᵀ in float32. Its gradients are bfloat16 products, like any other layer's."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        if rows.is_cuda:
+            # As fast as a bfloat16 product, which sums in float32 too. Only CUDA has it.
+            return torch.mm(rows, weight.T, out_dtype=torch.float32)
+        return rows.float() @ weight.float().T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        gradient = gradient.bfloat16()
+        needs_rows, needs_weight = ctx.needs_input_grad
+        return (
+            gradient @ weight if needs_rows else None,
+            gradient.T @ rows if needs_weight else None,
+        )
+
+
+def _multiply_in_float32(head: Any) -> None:
+    """Turns an output head, or the layer under its adapter, into a `Float32Linear` in place."""
+    layer = head.get_base_layer() if hasattr(head, "get_base_layer") else head
+    if isinstance(layer, Float32Linear):
+        return
+    if not isinstance(layer, nn.Linear) or hasattr(layer.weight, "quant_state"):
+        raise RollqError(
+            "model.head_dtype: float32 needs an output head that is an unquantised linear layer, "
+            f"and this model's is a {type(layer).__name__}. Set it to auto."
+        )
+    layer.__class__ = Float32Linear
