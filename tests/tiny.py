@@ -4,7 +4,7 @@ import json
 import textwrap
 
 import torch
-from tokenizers import Tokenizer, decoders, models, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -90,6 +90,17 @@ def make_model(folder, model_type="llama", chat_template=None, generation=None, 
     make_tokenizer(chat_template).save_pretrained(folder)
     if generation:
         (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
+def make_byte_model(folder):
+    """With a token for every byte, so that any text survives its tokenizer."""
+    make_model(folder, vocab_size=260)
+    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
     return folder
 
 

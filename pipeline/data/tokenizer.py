@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer
 
+from rollq.pipeline.data.chat_template import TEMPLATE_ERRORS, ChatTemplate
 from rollq.pipeline.data.conversation import Prompt, as_messages, with_system_prompt
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
@@ -22,14 +22,20 @@ class Tokenizer:
     """
 
     def __init__(self, job: Job, model_folder: Path, section: str = "generate") -> None:
-        self._data = job.data
+        self._data = data = job.data
         self._tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=False)
         config = AutoConfig.from_pretrained(model_folder).get_text_config()
-        self._has_template = bool(job.data.chat_template or self._tokenizer.chat_template)
-        if job.data.prompt_format == "auto":
-            self.is_chat = self._has_template
+        self._template: ChatTemplate | None = None
+        if data.chat_template or self._tokenizer.chat_template:
+            self._template = ChatTemplate(
+                self._tokenizer, data.template_date, data.chat_template, data.chat_template_kwargs
+            )
+        if data.prompt_format == "auto":
+            self.is_chat = self._template is not None
         else:
-            self.is_chat = job.data.prompt_format == "chat"
+            self.is_chat = data.prompt_format == "chat"
+        # The ids below this have a row in the model's embedding.
+        self._embedding_rows: int = config.vocab_size
         context = getattr(config, "max_position_embeddings", None)
         # The most tokens that a prompt may have.
         self.limit = _prompt_limit(job, context, section)
@@ -43,6 +49,12 @@ class Tokenizer:
             raise InputError(
                 "model: its tokenizer turns a prompt into no tokens. Check that the model's "
                 "folder has the tokenizer's files."
+            )
+        if max(ids) >= self._embedding_rows:
+            raise InputError(
+                f"model: its embedding has no row for the token {self.text_of([max(ids)])!r}. "
+                "Call resize_token_embeddings(len(tokenizer)) on the model and save it again, or "
+                "take the token out of the prompts."
             )
         if self.limit is None or len(ids) <= self.limit:
             return ids, False
@@ -68,10 +80,33 @@ class Tokenizer:
         """
         if response_ids and response_ids[-1] in self.eos_ids:
             response_ids = response_ids[:-1]
+        return self.text_of(response_ids)
+
+    def text_of(self, ids: list[int]) -> str:
+        """Returns the text of some ids, with every special token."""
         text = self._tokenizer.decode(
-            response_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
+            ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
         return str(text)
+
+    def round_trip(self, text: str) -> str:
+        """Returns what is left of a text once it has been turned into ids and back."""
+        return self.text_of(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def end_of_turn(self) -> int | None:
+        """Returns the added token with which the chat template closes a response, if any."""
+        if not (self.is_chat and self._template):
+            return None
+        ending = self._template.after_response().lstrip()
+        added = self._tokenizer.get_added_vocab()
+        matches = [token for token in added if token.strip() and ending.startswith(token)]
+        return int(added[max(matches, key=len)]) if matches else None
+
+    def tokens_without_embedding(self) -> list[str]:
+        """Returns the tokenizer's tokens that the model can neither read nor write."""
+        vocabulary = self._tokenizer.get_vocab()
+        beyond = sorted(index for index in vocabulary.values() if index >= self._embedding_rows)
+        return [self.text_of([index]) for index in beyond]
 
     @property
     def special_tokens(self) -> list[str]:
@@ -82,8 +117,8 @@ class Tokenizer:
         data = self._data
         if not self.is_chat and isinstance(prompt, str) and data.system_prompt is None:
             return prompt
-        if not (self.is_chat and self._has_template):
-            if self._has_template:
+        if not (self.is_chat and self._template):
+            if self._template:
                 fix = "Set it to chat."
             else:
                 fix = "This model has none: use plain strings, or set data.chat_template."
@@ -92,22 +127,13 @@ class Tokenizer:
                 f"messages all need a chat template. {fix}"
             )
         messages = with_system_prompt(as_messages(prompt), data.system_prompt)
-        options: dict[str, Any] = dict(data.chat_template_kwargs)
         try:
-            # In Jinja's sandbox, and with the messages as values that are never evaluated.
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=data.chat_template,
-                add_generation_prompt=True,
-                tokenize=False,
-                **options,
-            )
-        except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            return self._template.render(messages, add_generation_prompt=True)
+        except TEMPLATE_ERRORS as error:
             raise InputError(
                 f"data: the chat template refuses a prompt: {error}. Change its roles, "
                 "data.system_prompt, data.chat_template or data.chat_template_kwargs."
             ) from None
-        return str(text)
 
 
 def _listed_eos_ids(model_folder: Path, config: Any) -> list[int | None]:

@@ -1,5 +1,6 @@
 """Reads a job's data once, checks it and stores it."""
 
+import datetime
 import json
 from collections.abc import Sequence
 
@@ -20,7 +21,7 @@ from rollq.schemas.template import fields_of
 
 
 def ingest(inputs: Inputs, needs: Sequence[Needs]) -> Job:
-    """Stores a job's checked rows, and returns the job with every column that it reads named.
+    """Stores a job's checked rows, and returns the job with its columns and its date fixed.
 
     `needs` has an entry for each reward.
     """
@@ -42,6 +43,8 @@ def ingest(inputs: Inputs, needs: Sequence[Needs]) -> Job:
             _hold_out(inputs, count, data.eval_split)
     check.finish()
     job = _with_columns(inputs.job, check.resolved)
+    today = datetime.datetime.now(datetime.UTC).date().isoformat()
+    job = job.replace(data={"template_date": data.template_date or today})
 
     for name, count in check.null_answers.items():
         findings.notes[f"null_gold_{name}"] = (

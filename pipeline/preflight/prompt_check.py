@@ -10,6 +10,8 @@ from rollq.pipeline.data.conversation import prompt_of
 from rollq.pipeline.data.dataset import Dataset, copy_rows
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.tokenizer_check import check_tokenizer
+from rollq.pipeline.preflight.tokenizer_files import mend_tokenizer
 from rollq.schemas.errors import InputError
 from rollq.schemas.sections.data import DataConfig
 
@@ -24,6 +26,7 @@ def check_prompts(inputs: Inputs) -> None:
     """Checks the stored prompts, and adds what it learns to the job's findings."""
     job = inputs.job
     findings = inputs.read_findings()
+    mend_tokenizer(inputs.model_folder, job.model.path, "model")
     tokenizer = Tokenizer(job, inputs.model_folder)
     dataset = Dataset(inputs.train_file)
     first_prompt = prompt_of(job.data, dataset[0])
@@ -35,6 +38,7 @@ def check_prompts(inputs: Inputs) -> None:
             raise InputError(f"{error} The prompt is that of {place}.") from None
     ending = tokenizer.render(first_prompt)[-ENDING_LENGTH:]
     findings.template_ending = ending if tokenizer.is_chat else None
+    findings.notes |= check_tokenizer(inputs, tokenizer)
 
     splits = [("train", inputs.train_file, tokenizer)]
     if job.eval:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer
 
+from rollq.pipeline.data.chat_template import TEMPLATE_ERRORS, ChatTemplate
 from rollq.pipeline.data.conversation import (
     as_messages,
     as_text,
@@ -44,6 +44,9 @@ class ModelText:
         self._tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, truncation_side="left"
         )
+        self._template: ChatTemplate | None = None
+        if self._tokenizer.chat_template:
+            self._template = ChatTemplate(self._tokenizer, self._data.template_date)
         context = getattr(self.config.get_text_config(), "max_position_embeddings", NO_LIMIT)
         context = min(context, self._tokenizer.model_max_length, NO_LIMIT)
         if (reward.max_tokens or 0) > context:
@@ -78,18 +81,18 @@ class ModelText:
             return [as_text(prompt), response], {}
         answer = {"role": "assistant", "content": response}
         messages = [*with_system_prompt(as_messages(prompt), self._data.system_prompt), answer]
-        if not self._tokenizer.chat_template:
+        if not self._template:
             joined = prompt + response if isinstance(prompt, str) else as_text(messages)
             return [joined], {}
         try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
-        except TemplateError as error:
+            text = self._template.render(messages, add_generation_prompt=False)
+        except TEMPLATE_ERRORS as error:
             raise InputError(
                 f"{self._key}: its chat template refuses the conversation: {error}. Change the "
                 "roles, or set its `input` to response."
             ) from None
         # The template writes the BOS if the model wants one, so the tokenizer must not.
-        return [str(text)], {"add_special_tokens": False}
+        return [text], {"add_special_tokens": False}
 
     def _find_label(self) -> int:
         """Returns the index of the model's output that is the score."""

@@ -1,9 +1,18 @@
 """A job file's `data` section."""
 
 import codecs
+import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    model_validator,
+)
 
 from rollq.schemas.sections.section import Section, Text
 from rollq.schemas.template import fields_of
@@ -54,6 +63,15 @@ def _check_encoding(name: str) -> str:
     except LookupError:
         raise ValueError(f"'{name}' is unknown. Name one such as utf-8 or cp1251") from None
     return codecs.lookup(name).name
+
+
+def _check_date(value: object) -> str:
+    """Returns a date as YYYY-MM-DD. YAML gives one that has no quotes as a `date`."""
+    text = str(value)
+    try:
+        return datetime.date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise ValueError(f"write it as YYYY-MM-DD, such as 2026-01-31, not {text!r}") from None
 
 
 class DataConfig(Section):
@@ -110,6 +128,11 @@ class DataConfig(Section):
     )
     chat_template_kwargs: dict[str, JsonValue] = Field(
         {}, description="Variables for the chat template, such as `{enable_thinking: false}`."
+    )
+    template_date: Annotated[str, BeforeValidator(_check_date)] | None = Field(
+        None,
+        description="The date that a chat template prints as today's, as YYYY-MM-DD. By default "
+        "the day on which the job is submitted, in UTC.",
     )
     max_prompt_tokens: int | None = Field(
         None,

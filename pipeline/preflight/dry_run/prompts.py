@@ -20,7 +20,7 @@ class Prompts:
     """What `rollq check` shows of one file's prompts. The fields are keys of its JSON output."""
 
     rows: int
-    # The first prompt, rendered, and cut if it is too long.
+    # The text of the first prompt's ids, which is what the model reads.
     first: str
     # The number of rows, evenly spread, from which the fields below are taken.
     measured: int
@@ -45,14 +45,14 @@ def survey_prompts(file: Path, data: DataConfig, tokenizer: Tokenizer) -> Prompt
     rendered = [tokenizer.render(prompt) for prompt in prompts]
     lengths = np.array([len(ids) for ids in tokenizer.uncut_ids(rendered)])
     is_overlong = lengths > (tokenizer.limit or np.inf)
-    first_ids, first_is_cut = tokenizer.encode(prompts[0])
+    first_ids, _ = tokenizer.encode(prompts[0])
     special_tokens = tokenizer.special_tokens if tokenizer.is_chat else []
     with_special_tokens = [
         prompt for prompt in prompts if any(token in as_text(prompt) for token in special_tokens)
     ]
     return Prompts(
         rows=len(dataset),
-        first=tokenizer.decode(first_ids) if first_is_cut else rendered[0],
+        first=tokenizer.text_of(first_ids),
         measured=len(prompts),
         tokens={
             name: round(np.percentile(lengths, percent)) for name, percent in PERCENTILES.items()

@@ -1,0 +1,73 @@
+"""Renders messages with a chat template, the same on every worker and every day."""
+
+import datetime
+from typing import Any
+
+from jinja2 import TemplateError
+
+from rollq.pipeline.data.conversation import Message
+
+# What a template may raise for messages that it does not take.
+TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, ArithmeticError)
+# A message's text that no template has of its own.
+PROBE = "rollq probes the template"
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, or `text` in its place, with the variables that it is given.
+
+    `date` is the day that it takes for today, as YYYY-MM-DD. With None it reads the clock.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        date: str | None,
+        text: str | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._text = text
+        self._variables = dict(variables or {})
+        if date:
+            # A variable hides transformers' function of the same name.
+            self._variables["strftime_now"] = datetime.datetime.fromisoformat(date).strftime
+        # A multimodal model's template may take a string for a list of parts, and print nothing.
+        self._needs_parts = not self._shows_text(as_parts=False) and self._shows_text(as_parts=True)
+
+    def render(self, messages: list[Message], *, add_generation_prompt: bool) -> str:
+        """Returns the messages as the text that the model reads, or raises a TEMPLATE_ERROR."""
+        return self._render(messages, self._needs_parts, add_generation_prompt)
+
+    def after_response(self) -> str:
+        """Returns what the template puts after the last response, if it takes one at all."""
+        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PROBE}]
+        try:
+            text = self.render(messages, add_generation_prompt=False)
+        except TEMPLATE_ERRORS:
+            return ""
+        return text.partition(PROBE)[2]
+
+    def _shows_text(self, *, as_parts: bool) -> bool:
+        messages = [{"role": "user", "content": PROBE}]
+        try:
+            return PROBE in self._render(messages, as_parts, add_generation_prompt=True)
+        except TEMPLATE_ERRORS:
+            return False
+
+    def _render(self, messages: list[Message], as_parts: bool, add_generation_prompt: bool) -> str:
+        # In Jinja's sandbox, and with the messages as values that are never evaluated.
+        text = self._tokenizer.apply_chat_template(
+            list(map(_with_parts, messages)) if as_parts else messages,
+            chat_template=self._text,
+            add_generation_prompt=add_generation_prompt,
+            tokenize=False,
+            **self._variables,
+        )
+        return str(text)
+
+
+def _with_parts(message: Message) -> Message:
+    if "content" not in message:
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
