@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from rollq.pipeline.models.fast_path.attention import Layout, TreeLayout
+from rollq.pipeline.models.fast_path.attention import Layout
 from rollq.pipeline.models.fast_path.kv_cache import SlotCache
-from rollq.pipeline.models.fast_path.tree import Indices, build_tree
+from rollq.pipeline.models.fast_path.self_check import choose_kernels
+from rollq.pipeline.models.fast_path.tree import Indices, PrefixTree, build_tree
+from rollq.pipeline.models.fast_path.tree_layout import TreeLayout
 from rollq.pipeline.models.output_head import OutputHead
 from rollq.pipeline.models.policy import (
     Decoder,
@@ -21,6 +24,12 @@ from rollq.pipeline.models.tokens import Tokens, shared_prefix
 
 class FastPolicy(Policy):
     """A policy that merges rollouts into a prefix tree, and runs that as one sequence."""
+
+    def __init__(
+        self, model: PreTrainedModel, dtype: torch.dtype, head_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(model, dtype, head_dtype)
+        self.fused_head_sizes, self.notice = choose_kernels(self.body, self.device, dtype)
 
     def score(
         self,
@@ -51,6 +60,9 @@ class FastPolicy(Policy):
         shared = shared_prefix(previous.input_ids, inputs) if previous else 0
         return len(inputs) - shared
 
+    def layout(self, tree: PrefixTree) -> Layout:
+        return TreeLayout(tree, self.device, self.fused_head_sizes)
+
     def hidden_states(self, tokens: Indices, positions: Indices, layout: Layout) -> Tensor:
         """Runs the model without its output head, and returns [tokens, width]."""
         output = self.body(
@@ -79,7 +91,7 @@ class FastPolicy(Policy):
         ]
         # One node may predict several targets, as a prompt's last token does for its whole group.
         nodes, rows = np.unique(np.concatenate(predicting), return_inverse=True)
-        hidden = self.hidden_states(tree.tokens, tree.positions, TreeLayout(tree, self.device))
+        hidden = self.hidden_states(tree.tokens, tree.positions, self.layout(tree))
         return hidden.index_select(0, self.tensor(nodes)), rows
 
 
@@ -91,7 +103,7 @@ class FastDecoder:
     ) -> None:
         self._policy = policy
         tree = build_tree(prompts)
-        self._cache = SlotCache(tree, rollouts, new_tokens, policy.device)
+        self._cache = SlotCache(tree, policy.layout(tree), rollouts, new_tokens, policy.device)
         last_nodes = np.array([path[-1] for path in tree.paths])
         with policy.autocast():
             hidden = policy.hidden_states(tree.tokens, tree.positions, self._cache)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,6 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 from rollq.pipeline.models.tokens import shared_prefix, sort_key
 
 Indices = NDArray[np.int64]
+
+
+class Segment(NamedTuple):
+    """The nodes that one sequence adds to a tree, from `start` up to `stop`, which end its path."""
+
+    start: int
+    stop: int
+    path: Indices
 
 
 @dataclass(frozen=True)
@@ -24,12 +33,15 @@ class PrefixTree:
     subtree_ends: Indices
     # For each sequence, the node of each of its tokens.
     paths: list[Indices]
+    # In the order of their nodes. A sequence that adds no node, such as a duplicate, has none.
+    segments: list[Segment]
 
 
 def build_tree(sequences: Sequence[ArrayLike]) -> PrefixTree:
     arrays = [np.asarray(sequence, dtype=np.int32) for sequence in sequences]
     tokens = []
     positions = []
+    segments = []
     size = 0
     subtree_ends = np.zeros(sum(map(len, arrays)), dtype=np.int64)
     path: Indices = np.zeros(0, dtype=np.int64)
@@ -43,9 +55,11 @@ def build_tree(sequences: Sequence[ArrayLike]) -> PrefixTree:
         size += len(new_nodes)
         path = np.concatenate([path[:shared], new_nodes])
         paths[index] = path
+        if len(new_nodes):
+            segments.append(Segment(size - len(new_nodes), size, path))
         tokens.append(sequence[shared:])
         positions.append(np.arange(shared, len(sequence)))
         subtree_ends[path] = size
         previous = sequence
     all_tokens = np.concatenate(tokens, dtype=np.int64)
-    return PrefixTree(all_tokens, np.concatenate(positions), subtree_ends[:size], paths)
+    return PrefixTree(all_tokens, np.concatenate(positions), subtree_ends[:size], paths, segments)

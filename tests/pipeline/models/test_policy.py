@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollq.pipeline.models import output_head
-from rollq.pipeline.models.fast_path import attention
 from rollq.pipeline.models.fast_path.architectures import FAST_MODEL_TYPES
 from rollq.pipeline.models.fast_path.cpu_linear import FewRowsLinear
+from rollq.pipeline.models.fast_path.kernels import cpu, masked
 from rollq.pipeline.models.fast_path.policy import FastPolicy
 from rollq.pipeline.models.fast_path.tree import build_tree
 from rollq.pipeline.models.plain_path.policy import PlainPolicy
@@ -42,7 +42,8 @@ def varied_rollouts():
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(attention, "QUERIES_PER_BLOCK", 16)
+    monkeypatch.setattr(masked, "QUERIES_PER_BLOCK", 16)
+    monkeypatch.setattr(cpu, "LONG_SEGMENT", 9)
     monkeypatch.setattr(output_head, "LOGITS_PER_CHUNK", 10 * len(VOCABULARY))
 
 
