@@ -11,10 +11,20 @@ from rollq.schemas.job import Job
 from rollq.schemas.sections.lora import DEFAULT_RANK
 
 ADAPTER_CONFIG = "adapter_config.json"
+MODEL_CONFIG = "config.json"
+
+
+class ModelFindings(BaseModel):
+    """How the job's checkpoint is loaded, which is decided once for the job and its branches."""
+
+    # The checkpoint's tensors that transformers does not load, and that an export gets from it.
+    extra_tensors: list[str] = []
+    # The layers that are kept in 4 bits, each with the name of its weight in the checkpoint.
+    four_bit_layers: dict[str, str] = {}
 
 
 class Findings(BaseModel):
-    """What was found out when the job's data was checked."""
+    """What was found out when the job's data and model were checked."""
 
     # What the user should know of how the data was read, by kind. These are the first warnings.
     notes: dict[str, str] = {}
@@ -22,6 +32,12 @@ class Findings(BaseModel):
     examples: dict[str, Any] = {}
     # How the chat template ends every prompt, if one is used.
     template_ending: str | None = None
+    # None in a job that rollq 0.1 stored.
+    model: ModelFindings | None = None
+    # The last parts of the names of the layers that have a LoRA adapter, such as `q_proj`.
+    adapted_layers: list[str] = []
+    # The reason why vLLM cannot serve that adapter, if there is one.
+    why_not_vllm: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,38 @@ class Inputs:
         return self.job.model.path if self.job.model.revision else str(self.model_folder)
 
     @property
+    def keeps_model_whole(self) -> bool:
+        """Whether a multimodal model keeps its own class, with all but its text model frozen.
+
+        Else it is what `AutoModelForCausalLM` loads, and LoRA's default is peft's `all-linear`
+        on any model. A stored job's checkpoints and adapters fit only the way that it started with.
+        """
+        return self.read_findings().model is not None
+
+    @property
+    def extra_tensors(self) -> list[str]:
+        return (self.read_findings().model or ModelFindings()).extra_tensors
+
+    @property
+    def four_bit_layers(self) -> dict[str, str]:
+        return (self.read_findings().model or ModelFindings()).four_bit_layers
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        """How the checkpoint says that it is quantised, which is empty for a plain one."""
+        return quantization_of(self.model_folder)
+
+    @property
+    def is_four_bit(self) -> bool:
+        """Whether the checkpoint is one that bitsandbytes has put into 4 bits."""
+        return bool(self.quantization.get("load_in_4bit"))
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether version 0's weights differ from the numbers in the checkpoint's files."""
+        return bool(self.quantization or self.job.model.quantize)
+
+    @property
     def has_adapter(self) -> bool:
         """Whether version 0's adapter is the user's, and not a new one that changes nothing."""
         return bool(self.job.lora and self.job.lora.adapter)
@@ -95,3 +143,14 @@ class Inputs:
 
     def reward_folder(self, index: int) -> Path:
         return self.folder / "rewards" / str(index)
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / MODEL_CONFIG).read_bytes()))
+
+
+def quantization_of(folder: Path) -> dict[str, Any]:
+    """Returns the `quantization_config` of the model in a folder, or of its text model."""
+    config = read_model_config(folder)
+    text_config = config.get("text_config") or {}
+    return config.get("quantization_config") or text_config.get("quantization_config") or {}

@@ -118,6 +118,7 @@ class Job(Section):
         self._check_group_sizes()
         self._check_algorithm()
         self._check_engine()
+        self._check_quantisation()
         self._check_length_rewards()
         self._check_evaluation()
         return self
@@ -144,6 +145,13 @@ class Job(Section):
     def _check_engine(self) -> None:
         if self.generate.tensor_parallel_size > 1 and self.generate.engine != "vllm":
             raise ValueError("generate.tensor_parallel_size: it needs generate.engine=vllm")
+
+    def _check_quantisation(self) -> None:
+        if self.model.quantize and self.lora is None:
+            raise ValueError(
+                "model.quantize: 4-bit weights cannot be trained, only an adapter on them. Add "
+                "`lora: {}`"
+            )
 
     def _check_length_rewards(self) -> None:
         for index, reward in enumerate(self.rewards):

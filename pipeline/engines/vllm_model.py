@@ -1,11 +1,15 @@
 """Starts vLLM on a job's model, and gives it the weights of later versions."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.inputs import Inputs, read_model_config
+from rollq.pipeline.models.weights.conversion import Conversion
+from rollq.pipeline.models.weights.loading import empty_model
+from rollq.pipeline.models.weights.tensor_files import TensorFiles, fetch
 from rollq.pipeline.system.vllm_setup import LORA_RANKS, start_vllm
 from rollq.schemas.job import Job
 
@@ -20,14 +24,21 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
     """
     model = inputs.job.model
     generate = inputs.job.generate
-    lora = inputs.job.lora
-    weights = None if lora else folder
-    lora_options = {"enable_lora": True, "max_lora_rank": _lora_rank(inputs)} if lora else {}
-    return start_vllm(
-        weights or inputs.model_source,
-        revision=None if weights else model.revision,
+    version = None if inputs.job.lora else folder
+    # vLLM's own quantised kernels would not give the trainer's results. And a wrapper may want its
+    # processor's files, which the job's copy has and a version has not.
+    is_given_weights = inputs.is_quantised or bool(version and _is_multimodal(inputs))
+    source = str(inputs.model_folder) if is_given_weights else version
+    llm = start_vllm(
+        source or inputs.model_source,
+        revision=None if source else model.revision,
+        # Not `auto`, which prefers Mistral's own layout, whose names no version has.
+        config_format="hf",
+        load_format="dummy" if is_given_weights else "hf",
         tokenizer=str(inputs.model_folder),
         dtype=model.dtype,
+        hf_overrides=_overrides(inputs),
+        language_model_only=_is_multimodal(inputs),
         # Sampling follows the job alone, not the checkpoint's own settings.
         generation_config="vllm",
         logprobs_mode="raw_logprobs",
@@ -37,13 +48,45 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
         gpu_memory_utilization=generate.gpu_memory_utilization,
         enable_sleep_mode=torch.cuda.is_available(),
         worker_extension_cls="rollq.pipeline.engines.vllm_rank.Rank",
-        **lora_options,
+        **_lora_options(inputs),
     )
+    if is_given_weights:
+        weights = version or str(fetch(inputs.model_source, model.revision))
+        load_weights(llm, weights, list(inputs.four_bit_layers.values()))
+    return llm
 
 
-def load_weights(llm: Any, folder: str) -> None:
-    """Replaces vLLM's weights with those of the version in a folder."""
-    llm.collective_rpc("load_version", args=(folder, _tied_weights(folder)))
+def load_weights(llm: Any, folder: str, in_four_bits: Sequence[str] = ()) -> None:
+    """Replaces vLLM's weights with those in a folder, the named ones rounded to 4 bits first."""
+    llm.collective_rpc("load_version", args=(folder, _tied_weights(folder), in_four_bits))
+
+
+def _is_multimodal(inputs: Inputs) -> bool:
+    config = read_model_config(inputs.model_folder)
+    return "text_config" in config or "vision_config" in config
+
+
+def _overrides(inputs: Inputs) -> dict[str, Any]:
+    """Returns the changes that vLLM is to make to the model's configuration."""
+    overrides: dict[str, Any] = {}
+    if inputs.job.model.head_dtype == "float32":
+        overrides["head_dtype"] = "float32"
+    if inputs.quantization:
+        overrides["quantization_config"] = None
+        if "text_config" in read_model_config(inputs.model_folder):
+            overrides["text_config"] = {"quantization_config": None}
+    return overrides
+
+
+def _lora_options(inputs: Inputs) -> dict[str, Any]:
+    if not inputs.job.lora:
+        return {}
+    return {
+        "enable_lora": True,
+        "max_lora_rank": _lora_rank(inputs),
+        # Else it makes room for an adapter on every expert too, and runs slower kernels for them.
+        "lora_target_modules": inputs.read_findings().adapted_layers or None,
+    }
 
 
 def _lora_rank(inputs: Inputs) -> int:
@@ -63,6 +106,10 @@ def _longest_rollout(job: Job) -> int | None:
 
 def _tied_weights(folder: str) -> dict[str, str]:
     """Maps each weight's name that the files leave out to the name that they have it under."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    return dict(model.all_tied_weights_keys)
+    model = empty_model(folder)
+    stored_names = Conversion(model, TensorFiles(Path(folder)).names).renamed
+    return {
+        name: stored_names[source]
+        for name, source in model.all_tied_weights_keys.items()
+        if name not in stored_names and source in stored_names
+    }

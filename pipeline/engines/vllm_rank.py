@@ -1,11 +1,13 @@
 """Methods that vLLM mixes into each of its workers, and that are called on all by name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+import torch
 from torch import Tensor
+
+from rollq.pipeline.models.weights.tensor_files import TensorFiles
 
 
 class Rank:
@@ -14,9 +16,12 @@ class Rank:
     _rollq_temperature: float | None = None
     _rollq_tempered = False
 
-    def load_version(self: Any, folder: str, tied: Mapping[str, str]) -> None:
-        """Replaces the model's weights with those in a version's folder."""
-        self.reload_weights(weights_iterator=_weights(Path(folder), tied))
+    def load_version(
+        self: Any, folder: str, tied: Mapping[str, str], in_four_bits: Collection[str]
+    ) -> None:
+        """Replaces the model's weights with those in a folder, dequantised."""
+        files = TensorFiles(Path(folder), in_four_bits)
+        self.reload_weights(weights_iterator=_weights(files, tied, self.model_config.dtype))
 
     def set_temperature(self: Any, temperature: float) -> None:
         """Has the logits divided by the temperature as they leave the model.
@@ -45,14 +50,16 @@ class Rank:
         return self._rollq_tempered
 
 
-def _weights(folder: Path, tied: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
-    """Yields every tensor of a version, under each of its names.
+def _weights(
+    files: TensorFiles, tied: Mapping[str, str], dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields every tensor in the files, under each of its names.
 
     vLLM silently keeps the old value of a weight that it is not given.
     """
-    for file in sorted(folder.glob("*.safetensors")):
-        with safe_open(file, framework="pt") as tensors:
-            for name in tensors.keys():  # noqa: SIM118
-                tied_names = [target for target, source in tied.items() if source == name]
-                for alias in (name, *tied_names):
-                    yield alias, tensors.get_tensor(name)
+    # Sorted, as vLLM keeps a layer's tensors aside until it has them all.
+    for name in sorted(files.names):
+        tensor = files.read_as(name, dtype)
+        tied_names = [target for target, source in tied.items() if source == name]
+        for alias in (name, *tied_names):
+            yield alias, tensor

@@ -20,24 +20,26 @@ from rollq.schemas.sections.algorithms import OwnConfig
 OTHER_TASKS = ("Classification", "MaskedLM", "QuestionAnswering")
 
 
-def check_model(inputs: Inputs) -> None:
-    """Raises InputError if the job's models, prompts or own algorithm cannot be used."""
+def check_model(inputs: Inputs, is_branch: bool = False) -> None:
+    """Raises InputError if the job's models, prompts or own algorithm cannot be used.
+
+    A branch's checkpoint is not examined again, as it must be loaded the way its parent's was.
+    """
     # Torch is half a gigabyte that `rollq run` would keep for the whole job, and never use.
     has_torch = "torch" in sys.modules
     runs_user_code = isinstance(inputs.job.algorithm, OwnConfig)
     if has_torch and not runs_user_code:
-        problem = _find_problem(inputs)
+        problem = _find_problem(inputs, is_branch)
     else:
-        problem = _find_problem_in_child(inputs)
+        problem = _find_problem_in_child(inputs, is_branch)
     if problem:
         raise InputError(problem)
 
 
-def _find_problem_in_child(inputs: Inputs) -> str | None:
+def _find_problem_in_child(inputs: Inputs, is_branch: bool) -> str | None:
     """Runs `_find_problem` in a child process, whose main program is this module."""
-    child = spawn(
-        [*PYTHON, "-m", __name__, str(inputs.folder)], stdin=PIPE, stdout=PIPE, stderr=PIPE
-    )
+    command = [*PYTHON, "-m", __name__, str(inputs.folder), json.dumps(is_branch)]
+    child = spawn(command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
     try:
         output, errors = child.communicate(inputs.job.model_dump_json().encode())
     finally:
@@ -48,13 +50,13 @@ def _find_problem_in_child(inputs: Inputs) -> str | None:
     return problem
 
 
-def _find_problem(inputs: Inputs) -> str | None:
+def _find_problem(inputs: Inputs, is_branch: bool) -> str | None:
     """Returns the message of the first check that fails, or None."""
     job = inputs.job
     first_row = Dataset(inputs.train_file)[0]
     try:
         with _as_input_error("model", job.model.path):
-            _check_policy(inputs)
+            _check_policy(inputs, is_branch)
         for index, reward in enumerate(job.rewards):
             if reward.type == "model":
                 _check_reward_model(inputs, index, reward.model, first_row)
@@ -67,31 +69,38 @@ def _find_problem(inputs: Inputs) -> str | None:
     return None
 
 
-def _check_policy(inputs: Inputs) -> None:
+def _check_policy(inputs: Inputs, is_branch: bool) -> None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+    from rollq.pipeline.models.weights.wrappers import is_saved_as_wrapper
+    from rollq.pipeline.preflight.check_weights import check_weights
     from rollq.pipeline.preflight.prompt_check import check_prompts
 
     job = inputs.job
     config = AutoConfig.from_pretrained(inputs.model_folder, trust_remote_code=False)
     saved_as = (config.architectures or [config.model_type])[0]
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or saved_as.endswith(OTHER_TASKS):
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_saved_as_wrapper(config)
+    if not is_causal or saved_as.endswith(OTHER_TASKS):
         raise InputError(
             f"model: {job.model.path} is a {saved_as}, not a causal language model. "
-            "Name one that AutoModelForCausalLM loads."
+            "Name one that AutoModelForCausalLM loads, or a multimodal model around one."
         )
     check_prompts(inputs)
+    if not is_branch:
+        check_weights(inputs)
     if job.lora:
-        from rollq.pipeline.models.weights.lora import check_adapter
+        from rollq.pipeline.preflight.check_adapter import check_adapter
 
         check_adapter(inputs)
 
 
 def _check_reward_model(inputs: Inputs, index: int, model: str, row: Row) -> None:
     """Tries a reward model's tokenizer on a made-up response to this row."""
+    from rollq.pipeline.preflight.tokenizer_files import mend_tokenizer
     from rollq.pipeline.rewards.model_text import ModelText
 
     with _as_input_error(f"rewards.{index}.model", model):
+        mend_tokenizer(inputs.reward_folder(index), model, f"rewards.{index}.model")
         rollout = Rollout(finished_steps=0, data=row, response="Yes.", response_ids=[])
         ModelText(inputs, index).encode(rollout)
 
@@ -113,7 +122,7 @@ def _as_input_error(key: str, model: str) -> Iterator[None]:
 
 def _main() -> None:
     job = Job.model_validate(json.load(sys.stdin.buffer))
-    problem = _find_problem(Inputs(job, Path(sys.argv[1])))
+    problem = _find_problem(Inputs(job, Path(sys.argv[1])), is_branch=json.loads(sys.argv[2]))
     # On a line of its own, whatever the user's algorithm has printed.
     print("\n" + json.dumps(problem))
 

@@ -37,6 +37,8 @@ def gather_inputs(
         copy_code(algorithm.type, algorithm.include, "algorithm.type", inputs.algorithm_folder)
     fields = job.model_dump()
     fields["model"]["revision"] = _copy_policy(inputs, policy_from, link=link_models)
+    if job.lora and inputs.is_four_bit and not policy_from:
+        fields["model"]["quantize"] = "nf4"
     for index, reward in enumerate(job.rewards):
         if reward.type == "model":
             key = f"rewards.{index}.model"
@@ -44,17 +46,18 @@ def gather_inputs(
             fields["rewards"][index]["revision"] = copy_model(
                 reward.model, reward.revision, key, target, link=link_models
             )
-    return check_and_resolve(Inputs(Job.model_validate(fields), folder))
+    copied = Inputs(Job.model_validate(fields), folder)
+    return check_and_resolve(copied, is_branch=policy_from is not None)
 
 
-def check_and_resolve(inputs: Inputs) -> Job:
+def check_and_resolve(inputs: Inputs, *, is_branch: bool) -> Job:
     """Checks a job whose inputs have been copied, and returns it with its last settings fixed."""
     job = inputs.job.replace(generate={"prompts_per_batch": inputs.job.prompts_per_batch})
     template_file = job.data.chat_template_file
     if template_file:
         job = job.replace(data={"chat_template": _read_chat_template(Path(template_file))})
     inputs = Inputs(job, inputs.folder)
-    check_model(inputs)
+    check_model(inputs, is_branch)
     if job.eval:
         rows = len(Dataset(inputs.eval_file))
         job = job.replace(eval={"prompts": min(job.eval.prompts or rows, rows)})
@@ -68,10 +71,21 @@ def _copy_policy(inputs: Inputs, source: Inputs | None, *, link: bool) -> str | 
         shutil.copytree(source.model_folder, inputs.model_folder, copy_function=shutil.copyfile)
         if source.has_adapter:
             copy_adapter(str(source.adapter_folder), inputs.adapter_folder)
+        _inherit_model_findings(inputs, source)
         return job.model.revision
     if job.lora and job.lora.adapter:
         copy_adapter(job.lora.adapter, inputs.adapter_folder)
     return copy_model(job.model.path, job.model.revision, "model", inputs.model_folder, link=link)
+
+
+def _inherit_model_findings(inputs: Inputs, source: Inputs) -> None:
+    inherited = source.read_findings()
+    findings = inputs.read_findings()
+    findings.model = inherited.model
+    findings.notes |= {
+        kind: note for kind, note in inherited.notes.items() if kind.startswith("model_")
+    }
+    inputs.write_findings(findings)
 
 
 def _read_chat_template(file: Path) -> str:

@@ -27,7 +27,8 @@ class LoraConfig(Section):
         None,
         min_length=1,
         description="The names of the layers that get a LoRA adapter, such as `q_proj`. By "
-        "default every linear layer but the output head.",
+        "default every linear layer of the text model but the output head, and on a mixture of "
+        "experts only those of attention.",
     )
     adapter: str | None = Field(
         None,

@@ -31,3 +31,9 @@ class ModelConfig(Section):
         description="The precision of the output head's product, in the trainer and in vLLM. "
         "`float32` narrows the gap between their log-probs in a bfloat16 job. `auto` is `dtype`.",
     )
+    quantize: Literal["nf4"] | None = Field(
+        None,
+        description="`nf4` keeps the frozen linear layers of a `lora` job in 4 bits (QLoRA), with "
+        "bitsandbytes from the extra `qlora`. It is the default for a checkpoint that is in 4 bits "
+        "already, which keeps its own rounding.",
+    )

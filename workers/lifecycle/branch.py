@@ -27,6 +27,8 @@ SOURCE_KEYS = {
 }
 # The keys of `data` that decide which rows are copied.
 DATA_KEYS = {"train", "eval", "eval_split", "format", "encoding", "prompt_column"}
+# The settings that a branch's own job file need not repeat.
+INHERITED_KEYS = (("model", "quantize"), ("model", "head_dtype"), ("train", "rounding"))
 
 
 class Branch:
@@ -53,19 +55,20 @@ class Branch:
     def gather(self, job: Job, folder: Path) -> Job:
         """Checks the new job, writes its inputs into the folder, and returns it resolved."""
         parent = self.parent_job
+        if self._new_files:
+            job = _with_settings_of(parent, job)
         self._check(job)
         # The prompts go on where the parent's stopped, even if a step takes more or fewer of them.
         gap = self._step * (parent.train.prompts_per_step - job.train.prompts_per_step)
-        job = job.replace(
-            model=parent.model.model_dump(), data={"offset": parent.data.offset + gap}
-        )
+        model = parent.model.model_dump(exclude={"head_dtype"})
+        job = job.replace(model=model, data={"offset": parent.data.offset + gap})
         with self._parent_store.inputs(self._parent) as inherited:
             if self._new_files:
                 return gather_inputs(job, folder, policy_from=inherited)
             shutil.copytree(
                 inherited.folder, folder, copy_function=shutil.copyfile, dirs_exist_ok=True
             )
-        return check_and_resolve(Inputs(job, folder))
+        return check_and_resolve(Inputs(job, folder), is_branch=True)
 
     def start(self, state: JobState, job_store: JobStore) -> None:
         """Moves the new job's state to the parent's step, and copies what it needs from there."""
@@ -103,12 +106,18 @@ class Branch:
             job.model.path == parent.model.path
             and job.model.revision in (None, parent.model.revision)
             and job.model.dtype in ("auto", parent.model.dtype)
+            and job.model.quantize == parent.model.quantize
             and job.lora == parent.lora
         )
         if not has_same_model:
             raise InputError(
                 f"model, lora: a branch goes on training the model of {self._parent.id}, which "
                 f"is {parent.model.path}. Leave both as they are in that job."
+            )
+        if job.train.rounding != parent.train.rounding:
+            raise InputError(
+                "train.rounding: it decides where the master weights start, and a branch goes on "
+                f"from those of {self._parent.id}. Leave it at {parent.train.rounding}."
             )
         if job.train.steps <= self._step:
             raise InputError(
@@ -123,6 +132,17 @@ class Branch:
             raise InputError(
                 "--from: these overrides name other data, code or rewards. Give a job file too."
             )
+
+
+def _with_settings_of(parent: Job, job: Job) -> Job:
+    """Gives a job the parent's value of each inherited setting that it leaves at its default."""
+    for section_name, key in INHERITED_KEYS:
+        section = getattr(job, section_name)
+        # Without an adapter, 4 bits would be no valid job. Such a branch is refused later.
+        can_inherit = key != "quantize" or job.lora is not None
+        if can_inherit and getattr(section, key) == type(section).model_fields[key].default:
+            job = job.replace(**{section_name: {key: getattr(getattr(parent, section_name), key)}})
+    return job
 
 
 def _sources(job: Job) -> list[object]:

@@ -50,6 +50,8 @@ def _facts(job: Job, state: JobState) -> dict[str, str | None]:
         PurePath(source).name if isinstance(source, str) else source.dataset for source in sources
     ]
     weights = "a LoRA adapter" if job.lora else "all weights"
+    if model.quantize:
+        weights += " over 4-bit weights"
     return {
         "Starting model": _code(start),
         "Branch of": state.parent and _code(state.parent),

@@ -1,7 +1,9 @@
 """Writes a version as a model that stands alone: weights, tokenizer, chat template and card."""
 
+import contextlib
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from rollq.pipeline.inputs import Inputs
@@ -20,13 +22,13 @@ def write_model(
     """
     job = job_store.read_job(state)
     trained = folder / ("adapter" if job.lora else "model")
-    with (
-        tempfile.TemporaryDirectory(dir=folder) as cache,
-        VersionStore(job_store, Path(cache)) as versions,
-        versions.open(state, step) as version,
-    ):
-        shutil.copytree(version, trained, copy_function=shutil.copyfile)
-    with job_store.inputs(state, weights=bool(job.lora)) as inputs:
+    with _inputs_for_export(job_store, state) as inputs:
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as cache,
+            VersionStore(job_store, Path(cache)) as versions,
+            versions.open(state, step) as version,
+        ):
+            _copy_version(inputs, version, trained)
         targets = [trained]
         if job.lora and not adapter_only:
             from rollq.pipeline.models.weights.lora import save_merged
@@ -40,9 +42,32 @@ def write_model(
             (target / "README.md").write_text(card, encoding="utf-8")
 
 
+@contextlib.contextmanager
+def _inputs_for_export(job_store: JobStore, state: JobState) -> Iterator[Inputs]:
+    """Yields the job's inputs, with the starting weights only if the export has any of them."""
+    with job_store.inputs(state, weights=False) as inputs:
+        if not (inputs.job.lora or inputs.extra_tensors):
+            yield inputs
+            return
+    with job_store.inputs(state) as inputs:
+        yield inputs
+
+
+def _copy_version(inputs: Inputs, version: Path, target: Path) -> None:
+    """Copies a version's files, or rewrites those that are not the whole model as plain tensors."""
+    # rollq 0.1 stored the versions of a quantised checkpoint with scales that nothing applies.
+    may_have_scales = inputs.quantization and not inputs.keeps_model_whole
+    if inputs.job.lora or not (inputs.extra_tensors or may_have_scales):
+        shutil.copytree(version, target, copy_function=shutil.copyfile)
+        return
+    from rollq.pipeline.models.weights.exporting import save_whole
+
+    save_whole(inputs, version, target)
+
+
 def _add_tokenizer(inputs: Inputs, target: Path) -> None:
-    """Adds the tokenizer, the generation settings and the job's chat template to the weights."""
-    # These are the starting model's files, byte for byte.
+    """Adds the tokenizer, any processor, the generation settings and the job's chat template."""
+    # These are the starting model's files, as the job has them.
     shutil.copytree(
         inputs.model_folder,
         target,

@@ -9,16 +9,18 @@ import peft
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from rollq.pipeline.inputs import ADAPTER_CONFIG, Inputs
 from rollq.pipeline.models.devices import DTYPES
 from rollq.pipeline.models.rounding import spread_master_weights
 from rollq.pipeline.models.sharding import whole
-from rollq.pipeline.models.weights.loading import load_model
+from rollq.pipeline.models.weights.exporting import extra_weights
+from rollq.pipeline.models.weights.loading import load_plain_start
+from rollq.pipeline.models.weights.lora_targets import ALL_LINEAR, peft_targets
 from rollq.pipeline.models.weights.saving import Weights, save_weights
 from rollq.pipeline.seeds import derive_seed
-from rollq.schemas.errors import InputError, RollqError, suggest
+from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.sections.lora import DEFAULT_RANK
 
@@ -36,34 +38,13 @@ def add_adapter(model: PreTrainedModel, inputs: Inputs) -> Any:
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for GPT-2.
         # Only the CPU's generator is seeded, as that is where peft draws the new weights.
         torch.default_generator.manual_seed(derive_seed("lora", inputs.job.seed))
-        wrapped: Any = peft.get_peft_model(model, _peft_config(inputs))
+        wrapped: Any = peft.get_peft_model(model, _peft_config(model, inputs))
         for parameter in wrapped.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
     if inputs.has_adapter:
         _load_users_adapter(wrapped, inputs)
     return wrapped.eval()
-
-
-def check_adapter(inputs: Inputs) -> None:
-    """Refuses an adapter that does not fit the model, by trying it on one without weights."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(inputs.model_folder))
-    layers = {name for name, module in model.named_modules() if hasattr(module, "weight")}
-    assert inputs.job.lora
-    # peft would pass over a misspelt name if another one matches.
-    for target in inputs.job.lora.target_modules or []:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
-            fix = suggest(target, {name.rpartition(".")[2] for name in layers})
-            raise InputError(f"lora.target_modules: the model has no layer '{target}'. {fix}")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            add_adapter(model, inputs)
-    except (ValueError, RuntimeError, TypeError) as error:
-        raise InputError(
-            f"lora: peft cannot put it on {inputs.job.model.path}: {str(error)[:300]} "
-            "Name linear layers, or an adapter that was made for this model."
-        ) from None
 
 
 def adapter_weights(wrapped: Any) -> Weights:
@@ -96,14 +77,14 @@ def save_merged(inputs: Inputs, adapter: Path, folder: Path) -> None:
     It merges on the CPU in float32, so that the sum is rounded only once.
     """
     job = inputs.job
-    model = load_model(inputs.model_source, torch.float32, job.model.revision)
+    model = load_plain_start(inputs, torch.float32)
     _untie_adapted_embeddings(model, adapter)
     # Else rounding would drop each change that is under half a bfloat16 step.
     spread_master_weights(model, job)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         wrapped: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    save_weights(wrapped.merge_and_unload(), DTYPES[job.model.dtype], folder)
+    save_weights(wrapped.merge_and_unload(), DTYPES[job.model.dtype], folder, extra_weights(inputs))
 
 
 def _untie_adapted_embeddings(model: Any, adapter: Path) -> None:
@@ -120,10 +101,11 @@ def _untie_adapted_embeddings(model: Any, adapter: Path) -> None:
     if is_adapted and embedding.weight is head.weight:
         head.weight = torch.nn.Parameter(head.weight.clone())
         model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = {}
 
 
-def _peft_config(inputs: Inputs) -> Any:
+def _peft_config(model: PreTrainedModel, inputs: Inputs) -> Any:
     """Returns the configuration of the user's adapter, or else that of a new one."""
     if inputs.has_adapter:
         config: Any = peft.PeftConfig.from_pretrained(str(inputs.adapter_folder))
@@ -140,8 +122,11 @@ def _peft_config(inputs: Inputs) -> Any:
     assert lora
     rank = lora.rank or DEFAULT_RANK
     options: dict[str, Any] = {"r": rank, "lora_alpha": lora.alpha or 2 * rank}
-    targets = lora.target_modules or "all-linear"
-    return peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, **options)
+    if inputs.keeps_model_whole:
+        options |= peft_targets(model, lora.target_modules)
+    else:
+        options["target_modules"] = lora.target_modules or ALL_LINEAR
+    return peft.LoraConfig(task_type="CAUSAL_LM", **options)
 
 
 def _load_users_adapter(wrapped: Any, inputs: Inputs) -> None:

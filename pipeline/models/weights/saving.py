@@ -13,10 +13,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from rollq.pipeline.models.sharding import whole
+from rollq.pipeline.models.weights.tensor_files import INDEX_FILE
 from rollq.pipeline.system.parallel import in_parallel
 
 SHARD_BYTES = 2**30
-INDEX_FILE = "model.safetensors.index.json"
 
 Weights = dict[str, Tensor]
 
@@ -36,14 +36,29 @@ def weights_of(model: PreTrainedModel, dtype: torch.dtype, keep: bool = True) ->
 
 
 def write_weights(
-    model: PreTrainedModel, weights: Weights, dtype: torch.dtype, folder: Path
+    model: PreTrainedModel,
+    weights: Weights,
+    dtype: torch.dtype,
+    folder: Path,
+    extra: Weights | None = None,
 ) -> None:
     """Writes weights as safetensors shards, with the model's configuration.
 
-    They get the names of the model's own checkpoints, which are those that vLLM knows.
+    They get the names of the model's own checkpoints, which are those that vLLM knows. The `extra`
+    ones have such names already.
     """
     weights = remove_tied_weights_from_state_dict(dict(weights), model)
-    weights = revert_weight_conversion(model, weights)
+    write_shards(revert_weight_conversion(model, weights) | (extra or {}), folder)
+    config = copy.deepcopy(model.config)
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+
+
+def write_shards(weights: Weights, folder: Path) -> None:
+    """Writes tensors under the names that they have, with an index if they take several files."""
     split = split_torch_state_dict_into_shards(weights, max_shard_size=SHARD_BYTES)
 
     def write_shard(file: str) -> None:
@@ -55,11 +70,9 @@ def write_weights(
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX_FILE).write_text(json.dumps(index, sort_keys=True), encoding="utf-8")
-    config = copy.deepcopy(model.config)
-    config.dtype = dtype
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)
 
 
-def save_weights(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
-    write_weights(model, weights_of(model, dtype), dtype, folder)
+def save_weights(
+    model: PreTrainedModel, dtype: torch.dtype, folder: Path, extra: Weights | None = None
+) -> None:
+    write_weights(model, weights_of(model, dtype), dtype, folder, extra)
