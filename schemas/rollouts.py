@@ -1,6 +1,6 @@
 """The Arrow columns of a rollout, by the stage that adds them, and their wire format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import STAGES, Job, Stage
+from rollq.schemas.token_columns import column_of
 
 # The format number that every batch has in its schema's metadata.
 FORMAT_KEY = b"rollq.format"
@@ -118,16 +119,28 @@ def schema_after(stage: Stage, job: Job) -> pa.Schema:
     return pa.schema(fields, metadata={FORMAT_KEY: FORMAT})
 
 
-def with_columns(
-    batch: pa.Table, stage: Stage, job: Job, columns: Mapping[str, Sequence[Any]]
-) -> pa.Table:
-    """Returns the batch as it leaves a stage, with `columns` added or replaced.
+def batch_of(columns: Mapping[str, Iterable[Any]], stage: Stage, job: Job) -> pa.Table:
+    """Makes the batch that leaves a stage. A column of lists may be an array for each rollout.
 
-    Any of `columns` that this job does not have is left out.
+    Any of `columns` that this job does not have is left out, and is never iterated over.
     """
+    schema = schema_after(stage, job)
+    arrays = []
+    for field in schema:
+        column = columns[field.name]
+        if pa.types.is_list(field.type) and not isinstance(column, pa.ChunkedArray):
+            column = column_of(column, field.type)
+        arrays.append(column)
+    return pa.table(arrays, schema=schema)
+
+
+def with_columns(
+    batch: pa.Table, stage: Stage, job: Job, columns: Mapping[str, Iterable[Any]]
+) -> pa.Table:
+    """Returns the batch as it leaves a stage, with `columns` added or replaced."""
     no_details = {details_column(name): [None] * len(batch) for name in job.reward_names}
     existing = {name: batch[name] for name in batch.column_names}
-    return pa.table({**no_details, **existing, **columns}, schema=schema_after(stage, job))
+    return batch_of({**no_details, **existing, **columns}, stage, job)
 
 
 def check_batch(batch: pa.Table, stage: Stage, job: Job) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rollq.pipeline.algorithms.algorithm import in_loss_mask
 from rollq.pipeline.algorithms.samples import PerToken, Sample
 
 STD_EPSILON = 1e-4
@@ -39,10 +40,7 @@ BY_GROUP = {"standardised": standardised, "centred": centred, "leave_one_out": l
 
 def whiten(samples: Sequence[Sample]) -> None:
     """Scales the advantages of the tokens in the loss to mean 0 and variance 1. Others get 0."""
-    rows = [np.broadcast_to(sample.advantage, sample.loss_mask.shape) for sample in samples]
-    in_loss = np.concatenate(
-        [row[sample.loss_mask] for sample, row in zip(samples, rows, strict=True)]
-    )
+    in_loss = in_loss_mask(samples, lambda sample: sample.advantage)
     varies = len(in_loss) > 1 and in_loss.min() != in_loss.max()
     if not varies:
         # Equal values give exactly 0, and not a rounding error to be scaled up.
@@ -50,18 +48,36 @@ def whiten(samples: Sequence[Sample]) -> None:
             sample.advantage = np.zeros(sample.loss_mask.shape)
         return
     mean = in_loss.mean()
-    std = np.sqrt(in_loss.var(ddof=1) + VARIANCE_EPSILON)
-    for sample, row in zip(samples, rows, strict=True):
-        sample.advantage = np.where(sample.loss_mask, (row - mean) / std, 0.0)
+    std = np.sqrt(variance_in_place(in_loss, ddof=1) + VARIANCE_EPSILON)
+    for sample in samples:
+        sample.advantage = np.where(sample.loss_mask, (sample.advantage - mean) / std, 0.0)
 
 
-def generalised_advantages(
-    rewards: PerToken, values: PerToken, gamma: float, gae_lambda: float
-) -> PerToken:
-    """Computes GAE over one response, after whose last token the value is 0."""
+def variance_in_place(values: PerToken, ddof: int = 0) -> float:
+    """Computes what `np.var` does, but overwrites the values instead of copying them."""
+    values -= values.mean()
+    values *= values
+    return float(values.sum() / (len(values) - ddof))
+
+
+def td_errors(rewards: PerToken, values: PerToken, gamma: float) -> PerToken:
+    """Computes the critic's error at each token of a response, after whose last the value is 0."""
     next_values = np.append(values[1:], 0.0)
-    # Each starts as its token's TD error, and then gains the discounted advantage of the next.
-    advantages: PerToken = rewards + gamma * next_values - values
-    for position in reversed(range(len(advantages) - 1)):
-        advantages[position] += gamma * gae_lambda * advantages[position + 1]
-    return advantages
+    return rewards + gamma * next_values - values
+
+
+def add_discounted_future(values: PerToken, lengths: Sequence[int], discount: float) -> None:
+    """Adds to each value the discounted later ones of its response, which makes TD errors GAE.
+
+    The responses lie end to end. Each round moves one token back in all of them at once.
+    """
+    ends = np.cumsum(lengths)
+    longest_first = np.argsort(lengths)[::-1]
+    positions = ends[longest_first] - 1
+    remaining = np.asarray(lengths)[longest_first]
+    for tokens_back in range(1, max(lengths, default=0)):
+        if remaining[len(positions) - 1] <= tokens_back:
+            positions = positions[: np.count_nonzero(remaining > tokens_back)]
+        later = values[positions]
+        positions -= 1
+        values[positions] += discount * later

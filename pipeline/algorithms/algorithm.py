@@ -1,14 +1,17 @@
 """What the update stage asks of an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
-from rollq.pipeline.algorithms.samples import Sample
+from rollq.pipeline.algorithms.samples import PerToken, Sample
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
+from rollq.schemas.token_columns import joined
 
 
 class Algorithm(ABC):
@@ -52,4 +55,16 @@ class Algorithm(ABC):
 
 def count_tokens(samples: Sequence[Sample]) -> int:
     """Counts the tokens in the samples' loss masks."""
-    return sum(int(sample.loss_mask.sum()) for sample in samples)
+    return sum(int(np.count_nonzero(sample.loss_mask)) for sample in samples)
+
+
+def in_loss_mask(samples: Sequence[Sample], values_of: Callable[[Sample], ArrayLike]) -> PerToken:
+    """Returns a value for each token in the samples' loss masks, sample after sample.
+
+    `values_of` gives a sample's value for each of its tokens, or one for all.
+    """
+    rows = (
+        np.broadcast_to(values_of(sample), sample.loss_mask.shape)[sample.loss_mask]
+        for sample in samples
+    )
+    return joined(rows, count_tokens(samples))

@@ -65,12 +65,21 @@ class Clipped(Algorithm):
         means = super().means(tallies, trained)
         cap = self.job.importance_cap
         if cap and trained:
-            # From the samples, since those without a gradient are in no micro-batch.
-            batch = MicroBatch.without_policy(trained)
-            weights = self._ratio(batch, batch.old_logprobs - batch.sampler_logprobs)[batch.mask]
-            means["importance_weight"] = weights.clamp(max=cap).mean().item()
-            means["importance_capped_fraction"] = (weights > cap).float().mean().item()
+            means |= self._importance_means(trained, cap)
         return means
+
+    def _importance_means(self, trained: Sequence[Sample], cap: float) -> dict[str, float]:
+        """Averages the importance weights of the samples, of which some were in no micro-batch."""
+        total = 0.0
+        capped = 0.0
+        # One at a time, as all would be padded to the longest.
+        for sample in trained:
+            batch = MicroBatch.without_policy([sample])
+            weights = self._ratio(batch, batch.old_logprobs - batch.sampler_logprobs)
+            total += batch.sums(weights.clamp(max=cap)).item()
+            capped += batch.sums(weights > cap).item()
+        tokens = max(1, count_tokens(trained))
+        return {"importance_weight": total / tokens, "importance_capped_fraction": capped / tokens}
 
     def _ratio(self, batch: MicroBatch, log_ratios: Tensor) -> Tensor:
         """Turns log-ratios into ratios: each token's own, or its rollout's on every token."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from rollq.pipeline.algorithms.advantages import BY_GROUP, whiten
 from rollq.pipeline.algorithms.clipped import Clipped
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
-from rollq.pipeline.algorithms.samples import Sample, by_group
+from rollq.pipeline.algorithms.samples import Sample, by_group, widened
 from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.sections.algorithms import FamilyConfig
@@ -66,7 +66,7 @@ def _reward_less_kl(sample: Sample, beta: float) -> float | None:
     """Returns a rollout's reward, less `beta` times its whole response's KL from the reference."""
     if not beta or sample.reward is None:
         return sample.reward
-    kl = float((sample.logprobs - sample.ref_logprobs).sum())
+    kl = float((widened(sample, "logprobs") - widened(sample, "ref_logprobs")).sum())
     return sample.reward - beta * kl
 
 

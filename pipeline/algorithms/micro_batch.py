@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rollq.pipeline.algorithms.samples import Sample
+from rollq.pipeline.algorithms.samples import Sample, widened
 from rollq.pipeline.models.policy import TokenScores
 
 
@@ -28,16 +28,18 @@ class MicroBatch:
             self.values = pad_sequence(list(scores.values.split(lengths)), batch_first=True)
         self.mask = self.padded(sample.loss_mask for sample in samples).bool()
         self.advantages = self.padded(sample.advantage for sample in samples)
-        self.old_logprobs = self.padded(sample.logprobs for sample in samples)
-        self.sampler_logprobs = self.padded(sample.sampler_logprobs for sample in samples)
-        self.ref_logprobs = self.padded(sample.ref_logprobs for sample in samples)
+        self.old_logprobs = self.padded(widened(sample, "logprobs") for sample in samples)
+        self.sampler_logprobs = self.padded(
+            widened(sample, "sampler_logprobs") for sample in samples
+        )
+        self.ref_logprobs = self.padded(widened(sample, "ref_logprobs") for sample in samples)
         # Sums by name, which `Algorithm.means` turns into the step's metrics.
         self.tallies: dict[str, float] = {}
 
     @classmethod
     def without_policy(cls, samples: Sequence[Sample]) -> "MicroBatch":
         """Makes a micro-batch with no forward pass, whose `logprobs` are the old ones."""
-        logprobs = np.concatenate([sample.logprobs for sample in samples])
+        logprobs = np.concatenate([widened(sample, "logprobs") for sample in samples])
         return cls(samples, TokenScores(torch.from_numpy(logprobs)))
 
     def padded(self, rows: Iterable[ArrayLike]) -> Tensor:

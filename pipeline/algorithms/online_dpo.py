@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from rollq.pipeline.algorithms.algorithm import Algorithm
+from rollq.pipeline.algorithms.algorithm import Algorithm, in_loss_mask
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
-from rollq.pipeline.algorithms.samples import Sample, by_group
+from rollq.pipeline.algorithms.samples import Sample, by_group, widened
 from rollq.pipeline.metrics.statistics import rewards_differ
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
@@ -85,5 +84,5 @@ class OnlineDpo(Algorithm):
 
 
 def _mean_entropy(samples: Sequence[Sample]) -> float | None:
-    entropies = [sample.entropy[sample.loss_mask] for sample in samples]
-    return float(np.concatenate(entropies).mean()) if samples else None
+    entropies = in_loss_mask(samples, lambda sample: widened(sample, "entropy"))
+    return float(entropies.mean()) if samples else None

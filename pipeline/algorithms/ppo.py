@@ -7,14 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollq.pipeline.algorithms.advantages import generalised_advantages, whiten
+from rollq.pipeline.algorithms.advantages import (
+    add_discounted_future,
+    td_errors,
+    variance_in_place,
+    whiten,
+)
+from rollq.pipeline.algorithms.algorithm import count_tokens, in_loss_mask
 from rollq.pipeline.algorithms.clipped import Clipped
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
-from rollq.pipeline.algorithms.samples import Sample
+from rollq.pipeline.algorithms.samples import PerToken, Sample, widened
 from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.sections.algorithms import PpoConfig
+from rollq.schemas.token_columns import joined
 
 # Beta adapts as if the KL missed its target by at most this share.
 MAX_KL_ERROR = 0.2
@@ -39,8 +46,8 @@ class Ppo(Clipped):
             if sample.reward is None:
                 sample.leave_out()
         trained = [sample for sample in samples if sample.in_loss]
-        for sample in trained:
-            self._set_advantages_and_returns(sample, beta)
+        if trained:
+            self._set_advantages_and_returns(trained, beta)
         # Before whitening, while the advantages still are the critic's errors.
         explained_variance = _explained_variance(trained)
         if config.whiten:
@@ -59,19 +66,24 @@ class Ppo(Clipped):
         batch.log_token_mean("approx_kl", log_ratio.expm1() - log_ratio)
         return policy_losses + self.config.value_weight * value_losses
 
-    def _set_advantages_and_returns(self, sample: Sample, beta: float) -> None:
-        """Runs GAE over a sample's tokens in the loss. The others get the advantage 0."""
+    def _set_advantages_and_returns(self, samples: Sequence[Sample], beta: float) -> None:
+        """Runs GAE over the samples' tokens in the loss. The others get the advantage 0."""
+        lengths = [count_tokens([sample]) for sample in samples]
+        in_loss = joined((self._td_errors(sample, beta) for sample in samples), sum(lengths))
+        add_discounted_future(in_loss, lengths, self.config.gamma * self.config.gae_lambda)
+        for sample, row in zip(samples, np.split(in_loss, np.cumsum(lengths)[:-1]), strict=True):
+            advantages = np.zeros(len(sample.loss_mask))
+            advantages[sample.loss_mask] = row
+            sample.advantage = advantages
+            sample.returns = advantages + widened(sample, "values")
+
+    def _td_errors(self, sample: Sample, beta: float) -> PerToken:
+        """Returns the TD error of each of a sample's tokens in the loss."""
         mask = sample.loss_mask
         # Every token pays its KL penalty, and the last one also earns the rollout's reward.
         rewards = -beta * sample.log_ratios[mask]
         rewards[-1] += sample.reward
-        values = np.asarray(sample.values)[mask]
-        advantages = np.zeros(len(mask))
-        advantages[mask] = generalised_advantages(
-            rewards, values, self.config.gamma, self.config.gae_lambda
-        )
-        sample.advantage = advantages
-        sample.returns = advantages + sample.values
+        return td_errors(rewards, widened(sample, "values")[mask], self.config.gamma)
 
     def _adapt_beta(self, trained: Sequence[Sample], target_kl: float) -> None:
         """Raises the next step's beta if the responses' KL is above the target, else lowers it."""
@@ -84,7 +96,7 @@ class Ppo(Clipped):
         """Returns the critic's loss on each token, and whether clipping took its gradient away."""
         assert batch.values is not None
         returns = batch.padded(sample.returns for sample in batch.samples)
-        old_values = batch.padded(sample.values for sample in batch.samples)
+        old_values = batch.padded(widened(sample, "values") for sample in batch.samples)
         reach = self.config.value_clip or torch.inf
         bounded = batch.values.detach().clamp(old_values - reach, old_values + reach)
         # Of the value and the bounded value, the one further from the return counts.
@@ -97,7 +109,6 @@ def _explained_variance(samples: Sequence[Sample]) -> float | None:
     """Returns the share of the returns' variance that the critic predicted, if they vary."""
     if not samples:
         return None
-    returns = np.concatenate([np.asarray(sample.returns)[sample.loss_mask] for sample in samples])
-    errors = np.concatenate([np.asarray(sample.advantage)[sample.loss_mask] for sample in samples])
-    variance = returns.var()
-    return float(1 - errors.var() / variance) if variance > MIN_RETURN_VARIANCE else None
+    variance = variance_in_place(in_loss_mask(samples, lambda sample: sample.returns))
+    unexplained = variance_in_place(in_loss_mask(samples, lambda sample: sample.advantage))
+    return 1 - unexplained / variance if variance > MIN_RETURN_VARIANCE else None

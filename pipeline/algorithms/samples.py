@@ -2,14 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rollq.pipeline.models.tokens import Tokens
+from rollq.schemas.token_columns import arrays_of
 
 PerToken = NDArray[np.float64]
+
+# The fields of a `Sample` that may be set to float32, as a batch has them, but are read as float64.
+WIDENED = frozenset({"logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "values"})
 
 
 @dataclass
@@ -34,6 +40,15 @@ class Sample:
     values: float | PerToken = 0.0
     returns: float | PerToken = 0.0
 
+    def __getattribute__(self, name: str) -> Any:
+        """Widens a field when it is first read, so that one that is never read takes no memory.
+
+        The copy is kept, as an algorithm may change it in place.
+        """
+        if name in WIDENED:
+            setattr(self, name, widened(self, name))
+        return super().__getattribute__(name)
+
     @property
     def in_loss(self) -> bool:
         """Whether any of the rollout's tokens is in the loss."""
@@ -42,14 +57,16 @@ class Sample:
     @property
     def log_ratios(self) -> PerToken:
         """The log-ratios of the version that sampled to the reference, 0 outside the loss mask."""
-        return np.where(self.loss_mask, self.logprobs - self.ref_logprobs, 0.0)
+        log_ratios = widened(self, "logprobs") - widened(self, "ref_logprobs")
+        return np.where(self.loss_mask, log_ratios, 0.0)
 
     def rebase(self, logprobs: PerToken) -> None:
         """Replaces `logprobs` with the same version's log-probs as another model rounds them.
 
         The reference's move by as much, so that the log-ratios stay.
         """
-        self.ref_logprobs = self.ref_logprobs + (logprobs - self.logprobs)
+        moved = logprobs - widened(self, "logprobs")
+        self.ref_logprobs = widened(self, "ref_logprobs") + moved
         self.logprobs = logprobs
 
     def leave_out(self) -> None:
@@ -57,39 +74,67 @@ class Sample:
         self.loss_mask[:] = False
 
 
+def widened(sample: Sample, name: str) -> Any:
+    """Returns a field of a sample as reading it would, but does not keep the float64 copy.
+
+    What reads a field of every sample of a step does so through this.
+    """
+    value = object.__getattribute__(sample, name)
+    is_narrow = isinstance(value, np.ndarray) and value.dtype == np.float32
+    return value.astype(np.float64) if is_narrow else value
+
+
 def in_order(rollouts: pa.Table) -> pa.Table:
-    """Sorts a step's rollouts by their group, and by their number within it."""
-    return rollouts.sort_by([("group", "ascending"), ("rollout", "ascending")])
+    """Sorts a step's rollouts by their group, and by their number within it.
+
+    The result is made of slices. A sorted copy would take as much memory again, in one chunk
+    whose offsets may overflow.
+    """
+    keys = [("group", "ascending"), ("rollout", "ascending")]
+    order = pc.sort_indices(rollouts, keys).to_numpy().astype(np.int64)
+    runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+    return pa.concat_tables(rollouts.slice(run[0], len(run)) for run in runs)
 
 
 def samples_of(rollouts: pa.Table) -> list[Sample]:
-    """Makes a sample of each row, with every token in the loss."""
+    """Makes a sample of each row, with every token in the loss. Its arrays are views."""
+    rows = rollouts.select(["group", "reward", "finish_reason"]).to_pylist()
+    prompts = arrays_of(rollouts["prompt_ids"])
+    responses = arrays_of(rollouts["response_ids"])
+    logprobs = arrays_of(rollouts["logprobs"])
+    sampler_logprobs = arrays_of(rollouts["sampler_logprobs"])
+    has_reference = "ref_logprobs" in rollouts.column_names
+    ref_logprobs = arrays_of(rollouts["ref_logprobs"]) if has_reference else logprobs
+    entropies = arrays_of(rollouts["entropy"])
     return [
         Sample(
             group=row["group"],
-            tokens=Tokens(row["prompt_ids"], row["response_ids"]),
+            tokens=Tokens(prompts[index], responses[index]),
             reward=row["reward"],
             truncated=row["finish_reason"] == "length",
             # Not the row's own mask: a replayed step comes with the one that its update left.
-            loss_mask=np.ones(len(row["response_ids"]), dtype=bool),
-            logprobs=np.array(row["logprobs"]),
-            sampler_logprobs=np.array(row["sampler_logprobs"]),
-            ref_logprobs=np.array(row.get("ref_logprobs", row["logprobs"])),
-            entropy=np.array(row["entropy"]),
+            loss_mask=np.ones(len(responses[index]), dtype=bool),
+            logprobs=logprobs[index],
+            sampler_logprobs=sampler_logprobs[index],
+            ref_logprobs=ref_logprobs[index],
+            entropy=entropies[index],
         )
-        for row in rollouts.to_pylist()
+        for index, row in enumerate(rows)
     ]
 
 
-def columns_of(samples: Sequence[Sample]) -> dict[str, Sequence[object]]:
-    """Returns the columns that the update adds to the samples' rollouts, or replaces in them."""
+def columns_of(samples: Sequence[Sample]) -> dict[str, Iterable[object]]:
+    """Returns the columns that the update adds to the samples' rollouts, or replaces in them.
+
+    Those that only some jobs have are generators, and so cost the others nothing.
+    """
     return {
         "advantage": [float(np.mean(sample.advantage)) for sample in samples],
         # Adding zeros repeats a rollout's one advantage for each of its tokens.
-        "token_advantages": [
+        "token_advantages": (
             sample.advantage + np.zeros(len(sample.loss_mask)) for sample in samples
-        ],
-        "values": [sample.values for sample in samples],
+        ),
+        "values": (widened(sample, "values") for sample in samples),
         "loss_mask": [sample.loss_mask for sample in samples],
     }
 

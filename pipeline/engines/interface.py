@@ -1,9 +1,13 @@
 """What every engine takes and gives."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from rollq.pipeline.models.tokens import Ids
 from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.versions import Version
 
@@ -22,23 +26,31 @@ class Sampling:
     stop: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Request:
     """A prompt to sample one response to, and the seed of that response."""
 
-    prompt_ids: list[int]
+    prompt_ids: Ids
     seed: int
 
+    def __post_init__(self) -> None:
+        self.prompt_ids = np.asarray(self.prompt_ids, dtype=np.int32)
 
-@dataclass
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Request):
+            return NotImplemented
+        return self.seed == other.seed and np.array_equal(self.prompt_ids, other.prompt_ids)
+
+
+@dataclass(frozen=True, eq=False)
 class Response:
     """The tokens sampled for one request, with their log-probs."""
 
     # The last is the token that ended the response, if one did.
-    token_ids: list[int] = field(default_factory=list)
+    token_ids: Ids
     # Tempered and over the whole vocabulary: before top-k and top-p.
-    logprobs: list[float] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] = "length"
+    logprobs: NDArray[np.float32]
+    finish_reason: Literal["stop", "length"]
 
 
 # Returns the requests of a later call with the same version and settings, or an empty list.

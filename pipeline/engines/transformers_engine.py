@@ -1,6 +1,5 @@
 """Samples with the transformers model that the other stages use."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from rollq.pipeline.engines.interface import NOT_FINITE, Ahead, Request, Response, Sampling
 from rollq.pipeline.engines.sampling import draw, keep_likeliest
 from rollq.pipeline.models.policy import Policy, tempered_logprobs
+from rollq.pipeline.models.tokens import Ids
 from rollq.pipeline.system.memory import Budget, in_micro_batches
 from rollq.pipeline.system.progress import note_progress
 from rollq.pipeline.versions import Version
@@ -59,27 +59,36 @@ def _decode(
     prompts, slot_of = _first_slots(requests)
     decoder = policy.decoder(prompts, len(requests), sampling.max_new_tokens)
     streams = [np.random.default_rng(request.seed) for request in requests]
-    responses = [Response() for _ in requests]
+    # Each is [requests, tokens].
+    token_ids = np.empty((len(requests), sampling.max_new_tokens), dtype=np.int32)
+    token_logprobs = np.empty(token_ids.shape, dtype=np.float32)
+    responses: dict[int, Response] = {}
+    length = 0
     while True:
         logprobs = tempered_logprobs(decoder.logits, sampling.temperature)
         slots = torch.tensor(list(slot_of.values()), device=policy.device)
         allowed = keep_likeliest(logprobs, sampling.top_k, sampling.top_p)
         tokens = draw(allowed, slots, [streams[index] for index in slot_of])
-        token_logprobs = logprobs[slots, tokens]
-        drawn = zip(slot_of, tokens.tolist(), token_logprobs.tolist(), strict=True)
+        running = list(slot_of)
+        token_ids[running, length] = tokens.cpu().numpy()
+        token_logprobs[running, length] = logprobs[slots, tokens].cpu().numpy()
+        if np.isnan(token_logprobs[running, length]).any():
+            raise RollqError(NOT_FINITE)
+        length += 1
         unfinished: dict[int, Branch] = {}
-        for index, token, logprob in drawn:
-            if math.isnan(logprob):
-                raise RollqError(NOT_FINITE)
-            response = responses[index]
-            response.token_ids.append(token)
-            response.logprobs.append(logprob)
-            if token in sampling.eos_ids or _has_stop(response.token_ids, sampling.stop, to_text):
-                response.finish_reason = "stop"
-            elif len(response.token_ids) < sampling.max_new_tokens:
+        for index in running:
+            so_far = token_ids[index, :length]
+            token = int(so_far[-1])
+            stops = token in sampling.eos_ids or _has_stop(so_far, sampling.stop, to_text)
+            if stops or length == sampling.max_new_tokens:
+                its_logprobs = token_logprobs[index, :length].copy()
+                responses[index] = Response(
+                    so_far.copy(), its_logprobs, "stop" if stops else "length"
+                )
+            else:
                 unfinished[index] = (slot_of[index], token)
         if not unfinished:
-            return responses
+            return [responses[index] for index in range(len(requests))]
         branches = _assign_slots(unfinished.values())
         new_slots = {branch: slot for slot, branch in enumerate(branches)}
         slot_of = {index: new_slots[branch] for index, branch in unfinished.items()}
@@ -89,20 +98,21 @@ def _decode(
 
 def _first_slots(requests: Sequence[Request]) -> tuple[list[list[int]], dict[int, int]]:
     """Returns the distinct prompts, one for each slot, and the slot of each request's index."""
-    slot_of_prompt: dict[tuple[int, ...], int] = {}
+    slot_of_prompt: dict[bytes, int] = {}
     slot_of = {}
     for index, request in enumerate(requests):
-        slot_of[index] = slot_of_prompt.setdefault(tuple(request.prompt_ids), len(slot_of_prompt))
-    return [list(prompt) for prompt in slot_of_prompt], slot_of
+        prompt = request.prompt_ids.tobytes()
+        slot_of[index] = slot_of_prompt.setdefault(prompt, len(slot_of_prompt))
+    return [np.frombuffer(prompt, np.int32).tolist() for prompt in slot_of_prompt], slot_of
 
 
-def _has_stop(token_ids: list[int], stop: Sequence[str], to_text: ToText) -> bool:
+def _has_stop(token_ids: Ids, stop: Sequence[str], to_text: ToText) -> bool:
     """Whether a response's last token has completed one of the stop strings."""
     if not stop:
         return False
     # A token has at least a byte. One more, as a tokenizer may drop a text's first space.
     tail_tokens = max(len(text.encode()) for text in stop) + 1
-    tail = to_text(token_ids[-tail_tokens:])
+    tail = to_text(token_ids[-tail_tokens:].tolist())
     return any(text in tail for text in stop)
 
 

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
-from rollq.pipeline.engines.interface import Ahead, Request, Response, Sampling
+from rollq.pipeline.engines.interface import NOT_FINITE, Ahead, Request, Response, Sampling
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.system.child import Child, ChildFailure
 from rollq.pipeline.system.memory import Budget
@@ -98,7 +99,9 @@ class VllmEngine:
         settings = dataclasses.asdict(sampling) | {"eos_ids": sorted(sampling.eos_ids)}
         while True:
             for call in self._calls[self._calls_sent :]:
-                prompts = [(request.prompt_ids, request.seed) for request in call.requests]
+                prompts = [
+                    (request.prompt_ids.tobytes(), request.seed) for request in call.requests
+                ]
                 child.call("add", prompts=prompts, **settings)
                 self._calls_sent += 1
             has_room = child.call("unfinished") < self.budget.size
@@ -108,7 +111,7 @@ class VllmEngine:
             else:
                 responses = child.call("run", seconds=TURN_SECONDS)
                 if responses is not None:
-                    return [Response(*response) for response in responses]
+                    return [_response(*fields) for fields in responses]
             note_progress()
 
     def _retrying(self, work: Callable[[], Result], sequences_per_call: int) -> Result:
@@ -169,3 +172,15 @@ class VllmEngine:
             )
         except ChildFailure as failure:
             raise RuntimeError(f"vLLM did not start: {failure} {START_ADVICE}") from None
+
+
+def _response(ids: bytes, logprobs: bytes, finish_reason: Literal["stop", "length"]) -> Response:
+    """Makes a response of what the child sent for one request, and raises if it is unsound."""
+    if finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended a response with the reason '{finish_reason}'")
+    response = Response(
+        np.frombuffer(ids, np.int32), np.frombuffer(logprobs, np.float32), finish_reason
+    )
+    if not np.isfinite(response.logprobs).all():
+        raise RollqError(NOT_FINITE)
+    return response

@@ -1,19 +1,21 @@
 """The main program of vLLM's process."""
 
 import itertools
-import math
 import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from rollq.pipeline.engines.interface import NOT_FINITE
 from rollq.pipeline.engines.vllm_model import load_weights, start_policy
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.system.child import serve
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
+
+# A response's ids as int32, its log-probs as float32, and why it ended.
+Finished = tuple[bytes, bytes, str]
 
 
 class Server:
@@ -33,7 +35,7 @@ class Server:
         self._adapter: Any = None
         # The ids of each call's requests, oldest call first, and the outputs of finished ones.
         self._calls: list[list[str]] = []
-        self._finished: dict[str, Any] = {}
+        self._finished: dict[str, Finished] = {}
         self._ids = map(str, itertools.count())
         if inputs.job.lora:
             self.load(folder)
@@ -49,7 +51,7 @@ class Server:
 
     def add(
         self,
-        prompts: list[tuple[list[int], int]],
+        prompts: list[tuple[bytes, int]],
         max_new_tokens: int,
         temperature: float,
         top_k: int,
@@ -57,11 +59,14 @@ class Server:
         eos_ids: list[int],
         stop: list[str],
     ) -> None:
-        """Queues one call's requests, each of which is a prompt's ids and a seed."""
+        """Queues one call's requests, each of which is a prompt's ids as int32 and a seed."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self._wake()
-        longest = max(len(ids) for ids, _ in prompts) + max_new_tokens
+        # vLLM takes lists. The rollouts of a group share one.
+        distinct = {ids for ids, _ in prompts}
+        as_lists = {ids: np.frombuffer(ids, np.int32).tolist() for ids in distinct}
+        longest = max(map(len, as_lists.values())) + max_new_tokens
         room = self._llm.model_config.max_model_len
         if longest > room:
             raise RollqError(
@@ -85,7 +90,9 @@ class Server:
             "detokenize": bool(stop),
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
+            # The sampled token's alone, in one list and not in a dictionary for each token.
             "logprobs": 0,
+            "flat_logprobs": True,
             "output_kind": RequestOutputKind.FINAL_ONLY,
         }
         request_ids = [next(self._ids) for _ in prompts]
@@ -93,7 +100,7 @@ class Server:
         for request_id, (ids, seed) in zip(request_ids, prompts, strict=True):
             self._llm.llm_engine.add_request(
                 request_id,
-                {"type": "token", "prompt_token_ids": ids},
+                {"type": "token", "prompt_token_ids": as_lists[ids]},
                 SamplingParams(seed=seed, **settings),
                 lora_request=self._adapter,
             )
@@ -102,7 +109,7 @@ class Server:
         """Counts the requests that are still being sampled, or waiting to be."""
         return sum(map(len, self._calls)) - len(self._finished)
 
-    def run(self, seconds: float) -> list[tuple[list[int], list[float], str]] | None:
+    def run(self, seconds: float) -> list[Finished] | None:
         """Samples for up to so many seconds, and returns the oldest call's responses if done."""
         deadline = time.monotonic() + seconds
         while not all(request in self._finished for request in self._calls[0]):
@@ -110,13 +117,13 @@ class Server:
                 return None
             for output in self._llm.llm_engine.step():
                 if output.finished:
-                    self._finished[output.request_id] = output.outputs[0]
+                    self._finished[output.request_id] = _as_finished(output.outputs[0])
         if self._temperature != 1 and not any(self._llm.collective_rpc("has_tempered")):
             raise RollqError(
                 "the temperature cannot be applied to this model on vLLM. Set "
                 "generate.temperature=1.0, or generate.engine=transformers."
             )
-        return [_response(self._finished.pop(request)) for request in self._calls.pop(0)]
+        return [self._finished.pop(request) for request in self._calls.pop(0)]
 
     def sleep(self) -> None:
         """Pauses vLLM and frees its GPU memory, until the next `load` or `add`."""
@@ -141,15 +148,13 @@ class Server:
         self._adapter = LoRARequest(f"version-{number}", number, folder) if folder else None
 
 
-def _response(output: Any) -> tuple[list[int], list[float], str]:
-    """Turns vLLM's output for one request into the fields of a `Response`."""
-    tokens = list(output.token_ids)
-    logprobs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs, strict=True)]
-    if output.finish_reason not in ("stop", "length"):
-        raise RuntimeError(f"vLLM ended a response with the reason '{output.finish_reason}'")
-    if not all(map(math.isfinite, logprobs)):
-        raise RollqError(NOT_FINITE)
-    return tokens, logprobs, output.finish_reason
+def _as_finished(output: Any) -> Finished:
+    """Packs vLLM's output for one request, whose lists take many times the memory."""
+    if output.logprobs.token_ids != list(output.token_ids):
+        raise RuntimeError("vLLM gave the log-probs of other tokens than those it sampled")
+    ids = np.array(output.token_ids, dtype=np.int32)
+    logprobs = np.array(output.logprobs.logprobs, dtype=np.float32)
+    return ids.tobytes(), logprobs.tobytes(), output.finish_reason
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report, RewardFailures
 from rollq.schemas.rollouts import details_column, score_column
 from rollq.schemas.sections.rewards import as_metric_name
+from rollq.schemas.token_columns import arrays_of, joined, lengths_of
 
 # Log-ratios are capped before `exp`, which overflows float32 at 89.
 MAX_LOG_RATIO = 20.0
@@ -48,11 +49,6 @@ def values_of(rollouts: pa.Table, column: str) -> list[float]:
     if pa.types.is_list(values.type):
         values = pc.list_value_length(values)
     return list(values.to_pylist())
-
-
-def token_values(rollouts: pa.Table, column: str) -> NDArray[np.float64]:
-    """Returns a per-token column as one flat array, rollout after rollout."""
-    return np.asarray(pc.list_flatten(rollouts[column]).to_numpy(), dtype=np.float64)
 
 
 def rewards_by_group(rollouts: pa.Table) -> list[list[float]]:
@@ -130,20 +126,34 @@ def _detail_means(rollouts: pa.Table, reward_name: str) -> Metrics:
 
 
 def _logprob_metrics(rollouts: pa.Table) -> Metrics:
-    logprobs = token_values(rollouts, "logprobs")
-    gap = np.abs(logprobs - token_values(rollouts, "sampler_logprobs"))
+    """Computes the `logprob/` metrics, with one float64 for each token at a time."""
+    tokens = int(lengths_of(rollouts["logprobs"]).sum())
+    entropy = float(joined(arrays_of(rollouts["entropy"]), tokens).mean())
+    gaps = joined(map(np.abs, _log_ratios(rollouts, "sampler_logprobs")), tokens)
     metrics: Metrics = {
-        "logprob/entropy": float(token_values(rollouts, "entropy").mean()),
-        "logprob/sampler_gap_mean": float(gap.mean()),
-        "logprob/sampler_gap_max": float(gap.max()),
+        "logprob/entropy": entropy,
+        "logprob/sampler_gap_mean": float(gaps.mean()),
+        "logprob/sampler_gap_max": float(gaps.max()),
     }
+    del gaps
     if "ref_logprobs" in rollouts.column_names:
-        log_ratio = token_values(rollouts, "ref_logprobs") - logprobs
-        metrics["logprob/response_kl"] = float((-log_ratio).sum() / len(rollouts))
-        capped = np.minimum(log_ratio, MAX_LOG_RATIO)
-        token_kls = np.expm1(capped) - capped
+        total_kl = joined(map(np.negative, _log_ratios(rollouts, "ref_logprobs")), tokens).sum()
+        metrics["logprob/response_kl"] = float(total_kl / len(rollouts))
+        token_kls = joined(map(_token_kls, _log_ratios(rollouts, "ref_logprobs")), tokens)
         metrics["logprob/kl"] = float(token_kls.mean())
     return metrics
+
+
+def _log_ratios(rollouts: pa.Table, column: str) -> Iterator[NDArray[np.float64]]:
+    """Yields, for each rollout, a column's log-probs less those of `logprobs`."""
+    pairs = zip(arrays_of(rollouts[column]), arrays_of(rollouts["logprobs"]), strict=True)
+    return (np.subtract(other, logprobs, dtype=np.float64) for other, logprobs in pairs)
+
+
+def _token_kls(log_ratios: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Estimates the KL at each token from its log-ratio, in a way that is never negative."""
+    capped = np.minimum(log_ratios, MAX_LOG_RATIO)
+    return np.expm1(capped) - capped
 
 
 def _mean_and_std(prefix: str, values: Sequence[float]) -> Metrics:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rollq.pipeline.data.conversation import as_text, prompt_of
@@ -16,7 +17,7 @@ from rollq.pipeline.seeds import rollout_seed
 from rollq.pipeline.versions import Version
 from rollq.schemas.job import Job
 from rollq.schemas.report import Report
-from rollq.schemas.rollouts import schema_after
+from rollq.schemas.rollouts import batch_of
 
 # Takes on one more batch of the same version, and returns its step and number, if there is one.
 Later = Callable[[], tuple[int, int] | None]
@@ -59,16 +60,17 @@ class GenerateStage:
             self._engine.load(version)
         responses = self._engine.generate(version, requests, self._sampling, ahead)
         report.oom_splits = self._engine.budget.take_splits()
-        for columns, response in zip(rollouts, responses, strict=True):
-            columns.update(
-                version=version.number,
-                response=self._tokenizer.decode(response.token_ids),
-                response_ids=response.token_ids,
-                loss_mask=[True] * len(response.token_ids),
-                finish_reason=response.finish_reason,
-                sampler_logprobs=response.logprobs,
-            )
-        return pa.Table.from_pylist(rollouts, schema_after("generate", self._job))
+        token_ids = [response.token_ids for response in responses]
+        columns = {
+            **{name: [rollout[name] for rollout in rollouts] for name in rollouts[0]},
+            "version": [version.number] * len(rollouts),
+            "response": [self._tokenizer.decode(ids.tolist()) for ids in token_ids],
+            "response_ids": token_ids,
+            "loss_mask": [np.ones(len(ids), dtype=bool) for ids in token_ids],
+            "finish_reason": [response.finish_reason for response in responses],
+            "sampler_logprobs": [response.logprobs for response in responses],
+        }
+        return batch_of(columns, "generate", self._job)
 
     def _start_batch(
         self, step: int, batch: int, report: Report
@@ -106,7 +108,7 @@ class GenerateStage:
             "row": dataset.row_number(index),
             "data": json.dumps(data, ensure_ascii=False),
             "prompt": as_text(prompt),
-            "prompt_ids": prompt_ids,
+            "prompt_ids": np.array(prompt_ids, dtype=np.int32),
             "prompt_truncated": truncated,
         }
 

@@ -17,6 +17,7 @@ from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.versions import START, Version
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
+from rollq.schemas.token_columns import arrays_of
 
 # The columns of what `LogprobStage._score` returns.
 LOGPROB = 0
@@ -32,8 +33,8 @@ class LogprobStage:
         self._budget = Budget(resolve_micro_batch_tokens(inputs.job.train.micro_batch_tokens))
 
     def __call__(self, batch: pa.Table, version: Version, report: Report) -> pa.Table:
-        prompts = batch["prompt_ids"].to_pylist()
-        responses = batch["response_ids"].to_pylist()
+        prompts = arrays_of(batch["prompt_ids"])
+        responses = arrays_of(batch["response_ids"])
         rollouts = list(map(Tokens, prompts, responses))
         with loading(report):
             policy = self._models.policy(version)
@@ -41,8 +42,8 @@ class LogprobStage:
             report.warnings["plain_path"] = policy.notice
         rows = self._score(policy, rollouts, with_entropy=True)
         columns = {
-            "logprobs": [row[:, LOGPROB].tolist() for row in rows],
-            "entropy": [row[:, ENTROPY].tolist() for row in rows],
+            "logprobs": [row[:, LOGPROB].numpy() for row in rows],
+            "entropy": [row[:, ENTROPY].numpy() for row in rows],
         }
         if self._job.needs_reference:
             # Version 0 is the reference, so its rows serve for both.
@@ -50,7 +51,7 @@ class LogprobStage:
                 with loading(report):
                     reference = self._models.policy(START)
                 rows = self._score(reference, rollouts)
-            columns["ref_logprobs"] = [row[:, LOGPROB].tolist() for row in rows]
+            columns["ref_logprobs"] = [row[:, LOGPROB].numpy() for row in rows]
         report.oom_splits = self._budget.take_splits()
         return with_columns(batch, "logprob", self._job, columns)
 

@@ -1,6 +1,5 @@
-"""Calls methods of an object in a child process, which can be killed. JSON goes both ways."""
+"""Calls methods of an object in a child process, which can be killed."""
 
-import json
 import os
 import signal
 import subprocess
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rollq.pipeline.system.memory import is_out_of_memory
+from rollq.pipeline.system.messages import pack, unpack
 from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
 from rollq.schemas.errors import RollqError, describe
 
@@ -52,17 +52,17 @@ class Child:
         return self._process.poll() is None
 
     def call(self, method: str, timeout: float | None = None, /, **arguments: Any) -> Any:
-        """Calls a method in the child, and returns its result.
+        """Calls a method in the child, and returns its result. Both ways go JSON and `bytes`.
 
         Raises MemoryError for any lack of memory, RollqError for an error of ours, and
         ChildFailure for anything else.
         """
         try:
-            self._connection.send_bytes(json.dumps([method, arguments]).encode())
+            self._connection.send_bytes(pack([method, arguments]))
             if not self._connection.poll(timeout):
                 self.close()
                 raise ChildTimeout(f"no result within its timeout_seconds of {timeout:g}")
-            reply = json.loads(self._connection.recv_bytes())
+            reply = unpack(self._connection.recv_bytes())
         except (EOFError, OSError):
             self.close()
             raise ChildFailure(f"its process died (status {self._process.returncode})") from None
@@ -86,9 +86,9 @@ def serve(server: object) -> None:
     os.register_at_fork(after_in_child=connection.close)
     try:
         while True:
-            method, arguments = json.loads(connection.recv_bytes())
+            method, arguments = unpack(connection.recv_bytes())
             reply = _answer(getattr(server, method), arguments, code_folder)
-            connection.send_bytes(json.dumps(reply).encode())
+            connection.send_bytes(pack(reply))
     except (EOFError, ConnectionError):
         return
 

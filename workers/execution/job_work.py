@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -115,10 +116,15 @@ class JobWork(contextlib.ExitStack):
     def write_checkpoint(self, state: JobState, fence: str, report: Report) -> Manifest:
         """Writes the state of training after the last step to the store, to outlast a crash."""
         job_store = self._job_store
-        save = self._trainer.save_checkpoint
-        manifest = self._run_when_caught_up(
-            state, report, lambda: job_store.write_folder("checkpoints", state.step, fence, save)
-        )
+        started = time.monotonic()
+
+        def write() -> Manifest:
+            # Checkpoints are spaced by their cost, of which a replay before one is no part.
+            report.load_seconds = time.monotonic() - started
+            save = self._trainer.save_checkpoint
+            return job_store.write_folder("checkpoints", state.step, fence, save)
+
+        manifest = self._run_when_caught_up(state, report, write)
         self._mark_trained(state.records[state.step])
         # Going on from it also takes the versions that sample the next steps.
         folders = {manifest.folder}

@@ -74,6 +74,8 @@ class Runner:
         # The job whose optimiser this worker holds.
         self.held_job: str | None = None
         self.is_leaving = False
+        # How many units have raised here.
+        self.failures = 0
         # Locked while a unit runs, and by whoever else unloads a job.
         self.busy = threading.Lock()
 
@@ -130,6 +132,7 @@ class Runner:
             is_committed = self._attempt(self._ledger.read(claim.job_id), claim)
             weights_match_ledger = is_committed
         except Exception as error:
+            self.failures += 1
             # That error is raised before the weights are touched, and they are about to be saved.
             weights_match_ledger = isinstance(error, RewardFailing)
             record_failure(self._ledger, claim, error, self.worker)

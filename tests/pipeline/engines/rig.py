@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import replace
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -20,6 +21,14 @@ LONG = [BOS, *ids(*"bcdefgh0123" * 13)]
 LORA = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
 
 
+def _in_lists(response):
+    """Checks that an engine gave arrays, and returns the response with lists, which compare."""
+    assert (response.token_ids.dtype, response.logprobs.dtype) == (np.int32, np.float32)
+    return replace(
+        response, token_ids=response.token_ids.tolist(), logprobs=response.logprobs.tolist()
+    )
+
+
 class Rig:
     """An engine, with the model that it samples as transformers itself loads it."""
 
@@ -33,7 +42,10 @@ class Rig:
 
     def sample(self, prompts, version=START, **settings):
         requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-        return self.job_stages.engine.generate(version, requests, replace(SAMPLING, **settings))
+        responses = self.job_stages.engine.generate(
+            version, requests, replace(SAMPLING, **settings)
+        )
+        return list(map(_in_lists, responses))
 
     def new_version(self, number):
         """Makes other weights, and returns them as a version and as a plain model."""
