@@ -1,8 +1,14 @@
 """A job file's `checkpoint` and `unit` sections. Neither has any effect on the weights."""
 
+from typing import Annotated, Literal
+
 from pydantic import Field
 
 from rollq.schemas.sections.section import Section
+
+# With `minutes: auto`, the least time between checkpoints and the most of a job's that they take.
+AUTO_MINUTES = 10
+AUTO_SHARE = 0.05
 
 
 class CheckpointConfig(Section):
@@ -14,8 +20,11 @@ class CheckpointConfig(Section):
         description="Steps between checkpoints (the save frequency). By default checkpoints go by "
         "`minutes`.",
     )
-    minutes: float = Field(
-        10.0, gt=0, description="Minutes between checkpoints, unless `every` is set."
+    minutes: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(
+        "auto",
+        description="Minutes between checkpoints, unless `every` is set. `auto` is "
+        f"{AUTO_MINUTES}, or as many more as keeps writing them to {AUTO_SHARE:.0%} of the job's "
+        "time.",
     )
     keep_every: int | None = Field(
         None,

@@ -9,6 +9,7 @@ from rollq.pipeline.metrics.symptoms import watch
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report
+from rollq.schemas.sections.recovery import AUTO_MINUTES, AUTO_SHARE
 from rollq.workers.plan.claiming import claimed
 from rollq.workers.plan.control import move_on, note
 from rollq.workers.plan.costs import cost_metrics, evaluation_costs
@@ -130,6 +131,8 @@ def commit_checkpoint(
         }
         state.checkpoint_due = False
         state.checkpointed_at = now
+        # A new holder first has to catch up, which the next checkpoint will not cost.
+        state.checkpoint_seconds = report.seconds - report.load_seconds
         _drop_units(state, lambda other: other.kind == "checkpoint")
         _after_commit(state, now, report.warnings)
     return unit.step in state.checkpoints and state.checkpoints[unit.step].manifest == manifest
@@ -193,11 +196,19 @@ def _beats_the_best(state: JobState, mean: float) -> bool:
 
 def _checkpoint_is_due(state: JobState, now: float) -> bool:
     config = state.checkpoint
-    by_time = not config.every and now - state.checkpointed_at >= 60 * config.minutes
+    by_time = not config.every and now - state.checkpointed_at >= _checkpoint_interval(state)
     by_step = _is_multiple(state.step, config.every) or _is_multiple(state.step, config.keep_every)
     # The last is for whoever extends the job or branches from it.
     is_last = state.step == state.steps
     return by_time or by_step or is_last
+
+
+def _checkpoint_interval(state: JobState) -> float:
+    """Returns the seconds from the end of one checkpoint until the next is due."""
+    if state.checkpoint.minutes != "auto":
+        return 60 * state.checkpoint.minutes
+    whole_cycle = state.checkpoint_seconds / AUTO_SHARE
+    return max(60 * AUTO_MINUTES, whole_cycle - state.checkpoint_seconds)
 
 
 def _is_multiple(step: int, interval: int | None) -> bool:

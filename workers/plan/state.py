@@ -155,7 +155,9 @@ class JobState(Stored):
     best: tuple[int, float] | None = None
     checkpoints: dict[int, Checkpoint] = {}
     checkpoint_due: bool = False
+    # When the latest checkpoint was committed, and how long it took to write.
     checkpointed_at: float = 0.0
+    checkpoint_seconds: float = 0.0
     tracking: Tracking = Tracking()
 
     @field_serializer("units")
