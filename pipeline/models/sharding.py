@@ -14,18 +14,17 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
-    """Copies a tensor to a parameter's device, sharded like it unless it is a single number."""
-    tensor = tensor.to(parameter.device, copy=True)
-    if not hasattr(parameter, "device_mesh") or not hasattr(parameter, "placements"):
-        return tensor
-    if tensor.ndim == 0:
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
 
-    mesh, placements = parameter.device_mesh, parameter.placements
-    # A clone, or the shard might keep the whole tensor alive.
-    return distribute_tensor(tensor, mesh, placements, src_data_rank=None).clone()
+
+def rows_of_rank(rows: int, rank: int, ranks: int) -> slice:
+    """Returns which of a sharded tensor's rows a rank has.
+
+    FSDP cuts the first dimension as `torch.chunk` does, so the last parts are shorter, or empty.
+    """
+    rows_per_rank = math.ceil(rows / ranks)
+    return slice(min(rows, rank * rows_per_rank), min(rows, (rank + 1) * rows_per_rank))
 
 
 def local_part(tensor: Tensor) -> tuple[Tensor, int]:
@@ -33,7 +32,5 @@ def local_part(tensor: Tensor) -> tuple[Tensor, int]:
     if not hasattr(tensor, "to_local") or not hasattr(tensor, "device_mesh"):
         return tensor, 0
     mesh = tensor.device_mesh
-    # FSDP cuts the first dimension as `torch.chunk` does, so only the last parts are shorter.
-    rows_per_rank = math.ceil(len(tensor) / mesh.size())
-    first_row = min(len(tensor), rows_per_rank * mesh.get_local_rank())
-    return tensor.to_local(), first_row * math.prod(tensor.shape[1:])
+    rows = rows_of_rank(len(tensor), mesh.get_local_rank(), mesh.size())
+    return tensor.to_local(), rows.start * math.prod(tensor.shape[1:])

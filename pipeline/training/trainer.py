@@ -12,7 +12,7 @@ from rollq.schemas.report import Report
 
 
 class StartOver(Exception):
-    """The trainer lost its state to a lack of memory, and will use smaller micro-batches."""
+    """The trainer lost its state to a lack of memory, and will use less from here on."""
 
 
 class NodeAway(RollqError):
@@ -69,9 +69,9 @@ class LocalTrainer:
         save_checkpoint(self._stages.training(), folder)
 
     def load_checkpoint(self, folder: Path) -> None:
-        from rollq.pipeline.training.checkpoint import read_algorithm_state, read_tensors, restore
+        from rollq.pipeline.training.checkpoint import load_checkpoint
 
-        restore(self._stages.training(), read_algorithm_state(folder), read_tensors(folder))
+        load_checkpoint(self._stages.training(), folder)
 
     def stop(self) -> None:
         self._stages.stop_training()

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 from torch.distributed import TCPStore
 
+from rollq.pipeline.algorithms.samples import in_order
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.devices import resolve_micro_batch_tokens
 from rollq.pipeline.system.memory import Budget
@@ -25,11 +26,11 @@ from rollq.pipeline.training.ranks.nodes import (
     Assignment,
     Nodes,
 )
+from rollq.pipeline.training.ranks.step_files import with_outcome, write_step
 from rollq.pipeline.training.trainer import NodeAway, StartOver
 from rollq.pipeline.versions import Save
 from rollq.schemas.errors import RollqError
 from rollq.schemas.report import Report
-from rollq.schemas.rollouts import from_ipc, to_ipc
 
 POLL_SECONDS = 0.01
 SILENT_NODE_SECONDS = 10.0
@@ -60,12 +61,12 @@ class RankGroup:
         return self._ranks is None or not self._failure(self._ranks)
 
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
+        # Sorted here, or each rank would make a sorted copy.
+        rollouts = in_order(rollouts)
         with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-            # The first rank reads the rollouts from this file, and writes them back to it.
-            file = Path(scratch, "rollouts.arrow")
-            file.write_bytes(to_ipc(rollouts))
-            ranks_report = Report(**self._call("update", file=str(file), steps=steps))
-            rollouts = from_ipc(file.read_bytes())
+            write_step(rollouts, Path(scratch))
+            ranks_report = Report(**self._call("update", folder=scratch, steps=steps))
+            rollouts = with_outcome(rollouts, self._inputs.job, Path(scratch))
         report.metrics = ranks_report.metrics
         report.peak_memory_mb = ranks_report.peak_memory_mb
         report.warnings |= ranks_report.warnings

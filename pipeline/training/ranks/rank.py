@@ -1,4 +1,4 @@
-"""The main program of a rank. Only the first reads and writes the worker's files."""
+"""The main program of a rank. It runs the worker's commands, together with the other ranks."""
 
 import datetime
 import itertools
@@ -13,25 +13,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 
 from rollq.pipeline.algorithms.registry import load_algorithm
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.measuring import measured
-from rollq.pipeline.models.devices import find_device
-from rollq.pipeline.models.policy import Policy
-from rollq.pipeline.models.rounding import spread_master_weights
-from rollq.pipeline.models.weights.loading import load_start
 from rollq.pipeline.models.weights.saving import weights_of, write_weights
-from rollq.pipeline.system.memory import is_out_of_memory, release_memory
-from rollq.pipeline.system.progress import note_progress, seconds_without_progress
-from rollq.pipeline.training import checkpoint
-from rollq.pipeline.training.ranks.collectives import (
-    from_all,
-    from_first,
-    from_rank,
-    tensors_from_first,
-)
+from rollq.pipeline.system.memory import is_out_of_memory
+from rollq.pipeline.system.progress import seconds_without_progress
+from rollq.pipeline.training.ranks import sharded_checkpoint
+from rollq.pipeline.training.ranks.collectives import from_all
 from rollq.pipeline.training.ranks.launch import connect, record_failure
 from rollq.pipeline.training.ranks.nodes import (
     COMMAND,
@@ -40,10 +30,10 @@ from rollq.pipeline.training.ranks.nodes import (
     RESULT,
     Assignment,
 )
-from rollq.pipeline.training.ranks.sharded_policy import ShardedPolicy
+from rollq.pipeline.training.ranks.start import start_policy
+from rollq.pipeline.training.ranks.step_files import read_step, write_outcome
 from rollq.pipeline.training.ranks.update import ShardedUpdate, TooManyTokens
 from rollq.schemas.errors import RollqError, describe
-from rollq.schemas.rollouts import from_ipc, to_ipc
 
 FOR_EVER = datetime.timedelta(days=3650)
 
@@ -51,28 +41,22 @@ FOR_EVER = datetime.timedelta(days=3650)
 class Rank:
     """One rank's shard of a job's training, whose public methods `RankGroup` calls by name."""
 
-    def __init__(self, group: Assignment, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         self._job = inputs.job
         self._is_first = dist.get_rank() == 0
-        self._peft_model: Any = None
-        mesh = init_device_mesh(find_device().type, (dist.get_world_size(),))
-        # In turns, so that a node never has more than one whole model in memory.
-        for turn in range(group.ranks):
-            if turn == dist.get_rank() % group.ranks:
-                self._policy = ShardedPolicy(self._load(inputs), mesh)
-                release_memory()
-            dist.barrier()
-            note_progress()
-        spread_master_weights(self._peft_model or self._policy.model, inputs.job)
+        self._policy, self._peft_model = start_policy(inputs)
         self._stage = ShardedUpdate(load_algorithm(inputs), self._policy)
 
-    def update(self, file: str, steps: int) -> dict[str, Any]:
-        """Trains on the rollouts in a file, writes them back to it, and returns the report."""
-        rollouts = from_ipc(from_rank(0, Path(file).read_bytes() if self._is_first else b""))
+    def update(self, folder: str, steps: int) -> dict[str, Any]:
+        """Trains on the step in a folder, writes the outcome there, and returns the report."""
+        rollouts = read_step(Path(folder))
         with measured() as report:
-            rollouts = self._stage(rollouts, report, steps)
+            trained = self._stage(rollouts, report, steps)
         if self._is_first:
-            Path(file).write_bytes(to_ipc(rollouts))
+            write_outcome(trained, self._job, Path(folder))
+        notice = self._policy.notice
+        warnings = report.warnings | ({"plain_path": notice} if notice else {})
+        report.warnings = dict(from_all(list(warnings.items())))
         report.peak_memory_mb = max(from_all([report.peak_memory_mb]))
         return report.model_dump()
 
@@ -92,22 +76,10 @@ class Rank:
                 write_weights(model, weights, dtype, Path(folder))
 
     def save_checkpoint(self, folder: str) -> None:
-        checkpoint.save_checkpoint(self._stage, Path(folder) if self._is_first else None)
+        sharded_checkpoint.save(self._stage, Path(folder))
 
     def load_checkpoint(self, folder: str) -> None:
-        path = Path(folder)
-        state = from_first(checkpoint.read_algorithm_state(path) if self._is_first else None)
-        tensors = tensors_from_first(checkpoint.read_tensors(path) if self._is_first else ())
-        checkpoint.restore(self._stage, state, tensors)
-
-    def _load(self, inputs: Inputs) -> Policy:
-        """Loads version 0 whole into host memory, with its adapter if the job has one."""
-        policy = load_start(inputs, trainable=not inputs.job.lora, device=torch.device("cpu"))
-        if inputs.job.lora:
-            from rollq.pipeline.models.weights.lora import add_adapter
-
-            self._peft_model = add_adapter(policy.model, inputs)
-        return policy
+        sharded_checkpoint.load(self._stage, Path(folder))
 
 
 def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -> None:
@@ -126,7 +98,7 @@ def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -
         _join(group, rank, new_connection())
         if rank == 0:
             threading.Thread(target=_tell_progress, args=[new_connection()], daemon=True).start()
-        _serve(Rank(group, Inputs(group.job, Path(inputs_folder))), store)
+        _serve(Rank(Inputs(group.job, Path(inputs_folder))), store)
     except TooManyTokens as error:
         record_failure(store, "memory", "", error.tokens)
     except RollqError as error:

@@ -13,6 +13,7 @@ from rollq.pipeline.models.plain_path.policy import PlainPolicy
 from rollq.pipeline.models.policy import Decoder, Head, Policy, TokenScores
 from rollq.pipeline.models.tokens import Tokens
 from rollq.pipeline.training.ranks.collectives import from_all
+from rollq.pipeline.training.ranks.parameters import empty_twin, own_shard, replace_parameters
 
 # What a rank runs when it has no rollout left, as the others need its part of every layer.
 FILLER = [Tokens([0], [0])]
@@ -36,19 +37,29 @@ class ShardedPolicy(Policy):
     """A policy whose weights are spread over the ranks. All ranks must make each call."""
 
     def __init__(self, policy: Policy, mesh: DeviceMesh) -> None:
-        """Moves the weights to the mesh's devices, a layer at a time."""
-        self._root: Any = _Root(policy.model)
+        """Shards the weights, of which some may be so already."""
+        model = policy.model
+        self._root: Any = _Root(model)
+        shards = {name: own_shard(parameter, mesh) for name, parameter in model.named_parameters()}
+        # FSDP takes only whole weights, so it is shown empty ones.
+        replace_parameters(model, {name: empty_twin(shards[name], "meta") for name in shards})
         # In bfloat16 a layer is gathered as such. Autocast would keep a cast of every layer.
         precision = MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False)
-        for module in (*layers_of(policy.model), self._root):
+        for module in (*layers_of(model), self._root):
             fully_shard(module, mesh=mesh, mp_policy=precision)
             assert isinstance(module, FSDPModule)
             # Each loss is already divided by the denominator of the whole minibatch.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
-        super().__init__(policy.model, policy.dtype, policy.head_dtype, policy.notice)
+        replace_parameters(model, shards)
+        super().__init__(model, policy.dtype, policy.head_dtype, policy.notice)
         self._policy = policy
         policy.device = self.device
+
+    @property
+    def runs_one_at_a_time(self) -> bool:
+        """Whether the model runs once for each rollout, and not once for a micro-batch."""
+        return isinstance(self._policy, PlainPolicy)
 
     def score(
         self,
@@ -78,7 +89,7 @@ class ShardedPolicy(Policy):
 
         That path runs the model once for each, and every rank must do so equally often.
         """
-        if not isinstance(self._policy, PlainPolicy):
+        if not self.runs_one_at_a_time:
             return rollouts
         missing = max(from_all([len(rollouts)])) - len(rollouts)
         return [*rollouts, *FILLER * missing]

@@ -1,43 +1,116 @@
-"""Shares rollouts out among ranks. Every rank works out the same shares, with no message."""
+"""Shares examples out among ranks, in rounds of one micro-batch for each rank.
+
+The ranks gather every layer together, so a round takes as long as its slowest micro-batch.
+Every rank works out the same rounds, with no message.
+"""
 
 import bisect
+import heapq
 import itertools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from rollq.pipeline.system.memory import Cost, Item, next_micro_batch
+from rollq.pipeline.models.tokens import Tokens
+from rollq.pipeline.system.memory import Cost
+
+# Rollouts that a micro-batch never splits.
+Example = Sequence[Tokens]
+
+# A layer has about 12 * width**2 weights, each of which takes one product a token, and attention
+# takes 2 * width for each key. So a token's cost doubles at a position of 6 * width.
+KEYS_PER_WIDTH = 6
+
+
+class Share(NamedTuple):
+    """One rank's micro-batch in one round, which may be empty."""
+
+    indices: list[int]
+    tokens: int
+    # The time that it takes, in tokens that attend to nothing.
+    work: int
 
 
 def share_out(
-    items: Sequence[Item], ranks: int, limit: int, cost: Cost[Item]
-) -> list[list[tuple[Sequence[Item], int]]]:
-    """Returns equally many micro-batches for each rank, with their sizes. Some may be empty.
+    examples: Sequence[Example], ranks: int, limit: int, added_tokens: Cost[Tokens], width: int
+) -> list[list[Share]]:
+    """Returns the rounds for examples that are sorted by their ids, the heaviest round first.
 
-    A rank gets consecutive items, so that a shared prefix mostly stays in one place.
+    No micro-batch of several examples has more than `limit` tokens. `width` is the model's.
     """
-    shares = [_micro_batches(run, limit, cost) for run in _equal_runs(items, ranks, cost)]
-    rounds = max(len(share) for share in shares)
-    empty = (items[:0], 0)
-    return [share + [empty] * (rounds - len(share)) for share in shares]
+    sizes = _Sizes(examples, added_tokens, width)
+    slots = ranks * math.ceil(len(_runs(sizes, limit, math.inf)) / ranks)
+    # The first keeps shared prefixes together, and the second is more even.
+    cuts = [_even_runs(sizes, limit, slots), _heaviest_first(sizes, slots)]
+    plans = []
+    for cut in cuts:
+        shares = sorted(map(sizes.share_of, cut), key=lambda share: -share.work)
+        if all(share.tokens <= limit or len(share.indices) == 1 for share in shares):
+            plans.append([shares[start : start + ranks] for start in range(0, slots, ranks)])
+    return min(plans, key=lambda rounds: sum(slowest.work for slowest, *_ in rounds))
 
 
-def _equal_runs(items: Sequence[Item], count: int, cost: Cost[Item]) -> list[Sequence[Item]]:
-    """Cuts the items into so many consecutive runs, of about equal cost."""
-    costs = list(map(cost, [None, *items], items))
-    # With the costs laid end to end, an item belongs to the run that its middle falls in.
-    ends = itertools.accumulate(costs)
-    middles = [end - own / 2 for end, own in zip(ends, costs, strict=True)]
-    starts = [bisect.bisect_left(middles, sum(costs) * run / count) for run in range(count)]
-    return [items[start:end] for start, end in itertools.pairwise([*starts, len(items)])]
+class _Sizes:
+    """The tokens and the work that examples add to a micro-batch."""
+
+    def __init__(self, examples: Sequence[Example], added_tokens: Cost[Tokens], width: int) -> None:
+        self._examples = examples
+        self._added_tokens = added_tokens
+        self._keys_per_token = KEYS_PER_WIDTH * width
+        indices = range(len(examples))
+        # For each example, as a micro-batch's first, and after the example before it.
+        self.alone = [self._added(None, index) for index in indices]
+        self.in_run = list(map(self._added, [None, *indices], indices))
+
+    def share_of(self, indices: list[int]) -> Share:
+        added = list(map(self._added, [None, *indices], indices))
+        return Share(indices, sum(tokens for tokens, _ in added), sum(work for _, work in added))
+
+    def _added(self, previous: int | None, index: int) -> tuple[int, int]:
+        """Returns the tokens and the work that an example adds after another, or after none."""
+        tokens = work = 0
+        before = None if previous is None else self._examples[previous][-1]
+        for earlier, rollout in itertools.pairwise([before, *self._examples[index]]):
+            assert rollout is not None
+            added = self._added_tokens(earlier, rollout)
+            # The added tokens are the rollout's last, and each attends to all before it.
+            mean_keys = len(rollout.prompt_ids) + len(rollout.response_ids) - added // 2
+            tokens += added
+            work += added + added * mean_keys // self._keys_per_token
+        return tokens, work
 
 
-def _micro_batches(
-    items: Sequence[Item], limit: int, cost: Cost[Item]
-) -> list[tuple[Sequence[Item], int]]:
-    """Cuts the items into micro-batches that fit the limit, each with its size."""
-    micro_batches = []
-    start = 0
-    while start < len(items):
-        end, size = next_micro_batch(items, start, limit, cost)
-        micro_batches.append((items[start:end], size))
-        start = end
-    return micro_batches
+def _runs(sizes: _Sizes, limit: int, most_work: float) -> list[list[int]]:
+    """Cuts the examples into the fewest consecutive runs within both bounds, or of one example."""
+    runs: list[list[int]] = []
+    tokens = work = 0
+    for index, (added_tokens, added_work) in enumerate(sizes.in_run):
+        tokens += added_tokens
+        work += added_work
+        if not runs or tokens > limit or work > most_work:
+            runs.append([])
+            tokens, work = sizes.alone[index]
+        runs[-1].append(index)
+    return runs
+
+
+def _even_runs(sizes: _Sizes, limit: int, slots: int) -> list[list[int]]:
+    """Cuts the examples into so many consecutive runs, with the heaviest as light as can be."""
+    bounds = range(sum(work for _, work in sizes.alone))
+    lowest = bisect.bisect_left(
+        bounds, True, key=lambda bound: len(_runs(sizes, limit, bound)) <= slots
+    )
+    runs = _runs(sizes, limit, lowest)
+    return runs + [[] for _ in range(slots - len(runs))]
+
+
+def _heaviest_first(sizes: _Sizes, slots: int) -> list[list[int]]:
+    """Deals the examples out, the heaviest first, each to the micro-batch with the least work."""
+    works = [work for _, work in sizes.alone]
+    micro_batches: list[list[int]] = [[] for _ in range(slots)]
+    loads = [(0, slot) for slot in range(slots)]
+    for index in sorted(range(len(works)), key=lambda index: -works[index]):
+        load, slot = loads[0]
+        micro_batches[slot].append(index)
+        heapq.heapreplace(loads, (load + works[index], slot))
+    return [sorted(indices) for indices in micro_batches]

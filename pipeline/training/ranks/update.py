@@ -2,9 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -13,11 +11,11 @@ from rollq.pipeline.algorithms.samples import Sample
 from rollq.pipeline.models.per_token import Compute, by_rollout
 from rollq.pipeline.models.tokens import Tokens
 from rollq.pipeline.stages.update import Backward, UpdateStage
-from rollq.pipeline.system.memory import Cost, Item, is_out_of_memory
+from rollq.pipeline.system.memory import is_out_of_memory
 from rollq.pipeline.system.progress import note_progress
-from rollq.pipeline.training.ranks.collectives import from_all
-from rollq.pipeline.training.ranks.sharded_policy import FILLER
-from rollq.pipeline.training.ranks.shares import share_out
+from rollq.pipeline.training.ranks.collectives import from_all, rows_from_all
+from rollq.pipeline.training.ranks.sharded_policy import FILLER, ShardedPolicy
+from rollq.pipeline.training.ranks.shares import Example, Share, share_out
 
 
 class TooManyTokens(Exception):
@@ -33,38 +31,45 @@ class TooManyTokens(Exception):
 class ShardedUpdate(UpdateStage):
     """The update stage of one rank, which runs the model on that rank's share of the work."""
 
+    _policy: ShardedPolicy
+
     def _per_token(self, compute: Compute, samples: Sequence[Sample]) -> list[Tensor]:
         def on_all_ranks(ordered: Sequence[Tokens]) -> Tensor:
-            parts = self._shared_out(
-                lambda some: compute(some).tolist(),
-                lambda: compute(FILLER),
-                ordered,
-                self._policy.added_tokens,
-            )
-            return torch.tensor(list(itertools.chain(*parts)))
+            lengths = [len(rollout.response_ids) for rollout in ordered]
+            own_rows: dict[int, Tensor] = {}
+
+            def run_micro_batch(indices: list[int]) -> None:
+                computed = compute([ordered[index] for index in indices])
+                rows = computed.split([lengths[index] for index in indices])
+                own_rows.update(zip(indices, rows, strict=True))
+
+            examples = [[rollout] for rollout in ordered]
+            self._run_rounds(examples, run_micro_batch, fill=lambda: compute(FILLER))
+            return rows_from_all(own_rows, lengths)
 
         return by_rollout(on_all_ranks, [sample.tokens for sample in samples])
 
     def _accumulate(
         self, examples: Sequence[list[Sample]], denominator: float, *, rebase: bool
     ) -> list[Backward]:
-        def run_micro_batch(some: Sequence[list[Sample]]) -> tuple[Backward, list[list[float]]]:
-            backward = self._backward(some, denominator, rebase=rebase)
-            rebased = itertools.chain(*some) if rebase else ()
-            return backward, [sample.logprobs.tolist() for sample in rebased]
+        backwards = []
+        own_indices = set()
+
+        def run_micro_batch(indices: list[int]) -> None:
+            some = [examples[index] for index in indices]
+            backwards.append(self._backward(some, denominator, rebase=rebase))
+            own_indices.update(indices)
 
         def run_filler() -> None:
             logprobs = self._policy.score(FILLER, temperature=1.0).logprobs
             (0 * logprobs.sum()).backward()
 
-        results = self._shared_out(run_micro_batch, run_filler, examples, self._added_tokens)
+        rollouts = [[sample.tokens for sample in example] for example in examples]
+        self._run_rounds(rollouts, run_micro_batch, run_filler)
         if rebase:
-            # Each rank has rebased only its own share, but may be given any sample in a later pass.
-            rows = [row for _, rebased_rows in results for row in rebased_rows]
-            for sample, row in zip(itertools.chain(*examples), rows, strict=True):
-                sample.rebase(np.array(row))
+            _exchange_rebased(examples, own_indices)
         self._sum_value_head_gradients()
-        return [Backward(*fields) for fields, _ in results]
+        return [Backward(*fields) for fields in from_all(backwards)]
 
     def _sum_value_head_gradients(self) -> None:
         """Adds up the ranks' gradients of the value head, which is too small to shard."""
@@ -75,30 +80,47 @@ class ShardedUpdate(UpdateStage):
                 parameter.grad = torch.zeros_like(parameter)
             dist.all_reduce(parameter.grad)
 
-    def _shared_out(
+    def _run_rounds(
         self,
-        work: Callable[[Sequence[Item]], Any],
+        examples: Sequence[Example],
+        work: Callable[[list[int]], None],
         fill: Callable[[], object],
-        items: Sequence[Item],
-        cost: Cost[Item],
-    ) -> list[Any]:
-        """Runs `work` on this rank's micro-batches, and `fill` in place of an empty one.
-
-        Returns the results of all ranks, in the items' order, as JSON gives them back.
-        """
-        shares = share_out(items, dist.get_world_size(), self._budget.size, cost)
-        results = []
-        for some, tokens in shares[dist.get_rank()]:
+    ) -> None:
+        """Runs `work` on the indices of each of this rank's micro-batches, or `fill` if empty."""
+        policy = self._policy
+        # There the ranks wait for each other at every rollout, so each is a round's share.
+        limit = 0 if policy.runs_one_at_a_time else self._budget.size
+        ranks = dist.get_world_size()
+        for shares in share_out(examples, ranks, limit, policy.added_tokens, policy.width):
+            share = shares[dist.get_rank()]
             try:
-                if some:
-                    results.append(work(some))
+                if share.indices:
+                    work(share.indices)
                 else:
                     fill()
             except Exception as error:
-                if not (some and is_out_of_memory(error)):
+                if not (share.indices and is_out_of_memory(error)):
                     raise
-                if len(some) == 1:
-                    raise self._budget.refusal() from error
-                raise TooManyTokens(tokens) from error
+                raise self._remedy(share) from error
             note_progress()
-        return from_all(results)
+
+    def _remedy(self, share: Share) -> Exception:
+        """Returns the error that tells the worker what to do about a share that did not fit."""
+        if len(share.indices) == 1:
+            return self._budget.refusal()
+        return TooManyTokens(share.tokens)
+
+
+def _exchange_rebased(examples: Sequence[list[Sample]], own_indices: set[int]) -> None:
+    """Rebases the examples that other ranks have run, as a later pass may give this rank any."""
+    samples = list(itertools.chain(*examples))
+    is_own = [index in own_indices for index, example in enumerate(examples) for _ in example]
+    own_rows = {
+        place: torch.tensor(sample.logprobs)
+        for place, sample in enumerate(samples)
+        if is_own[place]
+    }
+    lengths = [len(sample.tokens.response_ids) for sample in samples]
+    rows = rows_from_all(own_rows, lengths).split(lengths)
+    for sample, row in zip(samples, rows, strict=True):
+        sample.rebase(row.double().numpy())
