@@ -61,7 +61,7 @@ class RankGroup:
         return self._ranks is None or not self._failure(self._ranks)
 
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
-        # Sorted here, or each rank would make a sorted copy.
+        # In the order in which the update returns them.
         rollouts = in_order(rollouts)
         with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
             write_step(rollouts, Path(scratch))

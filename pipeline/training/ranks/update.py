@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rollq.pipeline.algorithms.samples import Sample
+from rollq.pipeline.algorithms.samples import Sample, widened
 from rollq.pipeline.models.per_token import Compute, by_rollout
 from rollq.pipeline.models.tokens import Tokens
 from rollq.pipeline.stages.update import Backward, UpdateStage
@@ -116,11 +116,11 @@ def _exchange_rebased(examples: Sequence[list[Sample]], own_indices: set[int]) -
     samples = list(itertools.chain(*examples))
     is_own = [index in own_indices for index, example in enumerate(examples) for _ in example]
     own_rows = {
-        place: torch.tensor(sample.logprobs)
+        place: torch.tensor(widened(sample, "logprobs"), dtype=torch.float32)
         for place, sample in enumerate(samples)
         if is_own[place]
     }
     lengths = [len(sample.tokens.response_ids) for sample in samples]
     rows = rows_from_all(own_rows, lengths).split(lengths)
     for sample, row in zip(samples, rows, strict=True):
-        sample.rebase(row.double().numpy())
+        sample.rebase(row.numpy())
