@@ -15,7 +15,7 @@ install-chromium:
 
 # The import compiles what the tests use once, and not in each of their processes at the same time.
 install-for-ci: .venv-user/installed install-chromium .venv-vllm/installed .venv/tools/installed
-	$(BIN)/python -c 'import tests.fixtures, tests.processes.warm_imports'
+	$(BIN)/python -c 'import tests.fixtures, tests.processes.pool, tests.processes.warm_imports'
 
 demo: install
 	$(BIN)/rollq run example:arithmetic

@@ -1,7 +1,11 @@
-"""The fixtures that all tests have."""
+"""The fixtures that all tests have.
+
+Contracts run where there is no Redis, Celery or MLflow, so only a fixture may import those.
+"""
 
 import functools
 import shutil
+import sys
 
 import pytest
 import torch
@@ -14,13 +18,14 @@ from rollq.workers.tracking.mlflow_setup import create_local_database
 from tests.devices import DEVICES
 from tests.gate import write_gated_job
 from tests.processes.forking import call_in_fork, fork_child, fork_rank
-from tests.processes.pool import QuickPool
-from tests.processes.services import redis_server
 from tests.tiny import make_model
+
+# Asked before any test hides the GPU: CUDA reads CUDA_VISIBLE_DEVICES once in a process's life.
+HAS_GPU = torch.cuda.is_available()
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
 
 
@@ -32,19 +37,30 @@ def home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def isolated(request, monkeypatch, home):
-    """No test sees the user's settings, and only a marked one sees a GPU."""
+    """No test sees the user's settings, and only a marked one sees a GPU or has vLLM on it."""
     torch.set_num_threads(1)  # A job that ran in this process may have changed it.
     monkeypatch.setenv("ROLLQ_HOME", str(home))
     for name in ("ROLLQ_STORE", "ROLLQ_REDIS_URL", "ROLLQ_LEASE_SECONDS", "MLFLOW_TRACKING_URI"):
         monkeypatch.delenv(name, raising=False)
-    if not any(map(request.node.get_closest_marker, ("gpu", "vllm"))):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if not marks & {"gpu", "vllm"}:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        # The variable is for children. This process may have started CUDA in an earlier test.
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    elif "vllm" not in marks:
+        # Else `generate.engine: auto` would mean vLLM wherever that is installed.
+        monkeypatch.setitem(sys.modules, "vllm", None)
 
 
 @pytest.fixture(autouse=True)
 def forked_children(request, monkeypatch):
-    """Has this process fork its rewards, engines, ranks and checks, unless the test is marked."""
+    """Has this process's rewards, engines, ranks and checks forked, unless the test is marked.
+
+    They are forked from a server that sees no GPU, and never from this process. So a child that
+    may need CUDA starts afresh.
+    """
     marks = {mark.name for mark in request.node.iter_markers()}
     may_use_cuda = marks & {"gpu", "vllm"} and torch.backends.cuda.is_built()
     if not (may_use_cuda or "fresh_children" in marks):
@@ -72,6 +88,8 @@ def gated_job(tmp_path, model):
 
 @pytest.fixture
 def redis_url():
+    from tests.processes.services import redis_server
+
     with redis_server() as url:
         yield url
 
@@ -99,6 +117,8 @@ def own_home(tmp_path, monkeypatch, isolated, empty_mlflow_database):
 @pytest.fixture
 def empty_pool(tmp_path, own_home):
     """A pool for this test alone, with no worker yet. It logs to the database in `own_home`."""
+    from tests.processes.pool import QuickPool
+
     with QuickPool(tmp_path, with_mlflow_server=False) as pool:
         yield pool
 
@@ -106,6 +126,8 @@ def empty_pool(tmp_path, own_home):
 @pytest.fixture
 def pool_with_mlflow_server(tmp_path, empty_mlflow_database):
     """A pool for this test alone, which logs to a server. The test starts that and the workers."""
+    from tests.processes.pool import QuickPool
+
     shutil.copy(empty_mlflow_database, tmp_path)
     with QuickPool(tmp_path) as pool:
         yield pool

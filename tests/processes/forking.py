@@ -16,6 +16,7 @@ import threading
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
+from unittest import mock
 
 from rollq.pipeline.system.processes import kill_tree
 
@@ -98,7 +99,8 @@ def call_in_fork(function, *arguments):
 def _fork_server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.processes.warm_imports"])
-    with contextlib.chdir(ROOT):  # Where the server finds that module.
+    # It finds that module there. And no import may start CUDA, which a fork could not use or hide.
+    with contextlib.chdir(ROOT), mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         multiprocessing.forkserver.ensure_running()
     return context
 

@@ -1,27 +1,30 @@
 """Imports what a worker or a command would, in the server that `forking` forks from."""
 
-import importlib
+import importlib.util
 import os
 
 from rollq.pipeline.system.allocators import imports_are_done, tune_allocators
 from rollq.pipeline.system.vllm_setup import CPU_ENVIRONMENT, ENVIRONMENT, has_vllm
 
 MODULES = (
-    "celery.apps.worker",
-    "mlflow.store.tracking.sqlalchemy_store",
     "peft",
-    "rollq.api.client",
-    "rollq.cli",
-    "rollq.local.one_job",
     "rollq.pipeline.models.weights.loading",
+    "rollq.pipeline.models.weights.lora",
     "rollq.pipeline.preflight.prompt_check",
     "rollq.pipeline.rewards.registry",
     "rollq.pipeline.stages.update",
     "rollq.pipeline.training.ranks.rank",
-    "rollq.workers.daemon.worker",
-    "rollq.workers.tracking.mlflow_run",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
+)
+QUEUE_MODULES = (
+    "celery.apps.worker",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "rollq.api.client",
+    "rollq.cli",
+    "rollq.local.one_job",
+    "rollq.workers.daemon.worker",
+    "rollq.workers.tracking.mlflow_run",
 )
 VLLM_MODULES = (
     "vllm.entrypoints.llm",
@@ -31,6 +34,11 @@ VLLM_MODULES = (
 
 tune_allocators()
 modules = MODULES
+# The contracts run without these.
+if all(map(importlib.util.find_spec, ("celery", "mlflow", "redis"))):
+    modules += QUEUE_MODULES
+if importlib.util.find_spec("bitsandbytes"):
+    modules += ("peft.tuners.lora.bnb",)
 if has_vllm() and not importlib.import_module("torch").backends.cuda.is_built():
     os.environ.update(ENVIRONMENT | CPU_ENVIRONMENT)
     modules += VLLM_MODULES
