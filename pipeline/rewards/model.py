@@ -1,5 +1,6 @@
 """Scores with a sequence classifier on transformers or vLLM, for the `model` reward."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +15,13 @@ from rollq.pipeline.models.plain_path.policy import plain_attention
 from rollq.pipeline.models.weights.loading import refuse_missing_weights
 from rollq.pipeline.rewards.interface import InputSize, LoadedReward, Rollout
 from rollq.pipeline.rewards.model_text import NO_LIMIT, Encoding, ModelText
+from rollq.pipeline.system.gpus import cuda_failure
 from rollq.pipeline.system.vllm_setup import start_vllm
 
 # Takes the model's inputs, and gives logits of shape [rows, labels].
 Classifier = Callable[[Sequence[Encoding]], Tensor]
+# The most pad tokens in one forward pass. A pass of its own costs a GPU about as much as these.
+MOST_PADDING = 512
 
 
 def load_model_reward(inputs: Inputs, index: int) -> LoadedReward:
@@ -57,6 +61,9 @@ def _load_on_transformers(text: ModelText, source: str, dtype: str) -> Classifie
     model.to(find_device()).eval()
     _keep_head_in_float32(model)
     config = model.config.get_text_config()
+    # One pass reads the whole text, so every layer's keys and values would be kept for nothing.
+    model.config.use_cache = False
+    config.use_cache = False
     own_pad_id = getattr(config, "pad_token_id", None)
 
     def padded(rows: list[list[int]], value: int) -> Tensor:
@@ -64,7 +71,7 @@ def _load_on_transformers(text: ModelText, source: str, dtype: str) -> Classifie
         return pad_sequence(tensors, batch_first=True, padding_value=value).to(model.device)
 
     @torch.no_grad()
-    def classify(rows: Sequence[Encoding]) -> Tensor:
+    def classify_together(rows: Sequence[Encoding]) -> Tensor:
         ids = [row["input_ids"] for row in rows]
         pad_id = _id_that_ends_no_row(ids) if own_pad_id is None else own_pad_id
         model.config.pad_token_id = pad_id
@@ -76,9 +83,41 @@ def _load_on_transformers(text: ModelText, source: str, dtype: str) -> Classifie
         if all("token_type_ids" in row for row in rows):
             arguments["token_type_ids"] = padded([row["token_type_ids"] for row in rows], 0)
         logits: Tensor = model(**arguments).logits
-        return logits
+        return logits.cpu()
+
+    def classify(rows: Sequence[Encoding]) -> Tensor:
+        runs = _runs_of_like_length([len(row["input_ids"]) for row in rows])
+        try:
+            logits = [classify_together([rows[index] for index in run]) for run in runs]
+        except Exception:
+            _exit_if_gpu_is_broken()
+            raise
+        order = torch.tensor([index for run in runs for index in run])
+        return torch.cat(logits)[order.argsort()]
 
     return classify
+
+
+def _runs_of_like_length(lengths: Sequence[int]) -> list[list[int]]:
+    """Sorts rows by length, and cuts their indices into runs that each need little padding."""
+    runs: list[list[int]] = []
+    padding = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if runs:
+            padding += lengths[runs[-1][0]] - lengths[index]
+        if not runs or padding > MOST_PADDING:
+            runs.append([])
+            padding = 0
+        runs[-1].append(index)
+    return runs
+
+
+def _exit_if_gpu_is_broken() -> None:
+    """Ends the reward's process if all its later calls would fail, so that a new one is started."""
+    failure = cuda_failure()
+    if failure:
+        print(f"A reward model cannot use its GPU any more: {failure}", flush=True)
+        os._exit(1)
 
 
 def _keep_head_in_float32(model: Any) -> None:

@@ -16,6 +16,8 @@ ENVIRONMENT = {
     # A fork cannot use CUDA once its parent has.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "VLLM_LOGGING_LEVEL": "WARNING",
+    # Else its warm-up needs nvcc, to compile a sampler that seeded requests never use.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 CPU_ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
@@ -31,6 +33,12 @@ def has_vllm() -> bool:
     return importlib.util.find_spec("vllm") is not None
 
 
+def set_environment() -> None:
+    """Gives vLLM's environment variables rollq's defaults."""
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
 def start_vllm(model: str, **options: Any) -> Any:
     """Loads a model in vLLM, and returns its `LLM`.
 
@@ -38,8 +46,7 @@ def start_vllm(model: str, **options: Any) -> Any:
     """
     import torch
 
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    set_environment()
     # vLLM runs ninja, which pip puts beside Python.
     beside_python = str(Path(sys.executable).parent)
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), beside_python])

@@ -1,7 +1,9 @@
 """A stand-in for NVIDIA's driver library, through which the real pynvml finds made-up GPUs."""
 
+import json
 import os
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 SOURCE = """
@@ -21,6 +23,12 @@ static int users;
 
 int nvmlInitWithFlags(unsigned flags) { ON_INIT; users++; return SUCCESS; }
 int nvmlShutdown(void) { users--; return SUCCESS; }
+
+int nvmlSystemGetDriverVersion(char *version, unsigned length) {
+    snprintf(version, length, "550.54.15");
+    return SUCCESS;
+}
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = 12040; return SUCCESS; }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
     *count = sizeof gpus / sizeof *gpus;
@@ -50,7 +58,14 @@ int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, MemoryV2 *memory) {
     return gpu->used_bytes < 0 ? NOT_SUPPORTED : SUCCESS;
 }
 """
+# Python runs it at the start of each process. It turns the child that probes GPUs into a stand-in.
+SITE_CUSTOMIZE = """
+import os, sys
+if "rollq.pipeline.preflight.gpu_probes" in sys.orig_argv:
+    os.execv(sys.executable, [sys.executable, {stand_in!r}, *sys.orig_argv[-2:]])
+"""
 UNSUPPORTED = -1
+TOTAL_BYTES = 80 * 2**30 - 500 * 2**20
 # What the driver does when it is started, in C.
 WORKS = ""
 IS_NOT_LOADED = "return 9"
@@ -63,11 +78,25 @@ class MadeUpGpu(NamedTuple):
     used_bytes: int = 100 * 2**20
 
 
-def made_up_gpus(folder, gpus, driver=WORKS):
-    """Compiles the library into `folder`, and returns the variables that make a child load it."""
+def made_up_gpus(folder, gpus, driver=WORKS, real_probes=False):
+    """Compiles the library into `folder`, and returns the variables that make a child load it.
+
+    The real probes find that torch cannot use these GPUs. Their stand-in finds all well, unless
+    `tell_probes` says otherwise, and jobs then run on the CPU.
+    """
     table = ", ".join(f'{{"{gpu.uuid}", {gpu.busy_percent}, {gpu.used_bytes}}}' for gpu in gpus)
     command = ["cc", "-shared", "-fPIC", f"-DGPUS={table}", f"-DON_INIT={driver}"]
     command += ["-o", folder / "libnvidia-ml.so.1", "-x", "c", "-"]
     subprocess.run(command, input=SOURCE, text=True, check=True)
-    search_path = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])
-    return {"LD_LIBRARY_PATH": os.pathsep.join(search_path)}
+    if not real_probes:
+        stand_in = str(Path(__file__).with_name("made_up_probes.py"))
+        (folder / "sitecustomize.py").write_text(SITE_CUSTOMIZE.format(stand_in=stand_in))
+    environment = {"MADE_UP_VERDICTS": str(folder / "verdicts.json")}
+    for name in ("LD_LIBRARY_PATH", "PYTHONPATH"):
+        environment[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+    return environment
+
+
+def tell_probes(folder, **verdicts):
+    """Sets what the stand-in finds: for a part a level and a text, "crash", "hang" or "full"."""
+    (folder / "verdicts.json").write_text(json.dumps(verdicts))

@@ -1,12 +1,14 @@
 """The `model` reward, against standalone calls of tiny classifiers."""
 
 import contextlib
+import sys
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, LlamaModel
 
 from rollq import InputError
+from rollq.pipeline.rewards import model as model_reward
 from rollq.pipeline.rewards.model import load_model_reward
 from rollq.pipeline.rewards.process import RewardProcess
 from rollq.pipeline.rewards.server import Server
@@ -107,6 +109,39 @@ def test_calls_have_16_rows_sorted_by_length_and_are_halved_on_out_of_memory(
     expected = [function([{"data": {"prompt": "x"}, "response": r}]).item() for r in responses]
     assert rows["reward"].to_pylist() == pytest.approx(expected, abs=1e-4)
     assert stages.report.oom_splits == 1
+
+
+def test_rows_of_unlike_length_get_passes_of_their_own_and_no_cache_is_kept(
+    tmp_path, model, monkeypatch
+):
+    folder = make_classifier(tmp_path / "rm")
+    expected = alone(folder, lambda t, response: t(response, return_tensors="pt"))[:, 0].tolist()
+    forward = LlamaModel.forward
+    passes = []
+
+    def spy(self, input_ids, **arguments):
+        output = forward(self, input_ids, **arguments)
+        passes.append((tuple(input_ids.shape), output.past_key_values))
+        return output
+
+    monkeypatch.setattr(LlamaModel, "forward", spy)
+    monkeypatch.setattr(model_reward, "MOST_PADDING", 2)
+    found = scores(job_for(tmp_path, model, folder, input="response"))
+    assert found == pytest.approx(expected, abs=1e-5)
+    # The rows have 2, 13, 1, 4 and 6 tokens.
+    assert passes == [((1, 13), None), ((2, 6), None), ((2, 2), None)]
+
+
+@pytest.mark.parametrize(("failure", "raised"), [(None, RuntimeError), ("ECC.", SystemExit)])
+def test_its_process_ends_if_its_gpu_is_broken(tmp_path, model, monkeypatch, failure, raised):
+    def fail(*arguments, **options):
+        raise RuntimeError
+
+    monkeypatch.setattr(LlamaModel, "forward", fail)
+    monkeypatch.setattr(model_reward, "cuda_failure", lambda: failure)
+    monkeypatch.setattr(model_reward.os, "_exit", sys.exit)
+    with pytest.raises(raised):
+        scores(job_for(tmp_path, model, make_classifier(tmp_path / "rm")))
 
 
 def test_what_the_model_cannot_read_whole_is_counted_and_warned_of(tmp_path, model):

@@ -9,7 +9,14 @@ import pytest
 
 from rollq.pipeline.system.gpus import Gpu, visible_gpus
 from rollq.pipeline.system.processes import PYTHON
-from tests.processes.made_up_gpus import HANGS, IS_NOT_LOADED, UNSUPPORTED, MadeUpGpu, made_up_gpus
+from tests.processes.made_up_gpus import (
+    HANGS,
+    IS_NOT_LOADED,
+    TOTAL_BYTES,
+    UNSUPPORTED,
+    MadeUpGpu,
+    made_up_gpus,
+)
 
 MIB = 2**20
 GPUS = [
@@ -42,11 +49,14 @@ def gpus_seen(driver, listed, timeout=60):
 @pytest.mark.parametrize(
     ("listed", "expected"),
     [
-        (None, [Gpu("0", 97, 1000), Gpu("1", None, 5), Gpu("2", 0, None)]),
-        ("1,7,0", [Gpu("1", None, 5)]),
-        ("1,", [Gpu("1", None, 5)]),
-        ("2, 0", [Gpu("2", 0, None), Gpu("0", 97, 1000)]),
-        ("GPU-aa,MIG-c", [Gpu("GPU-aa", 97, 1000), Gpu("MIG-c")]),
+        (
+            None,
+            [Gpu("0", 97, 1000, TOTAL_BYTES), Gpu("1", None, 5, TOTAL_BYTES), Gpu("2", 0, None)],
+        ),
+        ("1,7,0", [Gpu("1", None, 5, TOTAL_BYTES)]),
+        ("1,", [Gpu("1", None, 5, TOTAL_BYTES)]),
+        ("2, 0", [Gpu("2", 0, None), Gpu("0", 97, 1000, TOTAL_BYTES)]),
+        ("GPU-aa,MIG-c", [Gpu("GPU-aa", 97, 1000, TOTAL_BYTES), Gpu("MIG-c")]),
         ("", []),
         ("-1", []),
     ],
