@@ -4,12 +4,14 @@ import contextlib
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 from rollq.local.stack import find_redis_server
+from rollq.pipeline.preflight.gpu_findings import examine_gpus
 from rollq.pipeline.system.packages import package_versions
 from rollq.schemas.errors import RollqError, describe
+from rollq.schemas.findings import Finding
 from rollq.schemas.job import STAGES
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.plan.adverts import Advert
@@ -22,16 +24,8 @@ LOW_DISK_BYTES = 5 * 10**9
 NEARLY_FULL = 0.9
 
 
-class Finding(NamedTuple):
-    """One line of the doctor's output: how one part of the set-up is, and any fix for it."""
-
-    level: Literal["ok", "warning", "problem"]
-    part: str
-    text: str
-
-
 def examine(settings: Settings) -> Iterator[Finding]:
-    """Tests the store, MLflow, Redis and the workers, and yields each finding as it comes."""
+    """Tests the store, MLflow, GPUs, Redis and the workers, and yields each finding as it comes."""
     store_ids = None
     try:
         store = Store(settings.store_url)
@@ -40,6 +34,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     except (RollqError, OSError) as error:
         yield Finding("problem", "store", f"{describe(error)} Set ROLLQ_STORE to a writable place.")
     yield _try_mlflow(settings)
+    yield from _examine_own_gpus()
     if not settings.redis_url:
         fix = (
             "`rollq up` starts one"
@@ -89,6 +84,15 @@ def _try_mlflow(settings: Settings) -> Finding:
     return Finding("ok", "mlflow", f"It answers, at {where}." if where else "It answers.")
 
 
+def _examine_own_gpus() -> Iterator[Finding]:
+    is_found = False
+    for finding in examine_gpus():
+        is_found = True
+        yield finding._replace(text=f"This machine: {finding.text}")
+    if not is_found:
+        yield Finding("ok", "driver", "This machine: No GPU is visible, so it computes on the CPU.")
+
+
 def _redis_problems(info: dict[str, Any], url: str) -> Iterator[Finding]:
     """Yields what is wrong with a Redis, going by its URL and its reply to INFO."""
     policy = info.get("maxmemory_policy")
@@ -135,6 +139,17 @@ def _examine_workers(
     if versions_agree:
         listed = ", ".join(f"{name} {version}" for name, version in ours.items())
         yield Finding("ok", "versions", listed)
+    yield from _gpu_findings_of(workers)
+
+
+def _gpu_findings_of(workers: Sequence[Advert]) -> Iterator[Finding]:
+    """Yields what the workers found at their start, once for all that found the same."""
+    finders: dict[Finding, list[str]] = {}
+    for worker in workers:
+        for finding in worker.gpu_findings:
+            finders.setdefault(finding, []).append(worker.worker)
+    for finding, names in finders.items():
+        yield finding._replace(text=f"{', '.join(names)}: {finding.text}")
 
 
 def _examine_stages(workers: Sequence[Advert]) -> Finding:

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch.distributed import DistError, PrefixStore, TCPStore
 
 from rollq.pipeline.models.devices import use_threads
+from rollq.pipeline.preflight.gpu_findings import refuse_unusable_gpus
 from rollq.pipeline.training.ranks.launch import LocalRanks, check_devices, connect, record_failure
 from rollq.pipeline.training.ranks.nodes import CURRENT_GROUP, HEARTBEAT, Assignment, Nodes
 from rollq.schemas.errors import InputError, RollqError
@@ -27,6 +28,7 @@ class Follower:
     """The daemon on each node of a worker but node 0, which starts and stops the ranks there."""
 
     def __init__(self, settings: Settings, nodes: Nodes, threads: int | None) -> None:
+        refuse_unusable_gpus()
         check_devices(nodes)
         use_threads(threads)
         self._store = Store(settings.store_url)

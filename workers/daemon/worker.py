@@ -25,6 +25,7 @@ from rollq.workers.background import Repeating
 from rollq.workers.daemon.celery_app import create_app, queue_name
 from rollq.workers.daemon.chores import Chores
 from rollq.workers.daemon.dispatcher import Dispatcher
+from rollq.workers.daemon.gpu_health import examine_at_start, gpu_failure
 from rollq.workers.daemon.watchdog import Watchdog
 from rollq.workers.execution.claims import Interrupted
 from rollq.workers.execution.job_work import Ranks
@@ -50,6 +51,7 @@ PREFETCH_SECONDS = 0.25
 HEALTH_SECONDS = 1.0
 # How long a leaving worker waits for each of its threads.
 THREAD_STOP_SECONDS = 2
+EXIT_BROKEN_GPU = 1
 
 
 class Worker:
@@ -67,6 +69,7 @@ class Worker:
         self._ledger = ledger
         self._store = store
         self._advert = advert
+        self._gpu_is_broken = False
         self._runner: Runner = Runner(
             ledger, store, advert.worker, jobs, peers=self, lease_seconds=lease_seconds
         )
@@ -119,7 +122,7 @@ class Worker:
                 heartbeat.stop(wait_seconds=THREAD_STOP_SECONDS)
                 self._ledger.withdraw(name)
             self._runner.jobs.free(lambda job_id: True)
-        return int(consumer.exitcode or 0)
+        return EXIT_BROKEN_GPU if self._gpu_is_broken else int(consumer.exitcode or 0)
 
     def wake(self, job_id: str) -> None:
         """Tells the workers of the job's units that are ready."""
@@ -162,13 +165,24 @@ class Worker:
         """Acts on a message: runs its unit, and wakes workers for the units that follow."""
         if self._runner.is_leaving:
             return
-        with self._runner.busy:
-            self._chores.tidy()
+        failures_before = self._runner.failures
         try:
+            with self._runner.busy:
+                self._chores.tidy()
             self._run_until_interrupted(job_id, unit)
             self.wake(job_id)
         except UnknownJob:
             logger.info("Dropped a message for %s, which is not in the ledger.", job_id)
+        finally:
+            self._leave_if_gpu_is_broken(unit_failed=self._runner.failures > failures_before)
+
+    def _leave_if_gpu_is_broken(self, *, unit_failed: bool) -> None:
+        """Exits after a fault of the GPU, as this worker would fail every unit that it took."""
+        failure = gpu_failure(after_failed_unit=unit_failed)
+        if failure:
+            logger.error("This worker exits, as it cannot use its GPU any more: %s", failure)
+            self._gpu_is_broken = True
+            self._leave()
 
     def _run_until_interrupted(self, job_id: str, unit: Unit) -> None:
         runner = self._runner
@@ -218,7 +232,7 @@ class Worker:
                 raise Interrupted
 
     def _leave(self) -> None:
-        """Has the consumer stop after its present message, with exit status 0."""
+        """Has the consumer stop after its present message."""
         self._refuse_new_work()
         celery_state.should_stop = 0
 
@@ -227,7 +241,7 @@ class Worker:
         self._chores.takes_jobs = False
 
     def _hand_back_job(self) -> None:
-        """Releases the held job, after a checkpoint if the optimiser here is up to date."""
+        """Releases the held job, after a checkpoint if the optimiser here is current and sound."""
         runner = self._runner
         ledger = self._ledger
         job_id = runner.held_job
@@ -235,7 +249,7 @@ class Worker:
             return
         step = ledger.read(job_id).step
         work = runner.jobs.get(job_id)
-        if work and work.is_trained_to(step):
+        if work and work.is_trained_to(step) and not self._gpu_is_broken:
             work.finish_publishing()
             logger.info("Writing a checkpoint of %s at step %d.", job_id, step)
             ledger.change(job_id, control.yield_optimiser, runner.worker, "it was told to stop")
@@ -255,6 +269,7 @@ def _first_advert(stages: Sequence[Stage], nodes: Nodes, store: Store) -> Advert
         ranks=nodes.size,
         has_vllm=has_vllm(),
         versions=package_versions(),
+        gpu_findings=examine_at_start(),
         store_id=store.identity(),
     )
 

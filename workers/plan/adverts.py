@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from rollq.schemas.findings import Finding
 from rollq.schemas.job import Stage
 from rollq.schemas.sections.section import EngineName
 from rollq.workers.plan.state import JobState
@@ -18,6 +19,8 @@ class Advert(BaseModel):
     has_vllm: bool = False
     default_engine: EngineName = "transformers"
     versions: dict[str, str] = {}
+    # What it found at its start about driver, CUDA, kernels and vLLM. Empty without a GPU.
+    gpu_findings: list[Finding] = []
     # Differs between two stores, whatever they are called on each machine.
     store_id: str = ""
     # The job whose optimiser it holds, the jobs that it has loaded, and the unit that it is on.

@@ -8,6 +8,7 @@ from kombu.exceptions import OperationalError
 
 from rollq import InputError
 from rollq.cli.doctor import examine
+from rollq.schemas.findings import Finding
 from rollq.schemas.redaction import redact
 from rollq.workers.daemon.celery_app import create_app
 from rollq.workers.ledger.redis_ledger import RedisLedger
@@ -98,3 +99,16 @@ def test_doctor_says_what_to_change(tmp_path, monkeypatch):
         assert fix in text
     assert "hunter22" not in text
     assert (findings[0].level, findings[0].part) == ("ok", "store")
+
+
+def test_doctor_shows_what_each_worker_found_on_its_gpus(tmp_path, own_home, redis_url):
+    works = Finding("ok", "cuda", "It computes.")
+    fails = Finding("problem", "vllm", "Install it again.")
+    for name, found in (("a", [works]), ("b", [works, fails]), ("c", [])):
+        RedisLedger(redis_url).advertise(Advert(worker=name, stages=["reward"], gpu_findings=found))
+    findings = examine(Settings.from_environment(redis_url, str(tmp_path)))
+    assert [finding for finding in findings if finding.part in ("driver", "cuda", "vllm")] == [
+        ("ok", "driver", "This machine: No GPU is visible, so it computes on the CPU."),
+        ("ok", "cuda", "a, b: It computes."),
+        ("problem", "vllm", "b: Install it again."),
+    ]
