@@ -26,7 +26,7 @@ from rollq.schemas import metrics
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import SHORT_FORMS
 from rollq.schemas.json_schema import job_schema
-from rollq.schemas.rollouts import schema_after
+from rollq.schemas.rollouts import exported_schema
 from rollq.workers import settings
 
 LISTING = Path(__file__).parent.parent / "tests/released/surface.txt"
@@ -198,7 +198,7 @@ def metric_entries() -> Iterator[str]:
 
 
 def column_entries() -> Iterator[str]:
-    for field in schema_after("update", FULL_JOB):
+    for field in exported_schema(FULL_JOB):
         yield f"column {field.name} is {field.type}"
 
 
@@ -210,7 +210,7 @@ def json_entries() -> Iterator[str]:
     yield from output_entries("json rollq jobs: ", list[rollq.JobStatus])
     yield from output_entries("json rollq status: ", rollq.JobStatus)
     yield from output_entries("json rollq worker list: ", list[rollq.WorkerStatus])
-    for column in schema_after("update", FULL_JOB).names:
+    for column in exported_schema(FULL_JOB).names:
         yield f"json rollq rollouts: [][].{column}"
 
 

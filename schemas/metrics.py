@@ -207,12 +207,8 @@ PER_VERSION = {
     "a full snapshot or as a delta.",
 }
 
-# Each histogram's name in MLflow, and the rollout column that it shows. Of a list, the length.
-HISTOGRAMS = {
-    "prompt_length": "prompt_ids",
-    "response_length": "response_ids",
-    "reward": "reward",
-}
+# The histograms in MLflow. Each shows the column of that name in a step's stored rollouts.
+HISTOGRAMS = ("prompt_length", "response_length", "reward")
 
 # The first columns of MLflow's table of rollouts. Each reward's score follows them.
 ROLLOUT_TABLE_COLUMNS = ("step", "group", "prompt", "response", "reward", "finish_reason")

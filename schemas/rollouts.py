@@ -12,7 +12,11 @@ from rollq.schemas.token_columns import column_of
 
 # The format number that every batch has in its schema's metadata.
 FORMAT_KEY = b"rollq.format"
-FORMAT = b"1"
+FORMAT = b"2"
+# The columns that come from a rollout's data row. A batch refers to that by `row`, and lacks them.
+FROM_ROW = ("data", "prompt")
+# The format that has them in every rollout: that of exports, and of the first release's batches.
+WITH_ROWS = b"1"
 
 TOKEN_IDS = pa.list_(pa.int32())
 TOKEN_VALUES = pa.list_(pa.float32())
@@ -60,7 +64,18 @@ def details_column(reward_name: str) -> str:
 
 
 def added_by(stage: Stage, job: Job) -> list[pa.Field]:
-    """Returns the columns that a stage adds. Only those of the reward stage may be null."""
+    """Returns the columns that a stage adds to a batch."""
+    return [field for field in _fields_of(stage, job) if field.name not in FROM_ROW]
+
+
+def exported_schema(job: Job) -> pa.Schema:
+    """Returns the schema of a step's rollouts as users get them."""
+    fields = [field for stage in STAGES for field in _fields_of(stage, job)]
+    return pa.schema(fields, metadata={FORMAT_KEY: WITH_ROWS})
+
+
+def _fields_of(stage: Stage, job: Job) -> list[pa.Field]:
+    """Returns the columns that come of a stage. Only those of the reward stage may be null."""
     types_of = {
         "generate": _generate_types,
         "reward": _reward_types,
@@ -174,16 +189,19 @@ def _find_problem(batch: pa.Table, schema: pa.Schema) -> str | None:
     return None
 
 
-def to_ipc(batch: pa.Table) -> bytes:
+def to_ipc(batch: pa.Table) -> memoryview:
     """Serialises a batch as an Arrow IPC stream."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_table(batch)
-    return bytes(sink.getvalue())
+    return memoryview(sink.getvalue()).cast("B")
 
 
-def from_ipc(payload: bytes) -> pa.Table:
-    """Reads a batch from an Arrow IPC stream, and raises if it is malformed."""
+def from_ipc(payload: bytes | memoryview) -> pa.Table:
+    """Reads a batch that is a view of an Arrow IPC stream, and raises if it is malformed."""
     batch = pa.ipc.open_stream(payload).read_all()
     batch.validate(full=True)
+    if (batch.schema.metadata or {}).get(FORMAT_KEY) == WITH_ROWS:
+        kept = [name for name in batch.column_names if name not in FROM_ROW]
+        return batch.select(kept).replace_schema_metadata({FORMAT_KEY: FORMAT})
     return batch

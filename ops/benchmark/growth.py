@@ -66,7 +66,7 @@ def _made_up(job: Job, rollouts: int, length: int) -> pa.Table:
         return random.Random(seed).choices(range(100, 40_000), k=count)
 
     rows = [
-        dict.fromkeys(("data", "prompt", "response", "finish_reason"), "")
+        dict.fromkeys(("response", "finish_reason"), "")
         | {"step": 1, "version": 0, "row": 0, "group": n // GROUP, "rollout": n % GROUP}
         | {"prompt_ids": tokens(PROMPT_TOKENS, f"prompt {n // GROUP}"), "prompt_truncated": False}
         | {"response_ids": tokens(length, str(n)), "loss_mask": [True] * length}

@@ -41,7 +41,9 @@ def made_up(schema: pa.Schema) -> pa.Table:
         value = "{}" + " " * TOKENS if pa.types.is_string(kind) else 0
         return pa.array([value] * ROLLOUTS).cast(kind)
 
-    return pa.table([column(field.type) for field in schema], schema=schema)
+    batch = pa.table([column(field.type) for field in schema], schema=schema)
+    # Version 0 in step 0 would be an evaluation.
+    return batch.set_column(0, schema.field("step"), pa.array([1] * ROLLOUTS, pa.int32()))
 
 
 class Stages(JobStages):

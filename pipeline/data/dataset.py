@@ -1,6 +1,8 @@
 """Stores a job's data once, reads it by row at any size, and decides the order of its rows."""
 
+import bisect
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 
 from rollq.pipeline.data.columns import Row
 from rollq.pipeline.seeds import permutation
+from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
 
 # Each row stays JSON: typed columns would turn 4 into "4" and give {"a": 1} its neighbour's keys.
@@ -28,7 +31,9 @@ class Dataset:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        self._mapped = pa.memory_map(str(path)).read_buffer()
+        self._table = pa.ipc.open_file(self._mapped).read_all()
+        self._chunk_starts = [0, *itertools.accumulate(map(len, self._table["json"].chunks))]
 
     def __len__(self) -> int:
         return len(self._table)
@@ -46,6 +51,26 @@ class Dataset:
         if "row" not in self._table.schema.names:
             return int(index)
         return int(self._table["row"][index].as_py())
+
+    def index_of(self, number: int) -> int:
+        """Returns the index of the row that has this number in the user's files."""
+        index = bisect.bisect_left(range(len(self)), number, key=self.row_number)
+        if index == len(self) or self.row_number(index) != number:
+            raise RollqError(
+                f"a rollout refers to row {number}, which the job's {self._path.name} lacks. "
+                "Run the same version of rollq on every worker."
+            )
+        return index
+
+    def locate(self, index: int) -> tuple[int, bytes]:
+        """Returns the position in the file at which a row's JSON starts, and that JSON."""
+        chunk_number = bisect.bisect_right(self._chunk_starts, index) - 1
+        chunk = self._table["json"].chunk(chunk_number)
+        _, offsets, texts = chunk.buffers()
+        in_chunk = index - self._chunk_starts[chunk_number]
+        start, end = np.frombuffer(offsets, np.int64)[in_chunk : in_chunk + 2].tolist()
+        # The file is not compressed, so the chunk's buffers are parts of its map.
+        return texts.address - self._mapped.address + start, texts[start:end].to_pybytes()
 
     def place(self, index: int) -> str:
         """Returns where the user finds a row, such as "train.csv, line 7"."""

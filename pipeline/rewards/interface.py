@@ -25,6 +25,23 @@ class Rollout(TypedDict):
     response_ids: list[int]
 
 
+class BatchRollout(TypedDict):
+    """A rollout of a batch, as the stage has it. The reward's process makes a `Rollout` of it."""
+
+    finished_steps: int
+    # It is not sent. The reward's process reads it from `place`.
+    data: dict[str, Any]
+    # A file of the job's inputs, and the start and the end of the row's JSON in it.
+    place: tuple[str, int, int]
+    response: str
+    # As int32.
+    response_ids: bytes
+
+
+# What can be scored. A made-up `Rollout` is sent as it is.
+ToScore = Rollout | BatchRollout
+
+
 class Outcome(NamedTuple):
     """What a reward made of one rollout. With neither score nor error, it does not apply to it."""
 

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.rewards.interface import Needs, Rollout
+from rollq.pipeline.rewards.interface import Needs, ToScore
 from rollq.pipeline.system.child import Child, ChildFailure
 from rollq.pipeline.system.progress import note_progress
 from rollq.schemas.errors import InputError, RollqError
@@ -76,7 +76,7 @@ class RewardProcess:
             raise
         return Needs(**needs)
 
-    def call(self, method: str, rollouts: Sequence[Rollout]) -> Any:
+    def call(self, method: str, rollouts: Sequence[ToScore]) -> Any:
         """Calls a method of the reward's `Server` on these rollouts, within its time limit."""
         if self._child is None or not self._child.is_alive:
             self.start()
@@ -85,7 +85,7 @@ class RewardProcess:
         # Each of a remote reward's requests has the limit, and it may wait between them.
         timeout = None if isinstance(self._reward, RemoteReward) else self._reward.timeout_seconds
         try:
-            return self._child.call(method, timeout, rollouts=list(rollouts))
+            return self._child.call(method, timeout, rollouts=list(map(_to_send, rollouts)))
         except (ChildFailure, MemoryError):
             # An error leaves vLLM's engine dead, though its process lives.
             if self._reward.type == "model" and self._reward.engine == "vllm":
@@ -96,3 +96,8 @@ class RewardProcess:
         if self._child:
             self._child.close()
             self._child = None
+
+
+def _to_send(rollout: ToScore) -> Mapping[str, Any]:
+    """Returns a rollout without its row, if the reward's process can read that itself."""
+    return {**rollout, "data": None} if "place" in rollout else rollout

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rollq.pipeline.data.columns import matches
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.rewards.interface import InputSize, Outcome, Rollout
+from rollq.pipeline.rewards.interface import InputSize, Outcome, ToScore
 from rollq.pipeline.rewards.process import RewardProcess
 from rollq.pipeline.system.child import ChildFailure, ChildTimeout
 from rollq.pipeline.system.memory import Budget, in_micro_batches
@@ -28,10 +28,10 @@ class Scorer:
         self._has_answered = False
         self._timeouts_in_a_row = 0
 
-    def applies_to(self, rollout: Rollout) -> bool:
+    def applies_to(self, rollout: ToScore) -> bool:
         return matches(rollout["data"], self._reward.when)
 
-    def score(self, rollouts: Sequence[Rollout]) -> tuple[list[Outcome], int]:
+    def score(self, rollouts: Sequence[ToScore]) -> tuple[list[Outcome], int]:
         """Returns each rollout's outcome, and how many were too long to be read whole."""
         indices = [index for index, rollout in enumerate(rollouts) if self.applies_to(rollout)]
         try:
@@ -58,13 +58,13 @@ class Scorer:
             return ""
         return f" ({self._reward.function.rpartition('/')[2]})"
 
-    def _measure(self, rollouts: Sequence[Rollout]) -> list[InputSize]:
+    def _measure(self, rollouts: Sequence[ToScore]) -> list[InputSize]:
         """Returns how much of each rollout a reward model reads. To other rewards all are alike."""
         if not rollouts or self._reward.type != "model":
             return [InputSize()] * len(rollouts)
         return [InputSize(*size) for size in self._process.call("measure", rollouts)]
 
-    def _score_micro_batch(self, rollouts: Sequence[Rollout]) -> list[Outcome]:
+    def _score_micro_batch(self, rollouts: Sequence[ToScore]) -> list[Outcome]:
         """Scores rollouts in one call, or each alone if that call fails."""
         try:
             outcomes = self._process.call("score", rollouts)

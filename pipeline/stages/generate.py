@@ -1,13 +1,12 @@
 """The generate stage: starts a batch by sampling a group for each of its prompts."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rollq.pipeline.data.conversation import as_text, prompt_of
+from rollq.pipeline.data.conversation import prompt_of
 from rollq.pipeline.data.dataset import Dataset, row_of_group
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.engines.interface import Engine, Request, Sampling
@@ -93,8 +92,7 @@ class GenerateStage:
         """Picks and tokenises a group's prompt, and returns the columns that its rollouts share."""
         dataset = self._dataset
         index = group if self._evaluation else row_of_group(self._job, len(dataset), step, group)
-        data = dataset[index]
-        prompt = prompt_of(self._job.data, data)
+        prompt = prompt_of(self._job.data, dataset[index])
         prompt_ids, truncated = self._tokenizer.encode(prompt)
         if truncated:
             report.warnings["prompt_truncated"] = (
@@ -106,8 +104,6 @@ class GenerateStage:
             "step": step,
             "group": group,
             "row": dataset.row_number(index),
-            "data": json.dumps(data, ensure_ascii=False),
-            "prompt": as_text(prompt),
             "prompt_ids": np.array(prompt_ids, dtype=np.int32),
             "prompt_truncated": truncated,
         }

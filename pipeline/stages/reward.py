@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.statistics import failures_of, rewards_by_group, rewards_differ
-from rollq.pipeline.rewards.interface import Outcome, Rollout
+from rollq.pipeline.rewards.interface import BatchRollout, Outcome
 from rollq.pipeline.rewards.scorer import Scorer
 from rollq.schemas.errors import RewardFailing
 from rollq.schemas.job import Job
 from rollq.schemas.report import Report, RewardFailures
 from rollq.schemas.rollouts import details_column, score_column, with_columns
+from rollq.schemas.token_columns import arrays_of
 
 
 class RewardStage:
@@ -21,10 +23,11 @@ class RewardStage:
 
     def __init__(self, inputs: Inputs) -> None:
         self._job = inputs.job
+        self._rows = JobRows(inputs)
         self._scorers = [Scorer(inputs, index) for index in range(len(inputs.job.rewards))]
 
     def __call__(self, batch: pa.Table, report: Report) -> pa.Table:
-        rollouts = _rollouts_of(batch)
+        rollouts = _rollouts_of(batch, self._rows)
         outcomes_by_reward = []
         columns: dict[str, Sequence[object]] = {}
         for scorer in self._scorers:
@@ -73,22 +76,26 @@ def check_failures(reports: Sequence[Report], job: Job) -> dict[str, str]:
     return warnings
 
 
-def _rollouts_of(batch: pa.Table) -> list[Rollout]:
-    """Returns a batch's rows in the form that a reward takes."""
-    rows = batch.select(["step", "version", "data", "response", "response_ids"]).to_pylist()
-    return [
-        Rollout(
-            # Only an evaluation is sampled by the version of its own step.
-            finished_steps=max(row["step"] - 1, row["version"]),
-            data=json.loads(row["data"]),
-            response=row["response"],
-            response_ids=row["response_ids"],
-        )
-        for row in rows
-    ]
+def _rollouts_of(batch: pa.Table, rows: JobRows) -> list[BatchRollout]:
+    """Returns a batch's rollouts in the form that a scorer takes."""
+    rollouts = []
+    for group, row in rows.by_group(batch):
+        data = row.parse()
+        members = group.select(["step", "version", "response"]).to_pylist()
+        for member, ids in zip(members, arrays_of(group["response_ids"]), strict=True):
+            rollout = BatchRollout(
+                # Only an evaluation is sampled by the version of its own step.
+                finished_steps=max(member["step"] - 1, member["version"]),
+                data=data,
+                place=(row.file, row.start, row.end),
+                response=member["response"],
+                response_ids=ids.tobytes(),
+            )
+            rollouts.append(rollout)
+    return rollouts
 
 
-def _score(scorer: Scorer, rollouts: list[Rollout], report: Report) -> Sequence[Outcome]:
+def _score(scorer: Scorer, rollouts: list[BatchRollout], report: Report) -> Sequence[Outcome]:
     """Scores the rollouts with one reward, and notes in the report how that went."""
     outcomes, truncated = scorer.score(rollouts)
     report.reward_rollouts[scorer.name] = sum(map(scorer.applies_to, rollouts))

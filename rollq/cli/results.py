@@ -39,8 +39,9 @@ def rollouts(
     as_json: AsJson = False,
 ) -> None:
     """Show the prompts of one step of a job, each with its responses and their scores."""
-    from rollq.api.client import Client
-    from rollq.cli.rollouts import Order, groups_of, show_group
+    from rollq.api.lookup import Lookup
+    from rollq.cli.rollouts import Order, read_groups, show_group
+    from rollq.workers.settings import Settings
 
     if best and worst:
         raise InputError("--best and --worst are two orders. Choose one.")
@@ -49,15 +50,17 @@ def rollouts(
         order = "best"
     elif worst:
         order = "worst"
-    table = Client().rollouts(job_id, step, evaluation=evaluation)
-    found = groups_of(table, order)
+    found = Lookup(Settings.from_environment()).find(job_id, needs_redis=False)
+    record = found.evaluation_record(step) if evaluation else found.step_record(step)
+    with found.job_store.open_rollouts(record, in_part=True) as file:
+        chosen, total = read_groups(file, order, groups, every_column=as_json)
     if as_json:
-        print_json(found[:groups])
+        print_json(chosen)
         return
-    for group in found[:groups]:
+    for group in chosen:
         show_group(group)
-    if len(found) > groups:
-        say(f"These are {groups} of {len(found)} groups. --groups shows more.")
+    if total > groups:
+        say(f"These are {groups} of {total} groups. --groups shows more.")
 
 
 def export(

@@ -10,12 +10,37 @@ import pyarrow as pa
 from rollq.api.summaries import number
 from rollq.local.console import results, say
 from rollq.schemas.rollouts import details_column, score_column
+from rollq.workers.store.rollout_file import RolloutFile
 
 Row = dict[str, Any]
 Order = Literal["best", "worst"] | None
 
 MARGIN = "  │ "
 SCORE_PREFIX = score_column("")
+# What `show_group` prints of a rollout, beside its scores, their details and its length.
+SHOWN = {
+    "step",
+    "group",
+    "rollout",
+    "row",
+    "prompt",
+    "response",
+    "finish_reason",
+    "reward",
+    "advantage",
+}
+
+
+def read_groups(
+    file: RolloutFile, order: Order, count: int, *, every_column: bool
+) -> tuple[list[list[Row]], int]:
+    """Reads only the first `count` groups in that order. Returns them, and how many there are."""
+    outline = groups_of(file.read(["group", "rollout", "reward"]), order)
+    chosen = [group[0]["group"] for group in outline[:count]]
+    from_rewards = (SCORE_PREFIX, details_column(""))
+    shown = [name for name in file.columns if name in SHOWN or name.startswith(from_rewards)]
+    columns = file.columns if every_column else [*shown, "response_length"]
+    return groups_of(file.read(columns, chosen), order), len(outline)
 
 
 def groups_of(rollouts: pa.Table, order: Order) -> list[list[Row]]:
@@ -23,9 +48,9 @@ def groups_of(rollouts: pa.Table, order: Order) -> list[list[Row]]:
 
     With no `order` that is by number. Otherwise it is by (mean) reward, with the unscored last.
     """
-    by_number = rollouts.sort_by([("group", "ascending"), ("rollout", "ascending")])
+    by_number = sorted(rollouts.to_pylist(), key=lambda row: (row["group"], row["rollout"]))
     groups: dict[int, list[Row]] = {}
-    for row in by_number.to_pylist():
+    for row in by_number:
         groups.setdefault(row["group"], []).append(row)
     if order is None:
         return list(groups.values())
@@ -64,7 +89,7 @@ def _show_rollout(row: Row) -> None:
     if "advantage" in row:  # An evaluation's rollouts have none.
         parts.append(f"advantage {row['advantage']:+.3f}")
     cut_off = ", cut off" if row["finish_reason"] == "length" else ""
-    parts.append(f"{len(row['response_ids'])} tokens{cut_off}")
+    parts.append(f"{row['response_length']} tokens{cut_off}")
     style = "green" if row.get("advantage", 0) > 0 else ""
     say(f"  {'  '.join(parts)}", style, results)
     _quote(row["response"])

@@ -9,7 +9,7 @@ from rollq.cli import app
 from rollq.schemas import metrics
 from rollq.schemas.job import Job
 from rollq.schemas.job_errors import sections_in
-from rollq.schemas.rollouts import COLUMNS, schema_after
+from rollq.schemas.rollouts import COLUMNS, exported_schema
 
 # Openings that only make sense after the help of a neighbour, or that never name their subject.
 LEANS_ON_A_NEIGHBOUR = re.compile(
@@ -35,7 +35,7 @@ def help_of_commands(command=None, name="rollq"):
 
 def help_of_metrics():
     for name, table in vars(metrics).items():
-        if name.isupper() and isinstance(table, dict) and table is not metrics.HISTOGRAMS:
+        if name.isupper() and isinstance(table, dict):
             yield from table.items()
 
 
@@ -70,4 +70,4 @@ def test_the_columns_that_have_help_are_those_of_a_job_that_has_them_all():
             "algorithm": {"type": "ppo"},
         }
     )
-    assert list(COLUMNS) == schema_after("update", job).names
+    assert list(COLUMNS) == exported_schema(job).names

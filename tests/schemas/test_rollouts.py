@@ -19,9 +19,9 @@ def replaced(batch, name, values):
     [
         (lambda b: b.drop_columns("loss_mask"), "missing or unknown: loss_mask"),
         (lambda b: replaced(b, "group", b["group"].cast(pa.int64())), "group is int64"),
-        (lambda b: replaced(b, "prompt", pa.nulls(len(b), pa.string())), "prompt holds nulls"),
+        (lambda b: replaced(b, "response", pa.nulls(len(b), pa.string())), "response holds nulls"),
         (lambda b: replaced(b, "loss_mask", pa.array([[True]] * len(b))), "each response token"),
-        (lambda b: b.replace_schema_metadata({"rollq.format": "2"}), "its format is 2"),
+        (lambda b: b.replace_schema_metadata({"rollq.format": "3"}), "its format is 3"),
     ],
 )
 def test_a_batch_survives_the_wire_and_a_spoilt_one_is_refused(tmp_path, model, spoil, message):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 
+from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.evaluation import evaluation_metrics
 from rollq.pipeline.metrics.statistics import rollout_metrics
@@ -44,6 +45,7 @@ class JobWork(contextlib.ExitStack):
         self._job_store = job_store
         inputs = self.enter_context(job_store.inputs(state, weights=runs_policy))
         self.job = inputs.job
+        self._rows = JobRows(inputs)
         if runs_policy:
             self.versions = self.enter_context(VersionStore(job_store, cache_folder()))
         self.stages = self.enter_context(JobStages(inputs))
@@ -85,7 +87,7 @@ class JobWork(contextlib.ExitStack):
         check_batch(trained, "update", self.job)
         metrics = rollout_metrics(trained, self.job, reports) | report.metrics
         check_metrics(metrics, self.job)
-        stored = self._job_store.write_rollouts(step, fence, trained)
+        stored = self._job_store.write_rollouts(step, fence, trained, self._rows)
         record = StepRecord(
             step=step, fence=fence, rollouts=stored, metrics=metrics, planned_steps=state.steps
         )
@@ -109,7 +111,7 @@ class JobWork(contextlib.ExitStack):
     ) -> Record:
         """Writes an evaluation's rollouts to the store, and returns its record."""
         report.warnings |= check_failures(_reports_before(state, unit), self.job)
-        stored = self._job_store.write_rollouts(unit.step, fence, rollouts)
+        stored = self._job_store.write_rollouts(unit.step, fence, rollouts, self._rows)
         metrics = evaluation_metrics(rollouts, self.job)
         return Record(step=unit.step, fence=fence, rollouts=stored, metrics=metrics)
 
@@ -168,9 +170,7 @@ class JobWork(contextlib.ExitStack):
         done = self._load_checkpoint(state, trained_step, report)
         for step in range(done + 1, state.step + 1):
             record = self._job_store.read_record(state, step)
-            self._trainer.update(
-                self._job_store.read_rollouts(record), Report(), record.planned_steps
-            )
+            self._trainer.update(self._job_store.read_batch(record), Report(), record.planned_steps)
             self._mark_trained(record)
 
     def _is_astray(self, state: JobState) -> bool:

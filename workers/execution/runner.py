@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Protocol
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rollq.pipeline.metrics.measuring import measured
 from rollq.pipeline.system.progress import note_progress
@@ -18,6 +17,7 @@ from rollq.schemas.job import Job, Stage
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch, from_ipc, to_ipc
 from rollq.schemas.sections.section import EngineName
+from rollq.schemas.token_columns import lengths_of
 from rollq.workers.execution.claims import Claim, new_fence, record_failure
 from rollq.workers.execution.loaded_jobs import LoadedJobs
 from rollq.workers.faults import NoRoom, Outage
@@ -194,7 +194,7 @@ class Runner:
             return lambda: change(state.id, committing.commit_evaluation, evaluation, report)
 
         record = work.train_step(state, unit, fence, rollouts, report)
-        tokens = len(pc.list_flatten(rollouts["response_ids"]))
+        tokens = int(lengths_of(rollouts["response_ids"]).sum())
         unshared = self._peers.unshared_stages(state) if self._peers else []
         return lambda: change(state.id, committing.commit_step, record, report, tokens, unshared)
 

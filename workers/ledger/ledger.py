@@ -11,6 +11,8 @@ from rollq.workers.plan.state import JobState
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Transition = Callable[Concatenate[JobState, float, Arguments], Result]
+# A batch as Arrow IPC.
+Payload = bytes | memoryview
 
 
 class UnknownJob(LookupError):
@@ -38,10 +40,10 @@ class Ledger(Protocol):
     ) -> Result:
         """Applies a transition atomically, and drops the batches that it made needless."""
 
-    def write_batch(self, job_id: str, fence: str, payload: bytes) -> None:
+    def write_batch(self, job_id: str, fence: str, payload: Payload) -> None:
         """Keeps a batch under a claim's fence. Nobody reads it unless that claim is committed."""
 
-    def read_batch(self, job_id: str, fence: str) -> bytes:
+    def read_batch(self, job_id: str, fence: str) -> Payload:
         """Returns the batch that was written under this fence."""
 
     def drop_batch(self, job_id: str, fence: str) -> None:
@@ -64,7 +66,7 @@ class MemoryLedger:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._documents: dict[str, str] = {}
-        self._batches: dict[str, bytes] = {}
+        self._batches: dict[str, Payload] = {}
 
     def create(self, state: JobState) -> None:
         self._documents[state.id] = state.model_dump_json()
@@ -91,10 +93,10 @@ class MemoryLedger:
                 self.drop_batch(job_id, fence)
             return result
 
-    def write_batch(self, job_id: str, fence: str, payload: bytes) -> None:
+    def write_batch(self, job_id: str, fence: str, payload: Payload) -> None:
         self._batches[fence] = payload
 
-    def read_batch(self, job_id: str, fence: str) -> bytes:
+    def read_batch(self, job_id: str, fence: str) -> Payload:
         return self._batches[fence]
 
     def drop_batch(self, job_id: str, fence: str) -> None:

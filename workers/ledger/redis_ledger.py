@@ -9,7 +9,7 @@ from typing import Any
 from tenacity import Retrying, retry_if_result, wait_exponential
 
 from rollq.schemas.errors import RollqError
-from rollq.workers.ledger.ledger import Arguments, Result, Transition, parse_state
+from rollq.workers.ledger.ledger import Arguments, Payload, Result, Transition, parse_state
 from rollq.workers.ledger.redis_connection import RedisConnection
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
@@ -115,12 +115,12 @@ class RedisLedger:
             if self._write_if(_state_key(job_id), old_document, commands):
                 return result
 
-    def write_batch(self, job_id: str, fence: str, payload: bytes) -> None:
+    def write_batch(self, job_id: str, fence: str, payload: Payload) -> None:
         """Writes a batch as a hash of chunks, which expires unless it is committed."""
         key = _batch_key(job_id, fence)
         starts = range(0, len(payload), CHUNK_BYTES)
 
-        def write(field: int | str, value: bytes | int) -> None:
+        def write(field: int | str, value: Payload | int) -> None:
             pipe = self._redis.pipeline(transaction=False)
             pipe.hset(key, field, value).expire(key, UNCOMMITTED_BATCH_SECONDS).execute()
 
@@ -128,13 +128,19 @@ class RedisLedger:
             self._call(write, index, payload[start : start + CHUNK_BYTES])
         self._call(write, "chunks", len(starts))
 
-    def read_batch(self, job_id: str, fence: str) -> bytes:
+    def read_batch(self, job_id: str, fence: str) -> Payload:
         key = _batch_key(job_id, fence)
         count = int(self._call(self._redis.hget, key, "chunks") or 0)
-        chunks = [self._call(self._redis.hget, key, index) for index in range(count)]
-        if not chunks or None in chunks:
-            raise RollqError("a batch is gone from Redis. Set its maxmemory-policy to noeviction.")
-        return b"".join(chunks)
+        # It grows in place, where joining the chunks would take twice the memory.
+        payload = bytearray()
+        for index in range(max(1, count)):
+            chunk = self._call(self._redis.hget, key, index)
+            if not count or chunk is None:
+                raise RollqError(
+                    "a batch is gone from Redis. Set its maxmemory-policy to noeviction."
+                )
+            payload += chunk
+        return memoryview(payload)
 
     def drop_batch(self, job_id: str, fence: str) -> None:
         self._call(self._redis.unlink, _batch_key(job_id, fence))

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-import pyarrow.parquet as pq
-
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import dump_job
+from rollq.schemas.limits import MAX_ROW_BYTES
 from rollq.schemas.metrics import Metrics
+from rollq.schemas.rollouts import FROM_ROW
 from rollq.workers.lifecycle.model_folder import write_model
 from rollq.workers.plan.records import Record
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.rollout_file import PART_ROW_BYTES, write_parts
 
 PARTS = ("model", "adapter", "rollouts", "eval", "metrics.jsonl", "job.yaml")
 
@@ -70,7 +71,14 @@ def _export_rollouts(job_store: JobStore, records: Sequence[Record], target: Pat
     """Writes a Parquet file for each record. With no records, there is no folder either."""
     for record in records:
         target.mkdir(exist_ok=True)
-        pq.write_table(job_store.read_rollouts(record), target / f"step-{record.step:06}.parquet")
+        with job_store.open_rollouts(record) as file:
+            write_parts(
+                target / f"step-{record.step:06}.parquet",
+                file.parts(),
+                # With room for all of a part's rows, so that each is written once.
+                use_dictionary=list(FROM_ROW),
+                dictionary_pagesize_limit=2 * (PART_ROW_BYTES + MAX_ROW_BYTES),
+            )
 
 
 def _export_metrics(records: Sequence[Record], target: Path) -> None:

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
 from rollq.schemas.job import Job
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.plan.records import Manifest, Record, StepRecord, Stored
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.manifests import find_damage, manifest_of
+from rollq.workers.store.rollout_file import RolloutFile, write_rollout_file
 from rollq.workers.store.store import Store
 
 ROLLOUTS_FILE = "rollouts.parquet"
@@ -132,15 +133,41 @@ class JobStore:
             if after < step <= state.evaluated_step
         ]
 
-    def write_rollouts(self, step: int, fence: str, rollouts: pa.Table) -> Manifest:
+    def write_rollouts(self, step: int, fence: str, rollouts: pa.Table, rows: JobRows) -> Manifest:
         def save(folder: Path) -> None:
-            pq.write_table(rollouts, folder / ROLLOUTS_FILE, compression="zstd")
+            write_rollout_file(folder / ROLLOUTS_FILE, rollouts, rows)
 
         return self.write_folder("rollouts", step, fence, save)
 
     def read_rollouts(self, record: Record) -> pa.Table:
-        with self.open(record.rollouts) as folder, pq.ParquetFile(folder / ROLLOUTS_FILE) as file:
+        """Reads a record's rollouts as users get them, with their `data` and `prompt`."""
+        with self.open_rollouts(record) as file:
             return file.read()
+
+    def read_batch(self, record: Record) -> pa.Table:
+        """Reads a record's rollouts as a stage takes them."""
+        with self.open_rollouts(record) as file:
+            return file.read_batch()
+
+    @contextlib.contextmanager
+    def open_rollouts(self, record: Record, *, in_part: bool = False) -> Iterator[RolloutFile]:
+        """Yields a record's file of rollouts, with its checksum verified.
+
+        With `in_part`, only what is read is fetched, and is verified by its pages' checksums. A
+        file that has none is fetched whole.
+        """
+        if in_part:
+            path = f"{self._root}/{record.rollouts.folder}/{ROLLOUTS_FILE}"
+            with self._verifying_on_error(record.rollouts), self._store.open(path) as source:
+                file = RolloutFile(source, self._read_input)
+                if file.has_checksums:
+                    yield file
+                    return
+        with (
+            self.open(record.rollouts) as folder,
+            contextlib.closing(RolloutFile(folder / ROLLOUTS_FILE, self._read_input)) as file,
+        ):
+            yield file
 
     def write_folder(
         self, kind: str, step: int, fence: str, save: Callable[[Path], None]
@@ -194,6 +221,24 @@ class JobStore:
                 f"{self._root}/{manifest.folder}/{damage.name} in the store is {damage.problem}. "
                 "Restore it from a backup."
             )
+
+    @contextlib.contextmanager
+    def _verifying_on_error(self, manifest: Manifest) -> Iterator[None]:
+        """Raises `Corrupt` in place of the block's error, if the manifest's folder is damaged."""
+        try:
+            yield
+        except Outage:
+            raise
+        except Exception:
+            with self.open(manifest):
+                raise
+
+    def _read_input(self, name: str, start: int, end: int) -> bytes:
+        path = f"{self._root}/inputs/{name}"
+        try:
+            return self._store.read(path, start, end)
+        except FileNotFoundError:
+            raise Corrupt(f"{path} in the store is missing. Restore it from a backup.") from None
 
     def _write(self, name: str, document: Stored) -> None:
         self._store.write(f"{self._root}/{name}", document.model_dump_json().encode())

@@ -7,9 +7,11 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.schemas.errors import InputError, RollqError, describe
@@ -45,9 +47,17 @@ class Store:
         """Lists the store's names. It has several if processes gave it one at the same time."""
         return self.names_in("identity")
 
-    def read(self, path: str) -> bytes:
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        """Reads a file, or only the bytes from `start` up to `end`."""
         with self._reaching():
-            return bytes(self._fs.cat_file(self._full(path)))
+            return bytes(self._fs.cat_file(self._full(path), start=start, end=end))
+
+    def open(self, path: str) -> BinaryIO:
+        """Opens a file, of which only the bytes that are read are fetched."""
+        with self._reaching():
+            size = self._fs.size(self._full(path))
+        # fsspec's own files would not tell an outage from other errors.
+        return cast(BinaryIO, _RangeReader(self, path, size))
 
     def write(self, path: str, content: bytes) -> None:
         """Writes a file, of which a reader finds all or nothing."""
@@ -176,6 +186,17 @@ class Store:
     def _full(self, path: str) -> str:
         """Puts the store's root before a path."""
         return f"{self._root.rstrip('/')}/{path}"
+
+
+class _RangeReader(AbstractBufferedFile):  # type: ignore[misc]
+    """A file in the store, each read of which is one request."""
+
+    def __init__(self, store: Store, path: str, size: int) -> None:
+        super().__init__(fs=None, path=path, size=size, cache_type="none")
+        self._store = store
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._store.read(self.path, start, end)
 
 
 def _flush(path: Path) -> None:

@@ -3,17 +3,17 @@
 import itertools
 import json
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 
-from rollq.pipeline.data.columns import text_of
-from rollq.pipeline.metrics.statistics import details_of, values_of
+from rollq.pipeline.metrics.statistics import values_of
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import dump_job
-from rollq.schemas.metrics import HISTOGRAMS, ROLLOUT_TABLE_COLUMNS
-from rollq.schemas.rollouts import score_column
+from rollq.schemas.metrics import HISTOGRAMS
 from rollq.schemas.sections.section import Section
 from rollq.workers.plan.records import Record
 from rollq.workers.plan.state import JobState
@@ -22,6 +22,7 @@ from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.tracking.histograms import draw_histogram
 from rollq.workers.tracking.mlflow_setup import connect, local_folder
+from rollq.workers.tracking.rollout_table import read_shown, write_table
 from rollq.workers.tracking.run_name import run_name
 from rollq.workers.tracking.timeline import draw_timeline
 from rollq.workers.tracking.usage import ByWorker
@@ -46,8 +47,9 @@ class MlflowRun:
         self.experiment_id = state.tracking.experiment_id or self._find_or_create_experiment()
         self.run_id = state.tracking.run_id or self._find_or_start_run(state)
 
-    def log_step(self, record: Record, rollouts: pa.Table) -> None:
+    def log_step(self, record: Record, job_store: JobStore) -> None:
         """Logs a step's metrics, its histograms and the table of its rollouts."""
+        rollouts = read_shown(job_store, record, self._job)
         self._log_metrics(record)
         self._log_histograms(record, rollouts)
         self._log_table(rollouts, _table_path(record.step))
@@ -59,10 +61,10 @@ class MlflowRun:
             {"mlflow.loggedImages": "True", "mlflow.loggedArtifacts": json.dumps(tables)}
         )
 
-    def log_evaluation(self, record: Record, rollouts: pa.Table) -> None:
+    def log_evaluation(self, record: Record, job_store: JobStore) -> None:
         """Logs an evaluation's metrics, and its rollouts in place of the previous one's."""
         self._log_metrics(record)
-        self._log_table(rollouts, EVALUATION_TABLE)
+        self._log_table(read_shown(job_store, record, self._job), EVALUATION_TABLE)
 
     def log_timeline(self, spans: Sequence[Span]) -> None:
         self._client.log_image(self.run_id, draw_timeline(spans), artifact_file="timeline.png")
@@ -115,24 +117,19 @@ class MlflowRun:
 
     def _log_histograms(self, record: Record, rollouts: pa.Table) -> None:
         timestamp = _timestamp(record)
-        for name, column in HISTOGRAMS.items():
-            image = draw_histogram(values_of(rollouts, column), name.replace("_", " "))
+        for name in HISTOGRAMS:
+            image = draw_histogram(values_of(rollouts, name), name.replace("_", " "))
             # The names that `log_image(key=…)` makes, less the random part that duplicates a retry.
             path = f"images/{name}+step+{record.step}+timestamp+{timestamp}+{record.fence}"
             for suffix in (".png", "+compressed.webp"):
                 self._client.log_image(self.run_id, image, artifact_file=path + suffix)
 
     def _log_table(self, rollouts: pa.Table, path: str) -> None:
-        """Logs the rollouts as a table, with each reward's score and details."""
-        columns = [*ROLLOUT_TABLE_COLUMNS, *map(score_column, self._job.reward_names)]
-        table = rollouts.select(columns).to_pydict()
-        for reward in self._job.reward_names:
-            for key, values in details_of(rollouts, reward).items():
-                # As text: MLflow would take an object for a picture to load.
-                texts = ["" if value is None else text_of(value) for value in values]
-                table[f"{reward}: {key}"] = texts
-        rows = list(zip(*table.values(), strict=True))
-        self._client.log_dict(self.run_id, {"columns": list(table), "data": rows}, path)
+        artifact = PurePosixPath(path)
+        with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
+            file = Path(scratch, artifact.name)
+            write_table(rollouts, self._job, file)
+            self._client.log_artifact(self.run_id, str(file), str(artifact.parent))
 
     def _find_or_create_experiment(self) -> str:
         """Returns the id of the job's experiment."""

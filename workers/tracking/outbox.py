@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Concatenate
 
 from rollq.schemas.errors import describe
@@ -124,12 +124,14 @@ class Outbox:
         last_step = min(up_to, state.published_step)
         for step in range(state.tracking.step + 1, last_step + 1):
             record = job_store.read_record(state, step)
-            run.log_step(record, job_store.read_rollouts(record))
+            with self._keeping_lease(state.id):
+                run.log_step(record, job_store)
             if step % TIMELINE_STEPS == 0:
                 run.log_timeline(_spans_up_to(step, state, job_store))
             self._change(state.id, tracking.mark_step_logged, step)
         for evaluation in job_store.read_evaluations(state, after=state.tracking.evaluated_step):
-            run.log_evaluation(evaluation, job_store.read_rollouts(evaluation))
+            with self._keeping_lease(state.id):
+                run.log_evaluation(evaluation, job_store)
             self._change(state.id, tracking.mark_evaluation_logged, evaluation.step)
         run.log_warnings(state.warnings)
         has_changed = state.tracking.changes != state.changes
@@ -152,13 +154,10 @@ class Outbox:
             self._log_model(run, state, job_store)
 
     def _log_model(self, run: "MlflowRun", state: JobState, job_store: JobStore) -> None:
-        """Logs the final model, or warns that it cannot. A thread renews the lease meanwhile."""
-        renewing = Repeating(
-            lambda: self._ledger.change(state.id, tracking.renew_lease, self._worker),
-            self._renew_seconds,
-        )
+        """Logs the final model, or warns that it cannot."""
         try:
-            run.log_model(job_store, state)
+            with self._keeping_lease(state.id):
+                run.log_model(job_store, state)
         except Exception as error:
             warning = (
                 f"The model was not logged or registered: {describe(error)[:MAX_ERROR_LENGTH]} "
@@ -168,6 +167,16 @@ class Outbox:
             # warned of, as trying again would never end.
             run.log_warnings({"model_not_logged": warning})
             self._ledger.change(state.id, tracking.warn, "model_not_logged", warning)
+
+    @contextlib.contextmanager
+    def _keeping_lease(self, job_id: str) -> Iterator[None]:
+        """Has a thread renew the lease during the block, as a large upload may outlast it."""
+        renewing = Repeating(
+            lambda: self._ledger.change(job_id, tracking.renew_lease, self._worker),
+            self._renew_seconds,
+        )
+        try:
+            yield
         finally:
             renewing.stop()
 

@@ -50,7 +50,7 @@ def test_every_step_logs_every_metric_histogram_and_rollout_once(tmp_path, model
     logged = Logged(job)
     finished = logged.finished
     again = MlflowRun(logged.settings, finished.state, load_job(job))
-    again.log_step(finished.records[0], finished.job_store.read_rollouts(finished.records[0]))
+    again.log_step(finished.records[0], finished.job_store)
 
     assert logged.run.info.status == "FINISHED"
     stepped = {name for name in logged.run.data.metrics if not name.startswith("system/")}
@@ -193,8 +193,7 @@ def test_mlflow_keeps_the_whole_list_of_a_long_runs_tables(tmp_path, model):
     logged = Logged(job, "train.steps=1")
     (record,) = logged.finished.records
     run = MlflowRun(logged.settings, logged.finished.state, load_job(job))
-    rollouts = logged.finished.job_store.read_rollouts(record)
-    run.log_step(record.model_copy(update={"step": 1000}), rollouts)
+    run.log_step(record.model_copy(update={"step": 1000}), logged.finished.job_store)
 
     tag = logged.client.get_run(logged.run_id).data.tags["mlflow.loggedArtifacts"]
     assert json.loads(tag)[-1] == {"path": "samples/step-001000.json", "type": "table"}
