@@ -1,22 +1,26 @@
-"""The plain path: the model's own forward pass, on one unpadded sequence at a time."""
+"""The plain path: the model's own forward pass, which scores one unpadded rollout at a time."""
 
-import copy
-from collections import Counter
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rollq.pipeline.models.policy import (
-    Decoder,
-    Head,
-    Policy,
-    TokenScores,
-    entropy_of,
-    tempered_logprobs,
+from rollq.pipeline.models.devices import find_device
+from rollq.pipeline.models.plain_path.architectures import (
+    PADDED_MODEL_TYPES,
+    missing_kernels,
+    rope_limits,
 )
+from rollq.pipeline.models.plain_path.attention import attend_in_blocks
+from rollq.pipeline.models.plain_path.decoder import PlainDecoder
+from rollq.pipeline.models.plain_path.own_head import BodyOutput, Needs, WholeModel, own_head
+from rollq.pipeline.models.plain_path.shared_casts import sharing_casts
+from rollq.pipeline.models.policy import Decoder, Head, Policy, TokenScores
 from rollq.pipeline.models.tokens import Tokens
 
 
@@ -29,7 +33,10 @@ def plain_attention(config: PreTrainedConfig) -> str | None:
 
 
 class PlainPolicy(Policy):
-    """A policy for any causal model, which runs one rollout at a time."""
+    """A policy for any causal model. It scores each rollout in one forward pass of its own.
+
+    So no state can leak from one rollout into the next, whatever the model's layers are.
+    """
 
     def __init__(
         self,
@@ -39,8 +46,13 @@ class PlainPolicy(Policy):
         reason: str,
     ) -> None:
         """`reason` says why the model cannot take the fast path."""
-        notice = f"Using the plain path, which is exact but runs one rollout at a time: {reason}."
-        super().__init__(model, dtype, head_dtype, notice)
+        super().__init__(model, dtype, head_dtype)
+        attends_in_blocks = attend_in_blocks(self.body)
+        self._head = own_head(self)
+        has_dynamic_rope = "dynamic" in rope_limits(self.config)
+        rotary = [module for module in model.modules() if hasattr(module, "original_max_seq_len")]
+        self._dynamic_ropes = rotary if has_dynamic_rope else []
+        self.notice = self._notice(reason, attends_in_blocks)
 
     def score(
         self,
@@ -49,67 +61,82 @@ class PlainPolicy(Policy):
         entropy: bool = False,
         head: Head | None = None,
     ) -> TokenScores:
-        chosen = []
-        entropies = []
-        values = []
-        for rollout in rollouts:
-            output = self.forward(rollout.inputs, use_cache=False, output_hidden_states=bool(head))
-            # The prompt's last token predicts the response's first.
-            first = len(rollout.prompt_ids) - 1
-            # [response tokens, vocabulary]
-            logprobs = tempered_logprobs(output.logits[0, first:], temperature)
-            targets = torch.tensor(rollout.response, device=self.device)
-            chosen.append(logprobs.gather(1, targets[:, None])[:, 0])
-            if entropy:
-                entropies.append(entropy_of(logprobs))
-            if head:
-                values.append(head(output.hidden_states[-1][0, first:]))
-        return TokenScores(
-            logprobs=torch.cat(chosen),
-            entropy=torch.cat(entropies) if entropy else None,
-            values=torch.cat(values) if head else None,
-        )
+        states, values = self._predicting_states(rollouts, head)
+        targets = np.concatenate([rollout.response_ids for rollout in rollouts], dtype=np.int64)
+        scores = self._head.score(states, np.arange(len(targets)), targets, temperature, entropy)
+        return scores._replace(values=values)
+
+    def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
+        _, values = self._predicting_states(rollouts, head)
+        assert values is not None
+        return values
 
     def decoder(self, prompts: Sequence[list[int]], rollouts: int, new_tokens: int) -> Decoder:
-        return PlainDecoder(self, prompts)
+        return PlainDecoder(self, prompts, new_tokens)
 
-    def forward(self, token_ids: list[int], **options: Any) -> Any:
-        """Runs the model on one sequence, as a batch of one."""
+    def run_body(self, ids: NDArray[Any], needs: Needs, **options: Any) -> BodyOutput:
+        """Runs the model on [batch, tokens], without its output head if it can."""
+        for rope in self._dynamic_ropes:
+            _forget_lengths(rope)
         with self.autocast():
-            return self.model(input_ids=torch.tensor([token_ids], device=self.device), **options)
+            return self._head.run_body(self.tensor(ids), needs, **options)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Applies the output head to [rows, width], and returns [rows, vocabulary] in float32."""
+        with self.autocast():
+            return self._head.logits(states)
+
+    def tensor(self, indices: NDArray[Any]) -> Tensor:
+        """Puts a copy of indices on the policy's device."""
+        return torch.from_numpy(indices.astype(np.int64)).to(self.device)
+
+    def _predicting_states(
+        self, rollouts: Sequence[Tokens], head: Head | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the states that predict the response tokens, and their values if asked."""
+        states = []
+        values = []
+        needs: Needs = "states and hidden" if head else "states"
+        has_many_casts = self.dtype != torch.float32 and len(rollouts) > 1
+        with sharing_casts() if has_many_casts else contextlib.nullcontext():
+            for rollout in rollouts:
+                result = self.run_body(rollout.input_ids[None], needs, use_cache=False)
+                # The prompt's last token predicts the response's first.
+                first = len(rollout.prompt_ids) - 1
+                states.append(result.states[0, first:])
+                if head:
+                    assert result.hidden is not None
+                    values.append(head(result.hidden[0, first:]))
+        return torch.cat(states), torch.cat(values) if head else None
+
+    def _notice(self, reason: str, attends_in_blocks: bool) -> str:
+        """Says how the model is run, and all that makes it slower or larger than it could be."""
+        sentences = [
+            f"Using the plain path, which is exact but trains on one rollout at a time: {reason}."
+        ]
+        if self.config.model_type not in PADDED_MODEL_TYPES:
+            sentences.append(
+                "The transformers engine samples rollouts together only if their prompts are "
+                "equally long, and one at a time if the model has no cache of the usual kind."
+            )
+        if not attends_in_blocks:
+            sentences.append("Its attention may take memory by the square of a rollout's length.")
+        if isinstance(self._head, WholeModel):
+            sentences.append("It keeps the logits of all of a micro-batch's tokens in memory.")
+        # Not the model's device, which is `meta` while ranks load it.
+        missing = missing_kernels(self.body) if find_device().type == "cuda" else []
+        if missing:
+            sentences.append(
+                "Some of its layers lack their GPU kernels, and are slower for it: "
+                f"`pip install {' '.join(missing)}` on each GPU worker."
+            )
+        return " ".join(sentences)
 
 
-class PlainDecoder:
-    """The plain path's `Decoder`, in which each slot has a transformers cache of its own."""
-
-    logits: Tensor
-
-    def __init__(self, policy: PlainPolicy, prompts: Sequence[list[int]]) -> None:
-        self._policy = policy
-        self._run(list(prompts), [None] * len(prompts))
-
-    def advance(self, parents: list[int], tokens: list[int]) -> None:
-        children = Counter(parents)
-        sequences = []
-        caches = []
-        for parent, token in zip(parents, tokens, strict=True):
-            sequences.append([*self._sequences[parent], token])
-            cache = self._caches[parent]
-            # A forward pass writes into its cache, so siblings cannot share one.
-            caches.append(copy.deepcopy(cache) if children[parent] > 1 else cache)
-        self._run(sequences, caches)
-
-    def _run(self, sequences: list[list[int]], caches: list[Any]) -> None:
-        """Computes the logits that follow each sequence. A cache covers all but its last token."""
-        self._sequences = sequences
-        self._caches = []
-        logits = []
-        for sequence, cache in zip(sequences, caches, strict=True):
-            if cache is None:
-                output = self._policy.forward(sequence, use_cache=True)
-            else:
-                output = self._policy.forward(sequence[-1:], use_cache=True, past_key_values=cache)
-            logits.append(output.logits[0, -1].clone())
-            # A model that keeps its state under another name is run from the start each time.
-            self._caches.append(getattr(output, "past_key_values", None))
-        self.logits = torch.stack(logits)
+def _forget_lengths(rope: nn.Module) -> None:
+    """Resets a dynamic rotary embedding, which keeps the angles of the longest sequence so far."""
+    for name, original in list(rope.named_buffers(recurse=False, remove_duplicate=False)):
+        if name.endswith("original_inv_freq"):
+            layer_type = name.removesuffix("original_inv_freq")
+            setattr(rope, f"{layer_type}inv_freq", original)
+            setattr(rope, f"{layer_type}max_seq_len_cached", rope.original_max_seq_len)
