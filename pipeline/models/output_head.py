@@ -82,7 +82,7 @@ class OutputHead:
         keeps_graph = torch.is_grad_enabled() and (hidden.requires_grad or bool(trained))
         chunks = self._chunks(hidden, rows, targets)
         work = _Work(distribution, autocast, chunks, len(targets), entropy, keeps_graph)
-        logprobs, entropies = _ScoreInChunks.apply(work, hidden, *trained)
+        logprobs, entropies = _score_in_chunks(work, hidden, *trained)
         return TokenScores(logprobs, entropies if entropy else None)
 
     def _chunks(self, hidden: Tensor, rows: Indices, targets: Indices) -> list[Chunk]:
@@ -162,6 +162,9 @@ class _ScoreInChunks(torch.autograd.Function):
         return None, hidden_gradient, *sums
 
 
+_score_in_chunks: Callable[..., tuple[Tensor, Tensor]] = _ScoreInChunks.apply
+
+
 def _pick(distribution: Tensor, chunk: Chunk) -> Tensor:
     """Returns the log-probs of a chunk's targets, out of its [rows, vocabulary]."""
     return distribution.flatten().gather(0, chunk.rows * distribution.shape[1] + chunk.targets)
@@ -182,7 +185,7 @@ class Float32Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast(input.device.type, enabled=False):
             rows = input.reshape(-1, self.in_features).bfloat16()
-            output: Tensor = _Float32Product.apply(rows, self.weight.bfloat16())
+            output = _float32_product(rows, self.weight.bfloat16())
             if self.bias is not None:
                 output = output + self.bias.bfloat16()
         return output.view(*input.shape[:-1], self.out_features)
@@ -208,6 +211,9 @@ class _Float32Product(torch.autograd.Function):
             gradient @ weight if needs_rows else None,
             gradient.T @ rows if needs_weight else None,
         )
+
+
+_float32_product: Callable[[Tensor, Tensor], Tensor] = _Float32Product.apply
 
 
 def _multiply_in_float32(head: Any) -> None:
