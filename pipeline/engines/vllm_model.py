@@ -45,7 +45,7 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
         max_model_len=_longest_rollout(inputs.job) or FIT_IN_MEMORY,
         max_num_seqs=sequences,
         tensor_parallel_size=generate.tensor_parallel_size,
-        gpu_memory_utilization=generate.gpu_memory_utilization,
+        gpu_memory_utilization=generate.vllm_share,
         enable_sleep_mode=torch.cuda.is_available(),
         worker_extension_cls="rollq.pipeline.engines.vllm_rank.Rank",
         **_lora_options(inputs),

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
@@ -16,17 +16,24 @@ from torch.nn import Parameter
 from rollq.pipeline.algorithms.algorithm import Algorithm
 from rollq.pipeline.algorithms.filters import apply_filters
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
-from rollq.pipeline.algorithms.samples import Sample, by_group, columns_of, in_order, samples_of
+from rollq.pipeline.algorithms.samples import (
+    Sample,
+    by_group,
+    columns_of,
+    in_order,
+    samples_of,
+    widened,
+)
 from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.pipeline.models.devices import resolve_micro_batch_tokens
-from rollq.pipeline.models.layers import checkpoint_activations
 from rollq.pipeline.models.optimiser import Optimiser, schedule_factor
 from rollq.pipeline.models.per_token import Compute, per_token
 from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.models.tokens import sort_key
 from rollq.pipeline.models.value_head import ValueHead
 from rollq.pipeline.seeds import permutation
-from rollq.pipeline.system.memory import Budget, in_micro_batches
+from rollq.pipeline.stages.checkpointing import Checkpointing
+from rollq.pipeline.system.memory import Budget, in_micro_batches, refusing_if_out_of_memory
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
@@ -74,9 +81,11 @@ class UpdateStage:
         self._job = job = algorithm.job
         self.algorithm = algorithm
         self._policy = policy
-        self.checkpoints_activations = job.train.activation_checkpointing is True
-        if self.checkpoints_activations:
-            checkpoint_activations(policy.model)
+        self._checkpointing = Checkpointing(job, policy)
+        # What other stages' models take of the device.
+        self.bytes_beside = 0.0
+        # Frees memory that is not the stage's own, and returns whether there was any.
+        self.make_room: Callable[[], bool] = lambda: False
         self.value_head: ValueHead | None = None
         parts = [(policy.model.parameters(), job.train.learning_rate)]
         if isinstance(job.algorithm, PpoConfig):
@@ -84,6 +93,20 @@ class UpdateStage:
             parts.append((self.value_head.parameters(), job.algorithm.critic_learning_rate))
         self.optimiser = Optimiser(parts, job.train)
         self._budget = Budget(resolve_micro_batch_tokens(job.train.micro_batch_tokens))
+        if job.train.activation_checkpointing is False:
+            self._budget.advice = (
+                "train.activation_checkpointing is false. Set it to auto, or lower "
+                "generate.max_new_tokens."
+            )
+
+    @property
+    def checkpoints_activations(self) -> bool:
+        return self._checkpointing.is_on
+
+    @property
+    def can_checkpoint_activations(self) -> bool:
+        """Whether activation checkpointing is off, and the job leaves it to be turned on."""
+        return self._checkpointing.can_turn_on
 
     def parameters(self) -> dict[str, Parameter]:
         """Returns the parameters that are trained, by name: the policy's and the value head's."""
@@ -105,6 +128,8 @@ class UpdateStage:
 
         samples = samples_of(rollouts)
         report.metrics = apply_filters(samples, self._job)
+        if self.can_checkpoint_activations and self._needs_checkpointing(samples):
+            self._checkpointing.turn_on_by_estimate()
         self._estimate_values(samples)
         report.metrics |= self.algorithm.prepare(samples) or {}
         factor = schedule_factor(schedule, step)
@@ -116,10 +141,21 @@ class UpdateStage:
         report.oom_splits = self._budget.take_splits()
         report.metrics |= self._summarise(updates)
         report.metrics["update/learning_rate"] = train.learning_rate * factor
+        if self._checkpointing.notice:
+            # In every step, as the one that turned it on may be a replay, which reports nothing.
+            report.warnings["activation_checkpointing"] = self._checkpointing.notice
         for update in updates:
             if update.skipped:
                 report.warnings[f"skipped_{update.skipped}"] = SKIP_WARNINGS[update.skipped]
         return with_columns(rollouts, "update", self._job, columns_of(samples))
+
+    def _needs_checkpointing(self, samples: Sequence[Sample]) -> bool:
+        """Estimates whether this step's largest micro-batch fails to fit without checkpointing."""
+        rollouts = [sample.tokens for sample in samples]
+        lengths = [len(rollout.prompt_ids) + len(rollout.response_ids) for rollout in rollouts]
+        # A rollout that is longer than the budget runs alone.
+        tokens = max(*lengths, min(sum(lengths), self._budget.size))
+        return self._checkpointing.is_needed(tokens, self.bytes_beside)
 
     def _estimate_values(self, samples: Sequence[Sample]) -> None:
         """Sets each sample's `values` to the critic's, if there is a critic."""
@@ -128,7 +164,7 @@ class UpdateStage:
             return
         rows = self._per_token(lambda some: self._policy.values(some, head), samples)
         for sample, row in zip(samples, rows, strict=True):
-            sample.values = row.double().numpy()
+            sample.values = row.float().numpy()
 
     def _train(
         self, minibatches: Sequence[Sequence[Sample]], factor: float, *, rebase: bool
@@ -154,7 +190,7 @@ class UpdateStage:
         temperature = self._job.generate.temperature
         rows = self._per_token(lambda some: self._policy.score(some, temperature).logprobs, samples)
         for sample, row in zip(samples, rows, strict=True):
-            sample.rebase(row.double().numpy())
+            sample.rebase(row.float().numpy())
 
     def _minibatches(self, samples: Sequence[Sample], step: int) -> Iterator[list[Sample]]:
         """Yields the minibatches of each pass: whole groups, shuffled anew for every pass."""
@@ -180,7 +216,8 @@ class UpdateStage:
         backwards = self._accumulate(examples, denominator, rebase=rebase)
         # A clamp can hide a NaN from the gradient, so the loss is looked at too.
         loss = sum(backward.loss for backward in backwards)
-        grad_norm = self.optimiser.step(factor) if math.isfinite(loss) else math.nan
+        with refusing_if_out_of_memory("the gradients and AdamW's state"):
+            grad_norm = self.optimiser.step(factor) if math.isfinite(loss) else math.nan
         if not math.isfinite(grad_norm):
             self.optimiser.drop_gradients()
             return _Update(skipped="not_finite")
@@ -200,6 +237,7 @@ class UpdateStage:
             self._budget,
             self._added_tokens,
             start_over=self.optimiser.drop_gradients,
+            make_room=lambda: self.make_room() or self._checkpointing.turn_on_after_failure(),
         )
 
     def _added_tokens(self, previous: list[Sample] | None, example: list[Sample]) -> int:
@@ -218,12 +256,12 @@ class UpdateStage:
         samples = list(itertools.chain(*examples))
         rollouts = [sample.tokens for sample in samples]
         scores = self._policy.score(rollouts, self._job.generate.temperature, head=self.value_head)
-        new_logprobs = scores.logprobs.detach().cpu().double().numpy()
+        new_logprobs = scores.logprobs.detach().float().cpu().numpy()
         # From before the rebase, which would hide the gap.
-        old_logprobs = np.concatenate([sample.logprobs for sample in samples])
+        old_logprobs = np.concatenate([widened(sample, "logprobs") for sample in samples])
         log_ratios = np.minimum(new_logprobs - old_logprobs, MAX_LOG_RATIO)
         if rebase:
-            ends = np.cumsum([len(sample.logprobs) for sample in samples])
+            ends = np.cumsum([len(sample.loss_mask) for sample in samples])
             for sample, row in zip(samples, np.split(new_logprobs, ends[:-1]), strict=True):
                 sample.rebase(row)
         batch = MicroBatch(samples, scores)

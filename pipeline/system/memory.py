@@ -1,9 +1,10 @@
 """Cuts work into micro-batches, and halves them when memory runs out."""
 
+import contextlib
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,6 +18,19 @@ Cost = Callable[[Item | None, Item], int]
 
 # Torch raises a bare RuntimeError for the CPU's allocator and for cuBLAS's.
 OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+CHECKPOINTING_AFTER_FAILURE = (
+    "The update ran out of memory, so activation checkpointing was turned on. That takes a third "
+    "more arithmetic, with the same result. Set train.activation_checkpointing=true to start so."
+)
+SMALLER_TRAINING = (
+    "Use lora, with model.quantize=nf4 if need be, or spread the update over more GPUs. "
+    "`rollq check JOB` says what fits."
+)
+
+
+class DoesNotFit(RollqError):
+    """Work that runs out of memory, and cannot be cut any smaller."""
 
 
 @dataclass
@@ -33,9 +47,9 @@ class Budget:
         self.size = max(1, failed_size // 2)
         self.splits += 1
 
-    def refusal(self) -> RollqError:
+    def refusal(self) -> DoesNotFit:
         """Returns the error for when even one rollout does not fit."""
-        return RollqError(f"a single rollout does not fit in memory. {self.advice}")
+        return DoesNotFit(f"a single rollout does not fit in memory. {self.advice}")
 
     def take_splits(self) -> int:
         """Returns the number of halvings since this was last asked."""
@@ -52,16 +66,29 @@ def is_out_of_memory(error: BaseException) -> bool:
     return any(message in str(error) for message in OUT_OF_MEMORY_MESSAGES)
 
 
+@contextlib.contextmanager
+def refusing_if_out_of_memory(what: str) -> Iterator[None]:
+    """Turns a lack of memory for `what`, which no smaller micro-batch would cure, into advice."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DoesNotFit(f"there is not enough memory for {what}. {SMALLER_TRAINING}") from error
+
+
 def in_micro_batches(
     work: Callable[[Sequence[Item]], Result],
     items: Sequence[Item],
     budget: Budget,
     cost: Cost[Item] = lambda previous, item: 1,
     start_over: Callable[[], None] | None = None,
+    make_room: Callable[[], bool] = lambda: False,
 ) -> list[Result]:
     """Calls `work` on consecutive runs of the items that fit the budget.
 
     Work that a failure leaves half done, such as a backward pass, gives `start_over` to undo it.
+    When memory runs out, `make_room` is asked first, and the budget stays if it returns true.
     """
     results: list[Result] = []
     start = 0
@@ -75,10 +102,11 @@ def in_micro_batches(
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if end - start == 1:
-                raise budget.refusal() from error
+            if not make_room():
+                if end - start == 1:
+                    raise budget.refusal() from error
+                budget.halve(size)
         # Only out here has the traceback let go of the failed attempt's tensors.
-        budget.halve(size)
         if start_over:
             start_over()
             results = []

@@ -1,6 +1,6 @@
 """A job file's `generate` section."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -8,6 +8,8 @@ from rollq.schemas.sections.section import EngineName, Section, Text
 
 # About the most that a batch has, unless `prompts_per_batch` is set.
 ROLLOUTS_PER_BATCH = 128
+# What `gpu_memory_utilization: auto` means where no estimate has resolved it.
+USUAL_VLLM_SHARE = 0.7
 
 
 class GenerateConfig(Section):
@@ -72,10 +74,15 @@ class GenerateConfig(Section):
         description="The number of GPUs over which vLLM splits the model. Above 1 it needs "
         "`engine: vllm`.",
     )
-    gpu_memory_utilization: float = Field(
-        0.7,
-        gt=0,
-        le=1,
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | Literal["auto"] = Field(
+        "auto",
         description="The share of each GPU's memory, from 0 to 1, that vLLM takes while it is "
-        "awake to sample.",
+        "awake to sample. `auto` is what the model and the cache of `micro_batch_size` responses "
+        "need, as far as the GPU has room.",
     )
+
+    @property
+    def vllm_share(self) -> float:
+        """`gpu_memory_utilization` as a number."""
+        share = self.gpu_memory_utilization
+        return USUAL_VLLM_SHARE if share == "auto" else share
