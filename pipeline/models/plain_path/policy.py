@@ -119,6 +119,12 @@ class PlainPolicy(Policy):
                 "The transformers engine samples rollouts together only if their prompts are "
                 "equally long, and one at a time if the model has no cache of the usual kind."
             )
+        elif rope_limits(self.config):
+            sentences.append(
+                "The transformers engine samples rollouts that may pass "
+                f"{min(rope_limits(self.config).values())} tokens together only if their prompts "
+                "are equally long."
+            )
         if not attends_in_blocks:
             sentences.append("Its attention may take memory by the square of a rollout's length.")
         if isinstance(self._head, WholeModel):

@@ -105,6 +105,7 @@ def test_each_row_passes_the_limit_of_longrope_by_its_own_length():
     rope = LONGROPE | {"original_max_position_embeddings": 7}
     policy, own = make_pair("llama", rope_parameters=rope, max_position_embeddings=112)
     assert worst_error(decode(policy), own) < 1e-4
+    assert "that may pass 7 tokens together only" in policy.notice
 
 
 @torch.no_grad()

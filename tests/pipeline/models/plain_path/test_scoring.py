@@ -6,13 +6,15 @@ import importlib.util
 import peft
 import pytest
 import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from rollq.pipeline.models import output_head
 from rollq.pipeline.models.layers import checkpoint_activations
 from rollq.pipeline.models.plain_path import attention
 from rollq.pipeline.models.plain_path import policy as plain_policy
-from rollq.pipeline.models.plain_path.policy import PlainPolicy
+from rollq.pipeline.models.plain_path.policy import PlainPolicy, plain_attention
 from rollq.pipeline.models.tokens import Tokens
 from rollq.pipeline.models.weights.loading import load_policy
 from tests import oracle
@@ -204,6 +206,32 @@ def test_no_whole_mask_is_made_even_when_layers_run_again(monkeypatch, model_typ
     checkpoint_activations(policy.model)
     assert_same_scores(policy, own)
     assert max(queries.stop - queries.start for _, queries, _ in blocks) == 6
+
+
+class LargestTensor(TorchDispatchMode):
+    """Notes the most elements that any operation has made."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if isinstance(result, FakeTensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("model_type", ["cohere2", "gemma2"])
+def test_no_tensor_has_a_value_for_each_pair_of_16384_tokens(monkeypatch, model_type):
+    monkeypatch.setattr(attention, "QUERIES_PER_BLOCK", 2048)
+    monkeypatch.setattr(output_head, "logits_per_chunk", lambda device_bytes: 2**25)
+    config = make_config(model_type, num_hidden_layers=1, layer_types=["sliding_attention"])
+    with FakeTensorMode(), LargestTensor() as largest:
+        model = AutoModelForCausalLM.from_config(
+            config, attn_implementation=plain_attention(config)
+        )
+        policy = PlainPolicy(model, torch.bfloat16, None, "it is asked to")
+        policy.score([Tokens([0], [4] * 16384)], 1.0).logprobs.sum().backward()
+    assert 16384 * 2048 <= largest.elements <= config.num_attention_heads * 16384 * 2048
 
 
 def saved_storages(node, seen):
