@@ -13,7 +13,7 @@ from torch.distributed import TCPStore
 from rollq.pipeline.algorithms.samples import in_order
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.devices import resolve_micro_batch_tokens
-from rollq.pipeline.system.memory import Budget
+from rollq.pipeline.system.memory import CHECKPOINTING_AFTER_FAILURE, Budget
 from rollq.pipeline.system.progress import note_progress
 from rollq.pipeline.training.ranks.launch import LocalRanks, record_failure
 from rollq.pipeline.training.ranks.nodes import (
@@ -47,6 +47,8 @@ class RankGroup:
         self._job_id = job_id
         self._inputs = inputs
         self._budget = Budget(resolve_micro_batch_tokens(inputs.job.train.micro_batch_tokens))
+        # Whether a lack of memory has turned activation checkpointing on.
+        self._must_checkpoint_activations = False
         self._ranks: LocalRanks | None = None
         # Whether a failure has stopped the ranks, and their state is gone.
         self._is_lost = False
@@ -70,6 +72,8 @@ class RankGroup:
         report.metrics = ranks_report.metrics
         report.peak_memory_mb = ranks_report.peak_memory_mb
         report.warnings |= ranks_report.warnings
+        if self._must_checkpoint_activations:
+            report.warnings["activation_checkpointing"] = CHECKPOINTING_AFTER_FAILURE
         report.oom_splits = self._budget.splits
         return rollouts
 
@@ -97,10 +101,13 @@ class RankGroup:
     def _start(self) -> LocalRanks:
         """Announces a new group to the other nodes, and starts this node's ranks of it."""
         self._heard = {}
+        train: dict[str, object] = {"micro_batch_tokens": self._budget.size}
+        if self._must_checkpoint_activations:
+            train["activation_checkpointing"] = True
         group = Assignment(
             id=secrets.token_hex(8),
             job_id=self._job_id,
-            job=self._inputs.job.replace(train={"micro_batch_tokens": self._budget.size}),
+            job=self._inputs.job.replace(train=train),
             ranks=self._nodes.ranks,
             nodes=self._nodes.count,
         )
@@ -161,7 +168,10 @@ class RankGroup:
         return now - since
 
     def _as_error(self, kind: str, message: str, tokens: int) -> Exception:
-        """Turns a recorded failure into an error. Too large a micro-batch halves the budget."""
+        """Turns a recorded failure into an error, and saves memory for the next start if it can."""
+        if kind == "activations":
+            self._must_checkpoint_activations = True
+            return StartOver()
         if kind == "memory" and tokens:
             self._budget.halve(tokens)
             return StartOver()

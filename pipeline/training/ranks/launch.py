@@ -56,8 +56,8 @@ def check_devices(nodes: Nodes) -> None:
 def record_failure(store: Store, kind: str, message: str, tokens: int = 0) -> None:
     """Records a group's failure, unless it has one: the first makes the other ranks fail too.
 
-    `kind` is "memory", "misuse", "away" or "raised". `tokens` is the size of a micro-batch that
-    did not fit in memory.
+    `kind` is "activations", "memory", "misuse", "away" or "raised". `tokens` is the size of a
+    micro-batch that did not fit in memory.
     """
     store.compare_set(ERROR, "", json.dumps({"kind": kind, "message": message, "tokens": tokens}))
 

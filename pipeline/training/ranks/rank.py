@@ -18,7 +18,7 @@ from rollq.pipeline.algorithms.registry import load_algorithm
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.measuring import measured
 from rollq.pipeline.models.weights.saving import weights_of, write_weights
-from rollq.pipeline.system.memory import is_out_of_memory
+from rollq.pipeline.system.memory import is_out_of_memory, refusing_if_out_of_memory
 from rollq.pipeline.system.progress import seconds_without_progress
 from rollq.pipeline.training.ranks import sharded_checkpoint
 from rollq.pipeline.training.ranks.collectives import from_all
@@ -32,7 +32,7 @@ from rollq.pipeline.training.ranks.nodes import (
 )
 from rollq.pipeline.training.ranks.start import start_policy
 from rollq.pipeline.training.ranks.step_files import read_step, write_outcome
-from rollq.pipeline.training.ranks.update import ShardedUpdate, TooManyTokens
+from rollq.pipeline.training.ranks.update import ShardedUpdate, TooManyActivations, TooManyTokens
 from rollq.schemas.errors import RollqError, describe
 
 FOR_EVER = datetime.timedelta(days=3650)
@@ -44,7 +44,8 @@ class Rank:
     def __init__(self, inputs: Inputs) -> None:
         self._job = inputs.job
         self._is_first = dist.get_rank() == 0
-        self._policy, self._peft_model = start_policy(inputs)
+        with refusing_if_out_of_memory("the model's weights"):
+            self._policy, self._peft_model = start_policy(inputs)
         self._stage = ShardedUpdate(load_algorithm(inputs), self._policy)
 
     def update(self, folder: str, steps: int) -> dict[str, Any]:
@@ -99,6 +100,8 @@ def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -
         if rank == 0:
             threading.Thread(target=_tell_progress, args=[new_connection()], daemon=True).start()
         _serve(Rank(Inputs(group.job, Path(inputs_folder))), store)
+    except TooManyActivations:
+        record_failure(store, "activations", "")
     except TooManyTokens as error:
         record_failure(store, "memory", "", error.tokens)
     except RollqError as error:

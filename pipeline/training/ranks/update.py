@@ -13,7 +13,7 @@ from rollq.pipeline.models.tokens import Tokens
 from rollq.pipeline.stages.update import Backward, UpdateStage
 from rollq.pipeline.system.memory import is_out_of_memory
 from rollq.pipeline.system.progress import note_progress
-from rollq.pipeline.training.ranks.collectives import from_all, rows_from_all
+from rollq.pipeline.training.ranks.collectives import from_all, ranks_where, rows_from_all
 from rollq.pipeline.training.ranks.sharded_policy import FILLER, ShardedPolicy
 from rollq.pipeline.training.ranks.shares import Example, Share, share_out
 
@@ -28,10 +28,18 @@ class TooManyTokens(Exception):
         self.tokens = tokens
 
 
+class TooManyActivations(Exception):
+    """A pass did not fit in a rank's memory, and activation checkpointing has yet to be tried."""
+
+
 class ShardedUpdate(UpdateStage):
     """The update stage of one rank, which runs the model on that rank's share of the work."""
 
     _policy: ShardedPolicy
+
+    def _needs_checkpointing(self, samples: Sequence[Sample]) -> bool:
+        # Their devices may differ in size.
+        return bool(ranks_where(super()._needs_checkpointing(samples)))
 
     def _per_token(self, compute: Compute, samples: Sequence[Sample]) -> list[Tensor]:
         def on_all_ranks(ordered: Sequence[Tokens]) -> Tensor:
@@ -106,6 +114,9 @@ class ShardedUpdate(UpdateStage):
 
     def _remedy(self, share: Share) -> Exception:
         """Returns the error that tells the worker what to do about a share that did not fit."""
+        # A pass without gradients keeps no activations.
+        if torch.is_grad_enabled() and self.can_checkpoint_activations:
+            return TooManyActivations()
         if len(share.indices) == 1:
             return self._budget.refusal()
         return TooManyTokens(share.tokens)

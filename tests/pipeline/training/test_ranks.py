@@ -5,7 +5,7 @@ import torch
 
 from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.pipeline.training.trainer import LocalTrainer, StartOver
-from rollq.schemas.errors import InputError
+from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
 from tests.drivers import Stages
@@ -91,16 +91,26 @@ def start_over(ranks, step):
     ranks.stop()
 
 
-def test_ranks_that_run_out_of_memory_start_again_smaller(tmp_path, model):
-    sizes = "train={prompts_per_step: 2, activation_checkpointing: true}"
-    stages = cramped(tmp_path, model, 3, sizes)
+def test_ranks_that_run_out_of_memory_turn_checkpointing_on_and_then_halve(tmp_path, model):
+    stages = cramped(tmp_path, model, 3, "train.prompts_per_step=2")
     step, expected, report = rollouts_of(stages), Report(), Report()
     LocalTrainer(stages.job_stages).update(step, expected, 1)
     with ranks_for(stages) as two:
         start_over(two, step)
+        start_over(two, step)
         two.update(step, report, 1)
     assert report.oom_splits == 1
+    assert list(report.warnings) == ["activation_checkpointing"]
     assert report.metrics == pytest.approx(expected.metrics, abs=1e-5)
+
+
+def test_a_single_rollout_is_refused_only_if_checkpointing_does_not_help(tmp_path, model):
+    stages = cramped(tmp_path, model, 0, "train.micro_batch_tokens=1")
+    step = rollouts_of(stages)
+    with ranks_for(stages) as two:
+        start_over(two, step)
+        with pytest.raises(RollqError, match="a single rollout does not fit in memory"):
+            two.update(step, Report(), 1)
 
 
 def test_bfloat16_has_no_false_ratio_on_a_rank_that_gets_anothers_rollouts(tmp_path):
