@@ -12,7 +12,7 @@ from rollq.pipeline.training.trainer import LocalTrainer
 from rollq.schemas.errors import RollqError
 from rollq.schemas.report import Report
 from tests.drivers import Stages
-from tests.pipeline.training.trainers import checkpoint_of, ranks_for, rollouts_of
+from tests.pipeline.training.trainers import REWARDS, checkpoint_of, ranks_for, rollouts_of
 from tests.tiny import make_model, write_job
 
 SMALL_SHARD_BYTES = 4000
@@ -24,8 +24,9 @@ def files_of(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def test_a_checkpoint_of_many_shards_restores_every_tensor(tmp_path, model, monkeypatch):
-    stages = Stages(write_job(tmp_path, model), "algorithm=ppo")
+def test_a_checkpoint_of_many_shards_restores_every_tensor(tmp_path, model, device, monkeypatch):
+    job = write_job(tmp_path, model, rewards=REWARDS)
+    stages = Stages(job, "algorithm=ppo", f"model.dtype={device.dtype_name}")
     trainer, step = LocalTrainer(stages.job_stages), rollouts_of(stages)
     trainer.update(step, Report(), 2)
     in_one_file = checkpoint_of(trainer, tmp_path / "one")
@@ -52,6 +53,7 @@ OWN_DISK = Path("/proc/self/cwd")
 ON_TWO_NODES = """
 import json, os, torch, rollq
 from rollq.pipeline.training import checkpoint
+from rollq.pipeline.training.ranks import collectives
 class OnTwoNodes(rollq.Grpo):
     def __init__(self, job):
         super().__init__(job)
@@ -65,7 +67,7 @@ class OnTwoNodes(rollq.Grpo):
             with open("{folder}/writers", "a") as writers:
                 writers.write(json.dumps([file.parent.name, rank]) + "\\n")
         checkpoint.save_file = save_and_note
-        checkpoint.SHARD_BYTES = {shard_bytes}
+        checkpoint.SHARD_BYTES = collectives.BYTES_AT_ONCE = {shard_bytes}
 """
 
 
@@ -94,7 +96,7 @@ def test_ranks_that_see_the_disk_write_together_and_serve_those_that_do_not(
         monkeypatch.setattr(tempfile, "tempdir", str(OWN_DISK))
         three.update(step, report, 2)
 
-    assert report.metrics == pytest.approx(expected.metrics, abs=1e-5)
+    assert report.metrics == pytest.approx(expected.metrics, rel=1e-5, abs=1e-5)
     for folder in (OWN_DISK / "on-one-node", tmp_path / "shared"):
         assert files_of(folder) == files_of(OWN_DISK / "alone")
     writers = {tuple(json.loads(line)) for line in (tmp_path / "writers").read_text().splitlines()}

@@ -8,8 +8,15 @@ from rollq.pipeline.training.trainer import LocalTrainer, StartOver
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
+from tests.devices import relative_error
 from tests.drivers import Stages
-from tests.pipeline.training.trainers import ranks_for, rollouts_of, state_of
+from tests.pipeline.training.trainers import (
+    REWARDS,
+    checkpoint_of,
+    ranks_for,
+    rollouts_of,
+    state_of,
+)
 from tests.tiny import make_model, write_job
 
 # AdamW turns the rounding of a tiny gradient into a whole step, unless its epsilon is large.
@@ -64,6 +71,26 @@ def test_two_ranks_train_like_one_and_either_goes_on_from_the_others_checkpoint(
     version_1, version_2 = first[0][1], second[0][1]
     changes = [(version_2[name] - weight).abs().max() for name, weight in version_1.items()]
     assert max(changes) > 1e-3
+
+
+def test_ranks_have_the_gradient_of_one_process_and_load_its_checkpoint(tmp_path, model, device):
+    job = write_job(tmp_path, model, rewards=REWARDS, train=UNEVEN | {"max_grad_norm": 0})
+    stages = Stages(job, f"model.dtype={device.dtype_name}")
+    one, step = LocalTrainer(stages.job_stages), rollouts_of(stages)
+    one.update(step, Report(), 1)
+    expected = checkpoint_of(one, tmp_path / "one")
+    # On a single GPU, one rank still runs NCCL and FSDP.
+    count = min(2, torch.cuda.device_count()) if device.type == "cuda" else 2
+    with ranks_for(stages, count) as ranks:
+        ranks.update(step, Report(), 1)
+        found = checkpoint_of(ranks, tmp_path / "ranks")
+        ranks.load_checkpoint(tmp_path / "one")
+        loaded = checkpoint_of(ranks, tmp_path / "loaded")
+    # After one step, AdamW's first moment is a multiple of the gradient.
+    keys = [key for key in expected if key.startswith("exp_avg/")]
+    error = relative_error([found[key] for key in keys], [expected[key] for key in keys])
+    assert error < device.within(1e-5, 0.08)
+    torch.testing.assert_close(loaded, expected, atol=0, rtol=0)
 
 
 # The second rank has room for so many rollouts, and for none without activation checkpointing.

@@ -11,7 +11,13 @@ from rollq.schemas.report import Report
 from tests import oracle
 from tests.drivers import Stages
 from tests.pipeline.models import families
-from tests.pipeline.training.trainers import checkpoint_of, ranks_for, rollouts_of, state_of
+from tests.pipeline.training.trainers import (
+    REWARDS,
+    checkpoint_of,
+    ranks_for,
+    rollouts_of,
+    state_of,
+)
 from tests.tiny import make_model, write_job
 
 pytestmark = pytest.mark.faults
@@ -19,8 +25,6 @@ pytestmark = pytest.mark.faults
 BFLOAT16 = "model.dtype=bfloat16"
 # So that the last of three ranks has none of the adapter's rows.
 LORA = "lora.rank=2"
-# A rule, as a function of the user's would need a process of its own.
-REWARDS = [{"type": "regex", "pattern": "a"}]
 
 
 def assert_same(found, expected):

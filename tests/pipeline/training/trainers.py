@@ -7,6 +7,9 @@ from safetensors.torch import load_file
 from rollq.pipeline.training.ranks import group, launch
 from rollq.pipeline.training.ranks.nodes import Nodes
 
+# A rule, as a function of the user's would need a process of its own.
+REWARDS = [{"type": "regex", "pattern": "a"}]
+
 
 @contextlib.contextmanager
 def ranks_for(stages, count=2):
