@@ -63,7 +63,8 @@ def variance_in_place(values: PerToken, ddof: int = 0) -> float:
 def td_errors(rewards: PerToken, values: PerToken, gamma: float) -> PerToken:
     """Computes the critic's error at each token of a response, after whose last the value is 0."""
     next_values = np.append(values[1:], 0.0)
-    return rewards + gamma * next_values - values
+    errors: PerToken = rewards + gamma * next_values - values
+    return errors
 
 
 def add_discounted_future(values: PerToken, lengths: Sequence[int], discount: float) -> None:

@@ -50,6 +50,9 @@ class Ppo(Clipped):
             self._set_advantages_and_returns(trained, beta)
         # Before whitening, while the advantages still are the critic's errors.
         explained_variance = _explained_variance(trained)
+        for sample in trained:
+            # The loss takes them in float32, which is half the memory.
+            sample.returns = np.asarray(sample.returns, dtype=np.float32)
         if config.whiten:
             whiten(samples)
         if config.target_kl and trained:
@@ -95,7 +98,7 @@ class Ppo(Clipped):
     def _value_losses(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """Returns the critic's loss on each token, and whether clipping took its gradient away."""
         assert batch.values is not None
-        returns = batch.padded(sample.returns for sample in batch.samples)
+        returns = batch.padded(widened(sample, "returns") for sample in batch.samples)
         old_values = batch.padded(widened(sample, "values") for sample in batch.samples)
         reach = self.config.value_clip or torch.inf
         bounded = batch.values.detach().clamp(old_values - reach, old_values + reach)

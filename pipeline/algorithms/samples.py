@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,21 @@ from rollq.schemas.token_columns import arrays_of
 PerToken = NDArray[np.float64]
 
 # The fields of a `Sample` that may be set to float32, as a batch has them, but are read as float64.
-WIDENED = frozenset({"logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "values"})
+WIDENED = frozenset(
+    {"logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "values", "returns"}
+)
+
+
+class _Moved(NamedTuple):
+    """The reference's log-probs after a rebase, as the float32 arrays that they follow from."""
+
+    reference: PerToken
+    old: PerToken
+    new: PerToken
+
+    def compute(self) -> PerToken:
+        moved: PerToken = np.subtract(self.new, self.old, dtype=np.float64)
+        return self.reference + moved
 
 
 @dataclass
@@ -65,8 +79,12 @@ class Sample:
 
         The reference's move by as much, so that the log-ratios stay.
         """
-        moved = logprobs - widened(self, "logprobs")
-        self.ref_logprobs = widened(self, "ref_logprobs") + moved
+        fields = vars(self)
+        moved = _Moved(fields["ref_logprobs"], fields["logprobs"], logprobs)
+        if all(map(_is_narrow, moved)):
+            fields["ref_logprobs"] = moved
+        else:
+            self.ref_logprobs = _Moved(self.ref_logprobs, self.logprobs, logprobs).compute()
         self.logprobs = logprobs
 
     def leave_out(self) -> None:
@@ -80,8 +98,13 @@ def widened(sample: Sample, name: str) -> Any:
     What reads a field of every sample of a step does so through this.
     """
     value = object.__getattribute__(sample, name)
-    is_narrow = isinstance(value, np.ndarray) and value.dtype == np.float32
-    return value.astype(np.float64) if is_narrow else value
+    if isinstance(value, _Moved):
+        return value.compute()
+    return value.astype(np.float64) if _is_narrow(value) else value
+
+
+def _is_narrow(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.float32
 
 
 def in_order(rollouts: pa.Table) -> pa.Table:

@@ -153,7 +153,8 @@ def _log_ratios(rollouts: pa.Table, column: str) -> Iterator[NDArray[np.float64]
 def _token_kls(log_ratios: NDArray[np.float64]) -> NDArray[np.float64]:
     """Estimates the KL at each token from its log-ratio, in a way that is never negative."""
     capped = np.minimum(log_ratios, MAX_LOG_RATIO)
-    return np.expm1(capped) - capped
+    kls: NDArray[np.float64] = np.expm1(capped) - capped
+    return kls
 
 
 def _mean_and_std(prefix: str, values: Sequence[float]) -> Metrics:

@@ -42,6 +42,16 @@ def test_samples_copy_no_column_until_it_is_read():
     assert sample.logprobs.dtype == np.float64
 
 
+def test_the_log_ratios_stay_through_any_rebases_and_later_changes():
+    (sample,) = samples_of(step([1]).append_column("ref_logprobs", step([3])["logprobs"]))
+    for dtype, logprob in [(np.float32, -2.0), (np.float32, -3.0), (np.float64, -4.0)]:
+        sample.rebase(np.full(3, logprob, dtype))
+        assert sample.log_ratios.tolist() == [0.5] * 3
+        sample.logprobs[0] = 0.0
+        assert widened(sample, "ref_logprobs").tolist() == [logprob - 0.5] * 3
+        sample.logprobs[0] = logprob
+
+
 def test_a_step_of_more_tokens_than_an_offset_can_count_is_put_in_order():
     ids = pa.ListArray.from_arrays([0, 2**22], np.zeros(2**22, dtype=np.int32))
     groups = np.random.default_rng(0).permutation(576)
