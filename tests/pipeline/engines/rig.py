@@ -12,6 +12,7 @@ from rollq.pipeline.engines.interface import Request, Sampling
 from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.versions import START, Version
 from tests import oracle
+from tests.devices import CPU
 from tests.drivers import gather
 from tests.tiny import BOS, END, EOS, FOR_VLLM, ids, make_model, write_job
 
@@ -32,12 +33,13 @@ def _in_lists(response):
 class Rig:
     """An engine, with the model that it samples as transformers itself loads it."""
 
-    def __init__(self, folder, engine, lora=None, **generate):
+    def __init__(self, folder, engine, lora=None, device=CPU, **generate):
         shipped = {"top_k": 1, "repetition_penalty": 5.0, "eos_token_id": EOS}
         self.model = make_model(folder / "model", generation=shipped, **FOR_VLLM)
         job = write_job(folder, self.model, generate={"engine": engine, **generate}, lora=lora)
         self.folder = folder
-        self.job_stages = JobStages(gather(job))
+        self.device = device
+        self.job_stages = JobStages(gather(job, f"model.dtype={device.dtype_name}"))
         self.own = oracle.load(self.model)
 
     def sample(self, prompts, version=START, **settings):
@@ -62,10 +64,14 @@ class Rig:
 
     def assert_logprobs(self, own, version=START, temperature=0.7):
         prompts = [SHORT, LONG] * 3
+        tolerance = self.device.within(2e-4, 0.15)
         responses = self.sample(prompts, version, temperature=temperature, top_k=5, top_p=0.9)
         for prompt, response in zip(prompts, responses, strict=True):
             expected = oracle.logprobs(own, prompt, response.token_ids, temperature)
-            assert response.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+            assert response.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
             tables = oracle.distributions(own, prompt, response.token_ids, temperature)
             for table, token in zip(tables, response.token_ids, strict=True):
-                assert table.exp()[table > table[token]].sum() < 0.9 * table.exp().topk(5)[0].sum()
+                # Rounding may swap two tokens, or move the cut.
+                slack = self.device.within(0, tolerance)
+                likelier = table.exp()[table > table[token] + slack].sum()
+                assert likelier < (0.9 + slack / 2) * table.exp().topk(5)[0].sum()
