@@ -39,6 +39,23 @@ DEVICES = [
 ]
 
 
+def on_devices(*, float32=True, cpu_bfloat16=True):
+    """Returns some of `DEVICES`, for a test that names `device` among its own parameters."""
+    left_out = [] if cpu_bfloat16 else [Device("cpu", "bfloat16")]
+    if not float32:
+        left_out += [CPU, Device("cuda", "float32")]
+    return [entry for entry in DEVICES if entry.values[0] not in left_out]
+
+
+def each_on_devices(cases, on_cpu_in_bfloat16):
+    """Returns parameters of a device and a case. A CPU runs only the chosen cases in bfloat16."""
+    return [
+        pytest.param(*entry.values, *case, marks=entry.marks)
+        for case in cases
+        for entry in on_devices(cpu_bfloat16=on_cpu_in_bfloat16(*case))
+    ]
+
+
 def on_cpu(tensor):
     """Copies a tensor to the CPU, also if it is there already."""
     return tensor.detach().to("cpu", copy=True)

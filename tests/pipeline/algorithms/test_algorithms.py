@@ -1,5 +1,6 @@
 """Every algorithm against its published formula, and on a task that it must learn."""
 
+import itertools
 import math
 import random
 from functools import partial
@@ -16,12 +17,14 @@ from rollq.pipeline.models.tokens import Tokens
 from rollq.schemas.job_file import load_job
 from rollq.schemas.sections.algorithms import PRESETS
 from tests import oracle
+from tests.devices import each_on_devices, on_cpu, on_devices, relative_error
 from tests.drivers import train
 from tests.pipeline.algorithms import published
 from tests.pipeline.bench import Bench
 from tests.tiny import make_model, write_job
 
 DPO = {"type": "online_dpo", "beta": 0.3}
+BFLOAT16_GRADIENT_ERROR = 0.04
 FORMULAS = [
     ({"aggregation": "sequence_mean", "beta": 0.3}, partial(published.grpo_by_sequence, beta=0.3)),
     ({"importance_cap": 1.2}, partial(published.grpo_with_importance_weights, cap=1.2)),
@@ -53,10 +56,45 @@ def add_noisy_rollouts(bench):
             bench.add(reward, length, group, **noise)
 
 
-def as_published(bench):
+def watch_scores(bench):
+    """Returns the log-probs and values that the stage's passes come to give, by rollout's ids."""
+    seen = {}
+    score = bench.policy.score
+
+    def spy(rollouts, *arguments, **options):
+        scores = score(rollouts, *arguments, **options)
+        lengths = [len(rollout.response_ids) for rollout in rollouts]
+        for name in ("logprobs", "values"):
+            column = getattr(scores, name)
+            if column is not None:
+                for rollout, row in zip(rollouts, on_cpu(column).split(lengths), strict=True):
+                    seen[name, *rollout.prompt_ids, *rollout.response_ids] = row
+        return scores
+
+    bench.policy.score = spy
+    return seen
+
+
+def as_rounded(bench, seen, kind, row, exact):
+    """Moves the oracle's numbers to the stage's own in bfloat16, and keeps their gradient.
+
+    Else a token that rounding takes across a clip's edge would hide any fault of the gradient.
+    """
+    found = seen.get((kind, *row["prompt_ids"], *row["response_ids"]))
+    if found is None or not bench.device.is_reduced:
+        return exact
+    assert (found - exact).abs().max() < 0.1
+    return exact + (found - exact).detach()
+
+
+def as_published(bench, seen):
+    def logprobs(row):
+        exact = oracle.logprobs(bench.own, row["prompt_ids"], row["response_ids"])
+        return as_rounded(bench, seen, "logprobs", row, exact)
+
     return [
         SimpleNamespace(
-            new=list(oracle.logprobs(bench.own, row["prompt_ids"], row["response_ids"])),
+            new=list(logprobs(row)),
             old=row["logprobs"],
             ref=row["ref_logprobs"],
             sampler=row["sampler_logprobs"],
@@ -71,7 +109,11 @@ def assert_matches(bench, metrics, loss):
     assert metrics["update/loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert metrics["update/grad_norm"] > 0.01
     expected = {name: parameter.grad for name, parameter in bench.own.named_parameters()}
-    torch.testing.assert_close(bench.gradient, expected, atol=2e-5, rtol=1e-4)
+    if bench.device.is_reduced:
+        found = [bench.gradient[name] for name in expected]
+        assert relative_error(found, expected.values()) < BFLOAT16_GRADIENT_ERROR
+    else:
+        torch.testing.assert_close(bench.gradient, expected, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 1000])
@@ -79,23 +121,26 @@ def assert_matches(bench, metrics, loss):
     ("algorithm", "formula"), FORMULAS, ids=[str(case[0]) for case in FORMULAS]
 )
 def test_loss_and_gradient_follow_the_paper(
-    tmp_path, model, algorithm, formula, micro_batch_tokens
+    tmp_path, model, device, algorithm, formula, micro_batch_tokens
 ):
-    bench = Bench(
-        tmp_path, model, algorithm=algorithm, train={"micro_batch_tokens": micro_batch_tokens}
-    )
+    sizes = {"micro_batch_tokens": micro_batch_tokens}
+    bench = Bench(tmp_path, model, device, stale=True, algorithm=algorithm, train=sizes)
     add_noisy_rollouts(bench)
-    assert_matches(bench, bench.run(), formula(as_published(bench)))
+    seen = watch_scores(bench)
+    metrics = bench.run()
+    assert_matches(bench, metrics, formula(as_published(bench, seen)))
 
 
 @pytest.mark.parametrize(
     ("model_type", "micro_batch_tokens"), [("llama", 1), ("llama", 99), ("opt", 99)]
 )
-def test_ppos_loss_and_gradient_follow_the_paper(tmp_path, model_type, micro_batch_tokens):
+def test_ppos_loss_and_gradient_follow_the_paper(tmp_path, device, model_type, micro_batch_tokens):
     settings = {"beta": 0.3, "gamma": 0.9, "gae_lambda": 0.8, "value_weight": 0.5}
     bench = Bench(
         tmp_path,
         make_model(tmp_path / "model", model_type),
+        device,
+        stale=True,
         algorithm={"type": "ppo", **settings},
         train={"micro_batch_tokens": micro_batch_tokens},
     )
@@ -105,24 +150,30 @@ def test_ppos_loss_and_gradient_follow_the_paper(tmp_path, model_type, micro_bat
     now = (torch.randn(32) / 10).requires_grad_()
     head = bench.stage.value_head
     gradients = []
-    head.weight.data = before.clone()
-    head.weight.register_post_accumulate_grad_hook(lambda p: gradients.append(p.grad.clone()))
+    head.weight.data.copy_(before)
+    head.weight.register_post_accumulate_grad_hook(lambda p: gradients.append(on_cpu(p.grad)))
+    seen = watch_scores(bench)
     prepare = bench.stage.algorithm.prepare
 
     def then_move_the_head(samples):
-        head.weight.data = now.detach().clone()
+        for one in samples:
+            key = ("old_values", *one.tokens.prompt_ids, *one.tokens.response_ids)
+            seen[key] = torch.tensor(one.values)
+        head.weight.data.copy_(now.detach())
         return prepare(samples)
 
     bench.stage.algorithm.prepare = then_move_the_head
     metrics = bench.run()
-    rollouts = as_published(bench)
+    rollouts = as_published(bench, seen)
     for r in rollouts:
         ids = torch.tensor([r.prompt_ids + r.response_ids])
         hidden = bench.own.base_model(ids).last_hidden_state[0, len(r.prompt_ids) - 1 : -1]
         hidden = hidden / hidden.square().mean(-1, keepdim=True).sqrt()
-        r.values, r.old_values = list(hidden @ now), (hidden @ before).tolist()
+        r.values = list(as_rounded(bench, seen, "values", vars(r), hidden @ now))
+        r.old_values = as_rounded(bench, seen, "old_values", vars(r), hidden @ before).tolist()
     assert_matches(bench, metrics, published.ppo(rollouts, 0.3, 0.9, 0.8, 0.2, 0.5))
-    torch.testing.assert_close(gradients[-1], now.grad, atol=1e-5, rtol=1e-4)
+    atol = device.within(1e-5, BFLOAT16_GRADIENT_ERROR * float(now.grad.abs().max()))
+    torch.testing.assert_close(gradients[-1], now.grad, atol=atol, rtol=1e-4)
     assert 0 < metrics["update/value_clip_ratio"] < 1
     ratios = [x.item() for r in rollouts for x in published.ratios(r)]
     expected = fmean(x - 1 - math.log(x) for x in ratios)
@@ -187,18 +238,24 @@ def test_online_dpo_drops_ties_and_pairs_each_response_with_its_own_reference(tm
     assert entropies == [3, 2, (3 + 8 + 15 + 24) / 20]
 
 
-def test_online_dpos_margin_and_accuracy_are_means_over_pairs(tmp_path, model):
-    bench = Bench(tmp_path, model, algorithm=DPO, train={"micro_batch_tokens": 1})
+def test_online_dpos_margin_and_accuracy_are_means_over_pairs(tmp_path, model, device):
+    bench = Bench(
+        tmp_path, model, device, stale=True, algorithm=DPO, train={"micro_batch_tokens": 1}
+    )
     for group, gap in enumerate([-1.0, -2.0, 1.0]):
         bench.add(1, group=group, ref_gap=gap)
         bench.add(0, group=group)
     metrics = bench.run()
-    assert metrics["update/margin"] == pytest.approx(0.3 * (3 + 6 - 3) / 3, abs=1e-4)
+    assert metrics["update/margin"] == pytest.approx(
+        0.3 * (3 + 6 - 3) / 3, abs=device.within(1e-4, 0.03)
+    )
     assert metrics["update/accuracy"] == pytest.approx(2 / 3)
 
 
-def test_importance_weights_are_logged_over_all_tokens_with_or_without_a_gradient(tmp_path, model):
-    bench = Bench(tmp_path, model, algorithm={"importance_cap": 2.0})
+def test_importance_weights_are_logged_over_all_tokens_with_or_without_a_gradient(
+    tmp_path, model, device
+):
+    bench = Bench(tmp_path, model, device, stale=True, algorithm={"importance_cap": 2.0})
     for group, reward, weight in [(0, 0, 0.5), (0, 1, 3.0), (1, 1, 1.0), (1, 1, 1.5)]:
         bench.add(reward, group=group, sampler_gap=math.log(weight))
     metrics = bench.run()
@@ -215,19 +272,25 @@ def test_a_step_with_nothing_to_learn_from_stays_finite(tmp_path, model, kind):
     assert bench.gradient == {}
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
-@pytest.mark.parametrize("kind", [*PRESETS, "ppo", "online_dpo"])
-def test_every_algorithm_learns_a_toy_task(tmp_path, model, kind, lora):
+@pytest.mark.parametrize(
+    ("device", "kind", "weights"),
+    each_on_devices(
+        itertools.product([*PRESETS, "ppo", "online_dpo"], ["full", "lora"]),
+        on_cpu_in_bfloat16=lambda *case: case == ("grpo", "full"),
+    ),
+    ids=str,
+)
+def test_every_algorithm_learns_a_toy_task(tmp_path, model, device, kind, weights):
     # A share and not a count, which would pay for the length that DAPO penalises.
     code = "def share_of_a(completions): return [c.count('a') / (len(c) or 1) for c in completions]"
     # DAPO has to learn to stop in time as well.
     sections = {
         "algorithm": {"type": kind},
-        "lora": lora,
+        "lora": {"rank": 4} if weights == "lora" else None,
         "train": {"steps": 35 if kind == "dapo" else 20},
     }
     job = write_job(tmp_path, model, code=code, **sections)
-    rewards = train(job).metric("reward/mean")
+    rewards = train(job, f"model.dtype={device.dtype_name}").metric("reward/mean")
     assert rewards[0] < 0.25
     assert fmean(rewards[-5:]) > 0.45, rewards
 
@@ -268,8 +331,9 @@ def test_dynamic_sampling_fills_a_step_with_groups_whose_rewards_differ(tmp_path
         assert record.metrics["reward/mean"] == pytest.approx(fmean(row["reward"] for row in rows))
 
 
+@pytest.mark.parametrize("device", on_devices(float32=False), ids=str)
 @pytest.mark.parametrize("kind", ["gspo", "online_dpo"])
-def test_in_bfloat16_rounding_is_not_taken_for_a_change_of_policy(tmp_path, model, kind):
+def test_in_bfloat16_rounding_is_not_taken_for_a_change_of_policy(tmp_path, model, device, kind):
     sizes = {"learning_rate": 0, "minibatches": 2, "steps": 2}
     job = write_job(tmp_path, model, algorithm={"type": kind}, train=sizes)
     finished = train(job, "model.dtype=bfloat16")
