@@ -5,7 +5,7 @@ EXTRAS := dev$(shell [ -z "$(HAS_GPU)" ] || echo ,vllm)
 IN_PARALLEL := --numprocesses 2 --dist worksteal
 
 .PHONY: install install-chromium install-for-ci demo test test-vllm test-faults test-deploy \
-	test-faults-and-deploy lint docs bench chaos soak compare-losses pins
+	test-faults-and-deploy test-without-contracts gpu-check lint docs bench chaos soak compare-losses pins
 
 install: .venv/installed
 	@ops/install_redis.sh $(BIN)
@@ -22,6 +22,14 @@ demo: install
 
 test: install
 	$(BIN)/pytest $(IN_PARALLEL)
+
+# For CI, in which `gpu-check` runs the CPU's contracts.
+test-without-contracts: install
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not (vllm or faults or deploy or (contract and not gpu))'
+
+# It installs nothing, so it also runs on a bare machine. Without a GPU: make gpu-check CHECK=--cpu
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m ops.gpu_check $(CHECK)
 
 test-vllm: install .venv-vllm/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" .venv-vllm/bin/python -m pytest $(IN_PARALLEL) -m vllm

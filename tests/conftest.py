@@ -3,8 +3,10 @@
 import os
 import signal
 
+import pytest
 from hypothesis import settings
 
+from ops.gpu_check.contracts import has_contracts
 from rollq.pipeline.system.allocators import imports_are_done, tune_allocators
 from rollq.workers.tracking.mlflow_setup import set_environment
 
@@ -30,6 +32,15 @@ def pytest_sessionstart(session):
     plugins = session.config.pluginmanager
     if not plugins.has_plugin("dsession"):
         plugins.import_plugin("tests.fixtures")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Fails a contract that `make gpu-check` would overlook, as then CI would never run it."""
+    marked = {item.path for item in items if item.get_closest_marker("contract")}
+    for file in marked:
+        if not has_contracts(file):
+            raise pytest.UsageError(f"{file} has contracts, but no SIGNS_OF_A_CONTRACT. Add one.")
 
 
 def pytest_collection_finish():
