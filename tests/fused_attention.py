@@ -11,6 +11,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rollq.pipeline.models.fast_path import self_check
 from rollq.pipeline.models.fast_path.kernels import fused
 
+# What the kernel takes. A test may add float32, to compare with no rounding in the way.
+DTYPES = (torch.bfloat16, torch.float16)
+
 
 @contextlib.contextmanager
 def fused_attention_on_cpu(forward=None, backward=None):
@@ -99,7 +102,7 @@ def flash_backward(
 def check_arguments(q, k, v, starts_q, starts_k, max_q, max_k, dropout):
     """Refuses what the real kernel refuses, or would compute wrongly."""
     assert q.dtype == k.dtype == v.dtype
-    assert q.dtype in (torch.bfloat16, torch.float16)
+    assert q.dtype in DTYPES
     assert k.shape == v.shape
     assert q.shape[2] == k.shape[2]
     assert q.shape[2] in range(8, 257, 8)

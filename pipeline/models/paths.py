@@ -4,7 +4,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rollq.pipeline.models.devices import avoid_cudnn_attention
-from rollq.pipeline.models.fast_path.architectures import why_not_fast
+from rollq.pipeline.models.fast_path.architectures import logit_scale, why_not_fast
 from rollq.pipeline.models.fast_path.attention import FAST_ATTENTION
 from rollq.pipeline.models.fast_path.cpu_linear import speed_up_linear_layers
 from rollq.pipeline.models.fast_path.policy import FastPolicy
@@ -22,7 +22,12 @@ def policy_for(
 ) -> Policy:
     """Makes the policy of a model that was loaded with `attention_for` its text configuration."""
     avoid_cudnn_attention()
-    reason = why_not_fast(model.config.get_text_config())
+    config = model.config.get_text_config()
+    reason = why_not_fast(config)
+    # Some wrappers apply their text model's scale and some do not. The plain path follows each.
+    if not reason and config is not model.config and logit_scale(config) != 1:
+        reason = "the fast path does not cover a multimodal model whose text model scales logits"
+        model.get_decoder().set_attn_implementation(plain_attention(config) or "sdpa")
     if reason:
         return PlainPolicy(model, dtype, head_dtype, reason)
     speed_up_linear_layers(model)

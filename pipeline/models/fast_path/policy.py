@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rollq.pipeline.models.devices import find_device
+from rollq.pipeline.models.fast_path.architectures import logit_scale
 from rollq.pipeline.models.fast_path.attention import Layout
 from rollq.pipeline.models.fast_path.kv_cache import SlotCache
 from rollq.pipeline.models.fast_path.self_check import choose_kernels
@@ -29,7 +31,9 @@ class FastPolicy(Policy):
         self, model: PreTrainedModel, dtype: torch.dtype, head_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(model, dtype, head_dtype)
-        self.fused_head_sizes, self.notice = choose_kernels(self.body, self.device, dtype)
+        # A rank makes its policy on the meta device, and then loads its shards.
+        device = find_device() if self.device.type == "meta" else self.device
+        self.fused_head_sizes, self.notice = choose_kernels(self.body, device, dtype)
 
     def score(
         self,
@@ -41,7 +45,7 @@ class FastPolicy(Policy):
         targets = np.concatenate([rollout.response_ids for rollout in rollouts], dtype=np.int64)
         with self.autocast():
             hidden, rows = self._predicting_states(rollouts)
-            scores = OutputHead(self).score(hidden, rows, targets, temperature, entropy)
+            scores = ScaledHead(self).score(hidden, rows, targets, temperature, entropy)
         if not head:
             return scores
         values = head(hidden).gather(0, self.tensor(rows))
@@ -61,6 +65,7 @@ class FastPolicy(Policy):
         return len(inputs) - shared
 
     def layout(self, tree: PrefixTree) -> Layout:
+        """Lays a tree out for the kernels that this policy has chosen."""
         return TreeLayout(tree, self.device, self.fused_head_sizes)
 
     def hidden_states(self, tokens: Indices, positions: Indices, layout: Layout) -> Tensor:
@@ -76,7 +81,7 @@ class FastPolicy(Policy):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Applies the output head to [rows, width], and returns [rows, vocabulary] in float32."""
-        return OutputHead(self).logits(hidden)
+        return ScaledHead(self).logits(hidden)
 
     def tensor(self, indices: Indices) -> Tensor:
         """Puts indices on the policy's device."""
@@ -93,6 +98,18 @@ class FastPolicy(Policy):
         nodes, rows = np.unique(np.concatenate(predicting), return_inverse=True)
         hidden = self.hidden_states(tree.tokens, tree.positions, self.layout(tree))
         return hidden.index_select(0, self.tensor(nodes)), rows
+
+
+class ScaledHead(OutputHead):
+    """The output head, with the factor that some architectures put on their logits."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self._scale = logit_scale(policy.config)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = super().logits(hidden)
+        return logits if self._scale == 1 else logits * self._scale
 
 
 class FastDecoder:

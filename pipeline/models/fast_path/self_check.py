@@ -1,6 +1,7 @@
 """Checks the fused attention kernel against plain attention before a policy relies on it."""
 
 import functools
+import math
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ def choose_kernels(
     """Returns the head sizes that a model runs fused, and a warning if one failed its check."""
     if device.type not in fused.DEVICE_TYPES or dtype != torch.bfloat16:
         return frozenset(), None
-    sizes = [size for size in fused.HEAD_SIZES if size in _head_sizes(body)]
+    sizes = sorted(_head_sizes(body).intersection(fused.HEAD_SIZES))
     reasons = {size: why_not_fused(device, size) for size in sizes}
     passed = frozenset(size for size in sizes if not reasons[size])
     reason = next(filter(None, reasons.values()), None)
@@ -92,9 +93,10 @@ def _difference_from_plain(device: torch.device, head_size: int) -> str | None:
         results = ([found, *found_gradients], [expected, *expected_gradients])
         for name, result, reference in zip(COMPARED, *results, strict=False):
             error = float((result.cpu() - reference).detach().norm() / reference.detach().norm())
-            # Written so that NaN fails too.
-            if not error <= TOLERANCE:
-                case = " with a window and sinks" if window else ""
+            case = " with a window and sinks" if window else ""
+            if not math.isfinite(error):
+                return f"its {name}{case} is not finite"
+            if error > TOLERANCE:
                 return f"its {name}{case} is off by {error:.0%}"
     return None
 
