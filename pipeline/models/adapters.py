@@ -18,6 +18,7 @@ from rollq.pipeline.models.weights.lora import (
     save_adapter,
 )
 from rollq.pipeline.models.weights.saving import Weights
+from rollq.pipeline.system.memory import refusing_if_out_of_memory
 from rollq.pipeline.versions import START, Save, Version
 
 
@@ -26,8 +27,9 @@ class Adapters:
 
     def __init__(self, inputs: Inputs) -> None:
         self._job = inputs.job
-        self._policy = load_start(inputs)
-        self._peft_model = add_adapter(self._policy.model, inputs)
+        with refusing_if_out_of_memory("the model's weights"):
+            self._policy = load_start(inputs)
+            self._peft_model = add_adapter(self._policy.model, inputs)
         self._start_weights = adapter_weights(self._peft_model)
         # The adapter in training is kept here, as another one may take its place in the model.
         self._trained_weights: Weights = {}
@@ -70,8 +72,8 @@ class Adapters:
         self._trained_weights = {}
         self._trained_key = None
 
-    def move_to(self, device: torch.device) -> None:
-        self._peft_model.to(device)
+    def move_to(self, device: torch.device, *, non_blocking: bool = False) -> None:
+        self._peft_model.to(device, non_blocking=non_blocking)
 
     def _load(self, weights: Weights) -> None:
         """Copies an adapter's weights into the model."""

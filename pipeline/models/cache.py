@@ -34,7 +34,7 @@ class Models(Protocol):
     def stop_training(self) -> None:
         """Forgets the trained weights."""
 
-    def move_to(self, device: torch.device) -> None:
+    def move_to(self, device: torch.device, *, non_blocking: bool = False) -> None:
         """Moves every loaded model: to the CPU while vLLM has the GPU, and back."""
 
 

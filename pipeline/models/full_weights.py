@@ -8,9 +8,14 @@ from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.devices import DTYPES
 from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.models.rounding import spread_master_weights
-from rollq.pipeline.models.weights.loading import load_start, load_version
+from rollq.pipeline.models.weights.loading import (
+    load_into,
+    load_start,
+    load_start_into,
+    load_version,
+)
 from rollq.pipeline.models.weights.saving import weights_of, write_weights
-from rollq.pipeline.system.memory import release_memory
+from rollq.pipeline.system.memory import refusing_if_out_of_memory
 from rollq.pipeline.versions import START, Save, Version
 
 
@@ -41,10 +46,13 @@ class FullWeights:
             # Copied from the trained model, as the version may not be in the store yet.
             self._sampler = self._sampler or self._load(START)
             self._sampler.model.load_state_dict(trained.model.state_dict())
-        else:
-            self._sampler = None
-            release_memory()
+        elif self._sampler is None:
             self._sampler = self._load(version)
+        elif version.open is None:
+            load_start_into(self._sampler, self._inputs)
+        else:
+            with version.open() as folder:
+                load_into(self._sampler, folder)
         self._sampler_key = version.key
         return self._sampler
 
@@ -75,11 +83,12 @@ class FullWeights:
         weights = weights_of(model, self._dtype)
         return functools.partial(write_weights, model, weights, self._dtype)
 
-    def move_to(self, device: torch.device) -> None:
+    def move_to(self, device: torch.device, *, non_blocking: bool = False) -> None:
         for policy in (self._reference, self._sampler, self._trainable):
             if policy:
-                torch.nn.Module.to(policy.model, device)
+                torch.nn.Module.to(policy.model, device, non_blocking=non_blocking)
 
+    @refusing_if_out_of_memory("the model's weights")
     def _load(self, version: Version, trainable: bool = False) -> Policy:
         if version.open is None:
             return load_start(self._inputs, trainable=trainable)

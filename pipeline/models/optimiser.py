@@ -72,9 +72,10 @@ class Optimiser:
         state: dict[str, torch.Tensor] = self._adamw.state[parameter]
         return state
 
-    def move_to(self, device: torch.device) -> None:
+    def move_to(self, device: torch.device, *, non_blocking: bool = False) -> None:
         for state in self._adamw.state.values():
-            state.update({name: tensor.to(device) for name, tensor in state.items()})
+            for name, tensor in state.items():
+                state[name] = tensor.to(device, non_blocking=non_blocking)
 
 
 def _gradient_norm(parameters: Iterable[Parameter]) -> torch.Tensor:

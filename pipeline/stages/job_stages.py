@@ -8,21 +8,20 @@ import pyarrow as pa
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.stages.reward import RewardStage
-from rollq.pipeline.system.memory import Budget, release_memory
+from rollq.pipeline.stages.turns import Side, Turns
+from rollq.pipeline.system.memory import Budget, DoesNotFit, release_memory
 from rollq.pipeline.versions import Version
 from rollq.schemas.report import Report
-from rollq.schemas.sections.section import EngineName
 
 # The model stages are imported when first used, so that a reward worker never loads torch.
 if TYPE_CHECKING:
+    import torch
+
     from rollq.pipeline.engines.interface import Engine
     from rollq.pipeline.models.cache import Models
     from rollq.pipeline.stages.generate import GenerateStage, Later
     from rollq.pipeline.stages.logprob import LogprobStage
     from rollq.pipeline.stages.update import UpdateStage
-
-# Who has the device: vLLM, the models of this process ("transformers"), or neither.
-Turn = EngineName | None
 
 
 class JobStages(contextlib.ExitStack):
@@ -34,7 +33,7 @@ class JobStages(contextlib.ExitStack):
         # By whether it is the one for evaluations.
         self._generate: dict[bool, GenerateStage] = {}
         self._update: UpdateStage | None = None
-        self._turn: Turn = None
+        self._turns = Turns(inputs, lambda: self.engine.sleep(), self._move_models)
 
     def generate(
         self,
@@ -47,7 +46,7 @@ class JobStages(contextlib.ExitStack):
     ) -> pa.Table:
         from rollq.pipeline.stages.generate import GenerateStage
 
-        self._take_turn("vllm" if self.inputs.job.generate.engine == "vllm" else "transformers")
+        self._take_turn("vllm" if self.inputs.job.generate.engine == "vllm" else "models")
         if evaluation not in self._generate:
             self._generate[evaluation] = GenerateStage(self.inputs, self.engine, evaluation)
         return self._generate[evaluation](step, batch, version, report, later)
@@ -57,7 +56,13 @@ class JobStages(contextlib.ExitStack):
         return self.enter_context(contextlib.closing(RewardStage(self.inputs)))
 
     def logprob(self, batch: pa.Table, version: Version, report: Report) -> pa.Table:
-        self._take_turn("transformers")
+        self._take_turn("models")
+        try:
+            return self._logprob(batch, version, report)
+        except DoesNotFit:
+            if not self._turns.make_room():
+                raise
+        release_memory()
         return self._logprob(batch, version, report)
 
     def training(self) -> "UpdateStage":
@@ -65,9 +70,12 @@ class JobStages(contextlib.ExitStack):
         from rollq.pipeline.algorithms.registry import load_algorithm
         from rollq.pipeline.stages.update import UpdateStage
 
-        self._take_turn("transformers")
+        self._turns.take("models", trains=True)
         if self._update is None:
             self._update = UpdateStage(load_algorithm(self.inputs), self.models.start_training())
+            self._update.make_room = self._turns.make_room
+        if "_logprob" in vars(self) and self._turns.needs:
+            self._update.bytes_beside = self._turns.needs.footprint.scoring_bytes(trains=True)
         self.models.resume_training()
         return self._update
 
@@ -92,7 +100,7 @@ class JobStages(contextlib.ExitStack):
 
         job = self.inputs.job
         if job.generate.engine == "vllm":
-            return self.enter_context(contextlib.closing(VllmEngine(self.inputs)))
+            return self.enter_context(contextlib.closing(VllmEngine(self._with_vllm_share())))
         to_text = Tokenizer(job, self.inputs.model_folder).decode
         budget = Budget(job.generate.micro_batch_size)
         return TransformersEngine(self.models.policy, to_text, budget)
@@ -105,28 +113,32 @@ class JobStages(contextlib.ExitStack):
 
     def leave_device(self) -> None:
         """Frees the device for another job's turn."""
-        self._take_turn(None)
+        self._turns.leave()
 
-    def _take_turn(self, turn: Turn) -> None:
-        """Gives the device to vLLM, to the models of this process, or to neither.
+    def _take_turn(self, side: Side) -> None:
+        self._turns.take(side, trains=self._update is not None)
 
-        Each of the two wants the whole GPU, so the other waits in host memory.
-        """
-        if turn == self._turn:
+    def _with_vllm_share(self) -> Inputs:
+        """Returns the job's inputs, with vLLM's share of this GPU as a number."""
+        needs = self._turns.needs
+        if needs is None:
+            return self.inputs
+        job = self.inputs.job.replace(generate={"gpu_memory_utilization": needs.vllm_share()})
+        return Inputs(job, self.inputs.folder)
+
+    def _move_models(self, device: "torch.device") -> None:
+        """Moves what this process has loaded to the host, or back to the device."""
+        # Reading the cached property would load them.
+        if "models" not in vars(self):
             return
         import torch
 
-        from rollq.pipeline.models.devices import find_device
+        from rollq.pipeline.models.host_memory import may_pin
 
-        if self._turn == "vllm":
-            self.engine.sleep()
-        # Reading the cached property would load them.
-        has_models = "models" in vars(self)
-        if has_models and "transformers" in (turn, self._turn):
-            device = find_device() if turn == "transformers" else torch.device("cpu")
-            self.models.move_to(device)
-            if self._update:
-                self._update.optimiser.move_to(device)
-            if torch.cuda.is_initialized():
-                release_memory()
-        self._turn = turn
+        # A copy to the host that does not block goes into pinned memory, which is much faster.
+        non_blocking = device.type == "cuda" or may_pin()
+        self.models.move_to(device, non_blocking=non_blocking)
+        if self._update:
+            self._update.optimiser.move_to(device, non_blocking=non_blocking)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()

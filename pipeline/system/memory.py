@@ -140,3 +140,10 @@ def release_memory() -> None:
     malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if malloc_trim:
         malloc_trim(0)
+
+
+def release_pinned_memory() -> None:
+    """Gives back the pinned host memory that torch keeps for the next tensors to leave the GPU."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        torch.accelerator.empty_host_cache()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import psutil
 
-from rollq.pipeline.system.memory import release_memory
+from rollq.pipeline.system.memory import release_memory, release_pinned_memory
 from rollq.workers.execution.job_work import JobWork, Ranks
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
@@ -67,6 +67,7 @@ class LoadedJobs:
     def _close(self, job_id: str) -> None:
         self._jobs.pop(job_id).close()
         release_memory()
+        release_pinned_memory()
 
     def _is_crowded(self) -> bool:
         """Returns whether another job as large as the loaded ones would leave little to spare."""

@@ -105,8 +105,8 @@ class Footprint:
             in_layers = 0.5 * max(kept_by_layer)
         in_head = self._logit_bytes(tokens) + 4 * FLOAT32 * tokens * sizes.width
         if not self.job.lora:
-            # A new gradient is whole, and in float32, before it is added to the one so far.
-            in_layers += FLOAT32 * layer_weights
+            # A new gradient is whole before it is added to the one so far.
+            in_layers += stream_bytes * layer_weights
             in_head += (FLOAT32 + self.number_bytes) * self._head_weights
         passing = max(in_layers, in_head)
         return self.training_bytes(ranks) + self._gathered_bytes(ranks) + kept + passing

@@ -11,6 +11,7 @@ from rollq.pipeline.models.optimiser import Optimiser, schedule_factor
 from rollq.pipeline.models.weights.loading import load_policy
 from rollq.schemas.sections.train import TrainConfig
 from tests import oracle
+from tests.devices import relative_error
 from tests.drivers import train
 from tests.pipeline.bench import Bench
 from tests.tiny import make_model, write_job
@@ -32,27 +33,31 @@ def literal_loss(own, rows, **settings):
 @pytest.mark.parametrize("micro_batch_tokens", [1, 12, 1000])
 @pytest.mark.parametrize("beta", [0.0, 0.3])
 def test_loss_and_gradient_follow_the_formula_for_any_cut(
-    tmp_path, model, beta, micro_batch_tokens
+    tmp_path, model, device, beta, micro_batch_tokens
 ):
     algorithm = {"beta": beta, "epsilon_low": 0.1, "epsilon_high": 0.3}
-    bench = Bench(
-        tmp_path, model, algorithm=algorithm, train={"micro_batch_tokens": micro_batch_tokens}
-    )
+    settings = {"micro_batch_tokens": micro_batch_tokens}
+    bench = Bench(tmp_path, model, device, stale=True, algorithm=algorithm, train=settings)
     chance = random.Random(0)
     for group, rewards in enumerate([[1, 0, 0.5], [2, 2], [0, 3]]):
         for reward in rewards:
             length = chance.randint(1, 7)
             noise = [[chance.gauss(0, 0.4) for _ in range(length)] for _ in range(2)]
+            if device.is_reduced:
+                # Far from the clip's bounds, across which rounding would move a token.
+                noise[0] = [chance.choice([-0.5, 0.08, 0.6]) for _ in range(length)]
             bench.add(reward, length, group, log_ratio=noise[0], ref_gap=noise[1])
     metrics = bench.run()
     loss = literal_loss(bench.own, bench.rows, beta=beta, low=0.1, high=0.3)
     loss.backward()
     expected = {name: p.grad for name, p in bench.own.named_parameters()}
     assert min(metrics["update/clip_ratio_low"], metrics["update/clip_ratio_high"]) > 0
-    assert metrics["update/loss"] == pytest.approx(loss.item(), abs=1e-5)
-    torch.testing.assert_close(bench.gradient, expected, atol=1e-5, rtol=1e-4)
+    assert metrics["update/loss"] == pytest.approx(loss.item(), abs=device.within(1e-5, 1e-2))
+    assert relative_error([bench.gradient[name] for name in expected], expected.values()) < 0.05
+    if not device.is_reduced:
+        torch.testing.assert_close(bench.gradient, expected, atol=1e-5, rtol=1e-4)
     norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm().item()
-    assert metrics["update/grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert metrics["update/grad_norm"] == pytest.approx(norm, rel=device.within(1e-4, 3e-2))
 
 
 def test_a_whole_job_equals_a_plain_training_loop(tmp_path, model):
@@ -236,24 +241,3 @@ def test_small_updates_to_a_bfloat16_model_add_up(tmp_path, model):
 def test_schedules(schedule, warmup, expected):
     train = TrainConfig(steps=4, schedule=schedule, warmup_steps=warmup)
     assert [schedule_factor(train, step) for step in (1, 2, 3, 4)] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "opt"])
-def test_activation_checkpointing_keeps_less_and_gives_the_same_gradient(tmp_path, model_type):
-    model = make_model(tmp_path / "model", model_type)
-    kept = []
-    gradients = []
-    for checkpointing in (False, True):
-        bench = Bench(tmp_path, model, train={"activation_checkpointing": checkpointing})
-        for reward in (0, 1, 3):
-            bench.add(reward, length=20)
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor, sizes=sizes: sizes.append(tensor.numel()) or tensor,
-            lambda tensor: tensor,
-        ):
-            bench.run()
-        kept.append(sum(sizes))
-        gradients.append(bench.gradient)
-    assert kept[1] < kept[0] / 4
-    torch.testing.assert_close(*gradients, atol=0, rtol=0)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rollq.pipeline.models import full_weights
 from rollq.pipeline.models.fast_path.policy import FastPolicy
 from rollq.pipeline.system.memory import is_out_of_memory
 from tests.drivers import train
@@ -55,6 +56,7 @@ def test_stages_that_run_out_of_memory_give_the_same_result_and_count_splits(
         assert ours["logprobs"] == pytest.approx(theirs["logprobs"], abs=1e-4)
     for name in ("update/loss", "update/grad_norm"):
         assert tight.metric(name) == pytest.approx(roomy.metric(name), abs=1e-4)
+    assert "ran out of memory" in tight.state.warnings["activation_checkpointing"]
     torch.testing.assert_close(tight.weights(), roomy.weights(), atol=1e-5, rtol=0)
 
 
@@ -62,6 +64,12 @@ def test_a_single_rollout_that_does_not_fit_fails_the_job_with_advice(tmp_path, 
     limit_memory(monkeypatch, tokens=1000, rollouts=0)
     error = train(write_job(tmp_path, model), expect="failed").state.error
     assert "a single rollout does not fit in memory. Lower generate.max_new_tokens" in error
+
+
+def test_weights_that_do_not_fit_fail_the_job_with_advice(tmp_path, model, monkeypatch):
+    monkeypatch.setattr(full_weights, "load_start", lambda *_, **unused: exhaust_memory())
+    error = train(write_job(tmp_path, model), expect="failed").state.error
+    assert "not enough memory for the model's weights. Use lora" in error
 
 
 def test_only_a_lack_of_memory_counts_as_one():
