@@ -49,7 +49,7 @@ def possible_engine(inputs: Inputs) -> str:
         config = read_model_config(inputs.reward_folder(index)) if on_vllm else {}
         if config.get("model_type") == "distilbert":
             raise InputError(f"rewards.{index}.engine: vLLM has no DistilBERT. Use transformers.")
-    reason = _why_not_vllm(inputs)
+    reason = why_not_vllm(inputs)
     if reason and job.generate.engine == "vllm":
         raise InputError(f"generate.engine: {reason}. Change that, or use transformers.")
     if not reason or job.generate.engine == "transformers":
@@ -60,7 +60,7 @@ def possible_engine(inputs: Inputs) -> str:
     return "transformers"
 
 
-def _why_not_vllm(inputs: Inputs) -> str | None:
+def why_not_vllm(inputs: Inputs) -> str | None:
     """Returns the reason why vLLM cannot sample the job's policy, or None if it can."""
     job = inputs.job
     config = read_model_config(inputs.model_folder)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from rollq.pipeline.preflight.dry_run.prompts import Prompts
     from rollq.pipeline.preflight.dry_run.survey import Survey
     from rollq.pipeline.preflight.dry_run.trials import RewardTrials, Trial
+    from rollq.pipeline.preflight.fit.plan import Fit
 
 # Longer texts are shown without their middle.
 MAX_PROMPT_CHARACTERS = 4000
@@ -30,8 +31,27 @@ def show_survey(survey: "Survey") -> None:
     _heading(f"Estimated memory, for {survey.weights / 1e6:,.0f} M weights in {survey.dtype}")
     for stage, size in survey.memory_bytes.items():
         _lines(f"{stage:<9}{size / 1e9:6.1f} GB")
+    _show_fit(survey.fit)
     for warning in survey.warnings:
         say(f"warning: {warning}", "yellow", results)
+
+
+def _show_fit(fit: "Fit") -> None:
+    size = f"{fit.device_bytes / 1e9:.0f} GB"
+    gpus = "1 GPU" if fit.gpus == 1 else f"{fit.gpus} GPUs"
+    machine = f"{gpus} of {size}" if fit.gpus else f"this machine's CPU and {size}"
+    _heading(f"Placement on {machine}, sampling with {fit.engine}")
+    for worker in fit.workers:
+        where = f" on GPU {','.join(map(str, worker.gpus))}" if worker.gpus else ""
+        turns = ", in turns with vLLM" if worker.takes_turns else ""
+        verdict = "" if worker.fits else ", which does not fit"
+        peak = f"{worker.peak_bytes / 1e9:.1f} GB"
+        _lines(f"{','.join(worker.stages)}{where}: {peak}{turns}{verdict}")
+    checkpointing = "with" if fit.activation_checkpointing else "without"
+    _lines(
+        f"The update runs up to {fit.micro_batch_tokens:,} tokens at once, {checkpointing} "
+        "activation checkpointing."
+    )
 
 
 def _show_reward(reward: "RewardTrials") -> None:

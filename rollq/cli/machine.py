@@ -19,6 +19,9 @@ from rollq.cli.shared import (
 from rollq.local.console import results, say
 from rollq.schemas.errors import InputError
 
+FEWEST_GPU_GB = 2
+MOST_GPU_GB = 2000
+
 JobFile = Annotated[
     str,
     typer.Argument(
@@ -59,17 +62,38 @@ def check(
         ),
     ] = False,
     as_json: AsJson = False,
+    gpus: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=1024,
+            help="The number of GPUs to fit the job on, which are taken to have bfloat16 and "
+            "vLLM. By default this machine's own GPUs.",
+        ),
+    ] = None,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GB",
+            help="The memory of each GPU, in GB of 10^9 bytes, so an H100's 80 GiB are 85. By "
+            "default that of this machine's GPUs.",
+        ),
+    ] = None,
 ) -> None:
-    """Dry-run a job: show its prompts, trial scores, memory needs and doubtful settings."""
+    """Dry-run a job: show its prompts, trial scores, fit on GPUs and doubtful settings."""
     from rollq.cli.check import show_survey
     from rollq.examples import job_file
     from rollq.schemas.job_file import load_job
 
+    if gpu_memory is not None and not FEWEST_GPU_GB <= gpu_memory <= MOST_GPU_GB:
+        raise InputError(f"--gpu-memory: give GB, from {FEWEST_GPU_GB} to {MOST_GPU_GB}.")
     loaded = load_job(job_file(job), overrides or ())
     # Imported after the job has loaded, so that a misspelt key does not wait seconds for torch.
+    from rollq.pipeline.preflight.dry_run.memory import find_machine
     from rollq.pipeline.preflight.dry_run.survey import survey
 
-    found = survey(loaded, call_rewards=not no_trials)
+    machine = find_machine(gpus, round(gpu_memory * 1e9) if gpu_memory else None)
+    found = survey(loaded, call_rewards=not no_trials, machine=machine)
     if as_json:
         print_json(found)
     else:
@@ -77,7 +101,13 @@ def check(
     for reward in found.rewards:
         if reward.trials and all(trial.error for trial in reward.trials):
             raise InputError(f"reward '{reward.name}' failed on every trial. Fix it first.")
-    say("The job can run.", "bold green")
+    if found.fit.fits:
+        say("The job can run.", "bold green")
+    elif gpus is None and gpu_memory is None:
+        # It may be meant for other machines.
+        say("The job can run on larger workers. To size them, add --gpus and --gpu-memory.", "bold")
+    else:
+        raise InputError("the job does not fit there. Make one of the changes in the warning.")
 
 
 def up(
@@ -154,7 +184,7 @@ def ui(
 
 
 def doctor() -> None:
-    """Test Redis, the store, MLflow and the workers, and say what to change."""
+    """Test Redis, the store, MLflow, the workers and their GPUs, and say what to change."""
     from rollq.cli.doctor import examine
     from rollq.workers.settings import Settings
 

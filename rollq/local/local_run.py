@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 
 from rollq.api.status import status_of, this_process
 from rollq.local.console import say
-from rollq.local.placement import place_for_job
+from rollq.local.placement import place_for_job, ranks_that_fit
 from rollq.local.progress import ProgressDisplay
 from rollq.local.stack import Stack
 from rollq.pipeline.system.gpus import visible_gpus
@@ -109,14 +109,25 @@ class LocalRun:
         self._ledger = ledger
         self._job_store.write_state(state)
         gpus = [gpu.name for gpu in visible_gpus()]
-        places = place_for_job(gpus, self._job_store.read_job(state))
+        ranks = self._ranks_that_fit(len(gpus))
+        places = place_for_job(gpus, self._job_store.read_job(state), ranks)
         self._stack.start_workers(redis_url, places, threads, logs=state.id)
+
+    def _ranks_that_fit(self, gpus: int) -> int | None:
+        """Returns the ranks that the job needs of so many GPUs, and warns if it does not fit."""
+        if not gpus:
+            return None
+        with self._job_store.inputs(self._state, weights=False) as inputs:
+            return ranks_that_fit(inputs, gpus)
 
     def _drive_inline(self, threads: int | None) -> Driver:
         """Runs the job's units in this thread, while another logs to MLflow."""
         from rollq.pipeline.models.devices import use_threads
 
         use_threads(threads)
+        # For its warning. Inline, the job has only one sampler's GPUs.
+        gpus_per_sampler = self._job_store.read_job(self._state).generate.tensor_parallel_size
+        self._ranks_that_fit(len(visible_gpus()[:gpus_per_sampler]))
         job_id = self._state.id
         outbox = Outbox(self._ledger, self._store, self._settings, "inline")
         usage = Usage()

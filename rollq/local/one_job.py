@@ -12,6 +12,7 @@ from rollq.local.console import say
 from rollq.local.local_run import LocalRun
 from rollq.local.stack import Stack, find_redis_server
 from rollq.pipeline.engines.choice import check_vllm
+from rollq.pipeline.preflight.gpu_findings import refuse_unusable_gpus
 from rollq.pipeline.rewards.process import check_keys
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
@@ -99,6 +100,7 @@ def _train(
     settings = lookup.settings
     if out is not None:
         check_target(Path(out))
+    refuse_unusable_gpus()
     redis_server = None if inline else find_redis_server()
     with Stack(settings) as stack:
         # The UI starts during the check, when a core is idle, and not during the first step.

@@ -1,12 +1,18 @@
 """Decides which workers `rollq run` and `rollq up` start, and on which GPUs."""
 
+import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rollq.local.console import say
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.fit.split import Split, split_for_job, split_gpus
+from rollq.pipeline.system.child import Child, ChildFailure
 from rollq.schemas.job import Job
 
-# With fewer GPUs than this, a reward model shares a sampler's GPU.
-GPUS_FOR_OWN_REWARD_DEVICE = 4
+# The module that estimates a job's memory in a child process.
+PLANNER = "rollq.pipeline.preflight.dry_run.memory"
 
 
 @dataclass(frozen=True)
@@ -24,14 +30,10 @@ class Place:
         return f"{self.stages} on GPU {','.join(self.gpus or ())}"
 
 
-def place_for_job(gpus: Sequence[str], job: Job) -> list[Place]:
-    """Places the workers for one job, with no more samplers than it can keep busy."""
-    return place_workers(
-        gpus,
-        job.generate.tensor_parallel_size,
-        most_samplers=job.batches_per_step * (job.train.staleness + 1),
-        has_reward_model=any(reward.type == "model" for reward in job.rewards),
-    )
+def place_for_job(gpus: Sequence[str], job: Job, ranks: int | None = None) -> list[Place]:
+    """Places the workers for one job, whose update gets so many ranks or half of the GPUs."""
+    split = split_for_job(len(gpus), job, ranks)
+    return _places(gpus, split, job.generate.tensor_parallel_size)
 
 
 def place_workers(
@@ -40,22 +42,35 @@ def place_workers(
     most_samplers: int | None = None,
     has_reward_model: bool = False,
 ) -> list[Place]:
-    """Shares out the GPUs: half train, as that takes the most memory, and the others sample."""
-    if len(gpus) <= gpus_per_sampler:
+    """Places the workers for jobs of unknown size: half of the GPUs train, the others sample."""
+    split = split_gpus(len(gpus), gpus_per_sampler, most_samplers, has_reward_model)
+    return _places(gpus, split, gpus_per_sampler)
+
+
+def ranks_that_fit(inputs: Inputs, gpus: int) -> int | None:
+    """Returns the ranks that a job needs of so many GPUs here, and warns if it does not fit."""
+    # Torch is half a gigabyte that this process would keep for the whole job.
+    with contextlib.closing(Child(PLANNER, inputs.folder, os.environ)) as planner:
+        try:
+            ranks, shortfall = planner.call(
+                "plan", job=inputs.job.model_dump(), folder=str(inputs.folder), gpus=gpus
+            )
+        except ChildFailure as failure:
+            say(f"warning: the job's memory could not be estimated: {failure}", "yellow")
+            return None
+    if shortfall:
+        say(f"warning: {shortfall} It starts all the same. Ctrl-C stops it.", "yellow")
+    return int(ranks)
+
+
+def _places(gpus: Sequence[str], split: Split, gpus_per_sampler: int) -> list[Place]:
+    if not split.samplers:
         # One process, and so one copy of the policy and all cores.
         return [Place("policy", "generate,logprob,update"), Place("reward", "reward")]
-    ranks = min(len(gpus) // 2, len(gpus) - gpus_per_sampler)
-    remaining = gpus[ranks:]
-    gpus_for_sampling = len(remaining)
-    if has_reward_model and len(gpus) >= GPUS_FOR_OWN_REWARD_DEVICE:
-        gpus_for_sampling -= 1
-    samplers = max(1, gpus_for_sampling // gpus_per_sampler)
-    if most_samplers:
-        samplers = min(samplers, most_samplers)
-    places = [Place("update", "update", gpus[:ranks], ranks)]
-    for index in range(samplers):
-        start = index * gpus_per_sampler
-        own_gpus = remaining[start : start + gpus_per_sampler]
+    places = [Place("update", "update", gpus[: split.ranks], split.ranks)]
+    for index in range(split.samplers):
+        start = split.ranks + index * gpus_per_sampler
+        own_gpus = gpus[start : start + gpus_per_sampler]
         places.append(Place(f"sampler-{index + 1}", "generate,logprob", own_gpus))
     places.append(Place("reward", "reward", gpus[-1:]))
     return places

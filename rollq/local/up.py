@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from rollq.local.console import say
 from rollq.local.placement import place_workers
 from rollq.local.stack import Stack, find_redis_server
+from rollq.pipeline.preflight.gpu_findings import refuse_unusable_gpus
 from rollq.pipeline.system.gpus import visible_gpus
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.ledger.ledger import UnknownJob
@@ -35,6 +36,7 @@ def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> Non
         )
     if not redis_server:
         raise InputError("no redis-server or valkey-server is on PATH. Install one of them.")
+    refuse_unusable_gpus()
     url_file = settings.home / LOCAL_REDIS_URL_FILE
     with _only_queue(settings), Stack(settings) as stack, contextlib.ExitStack() as cleanup:
         url = stack.start_redis(redis_server, logs="up", data=url_file.parent)

@@ -1,139 +1,77 @@
-"""Estimates the memory of each stage from the shapes of its models."""
+"""Estimates a job's memory on a machine. It is also the main program of a child that does so."""
 
-import warnings
+from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
-
+from rollq.pipeline.data.tokenizer import Tokenizer
+from rollq.pipeline.engines.choice import default_engine
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.models.devices import resolve_micro_batch_tokens
-from rollq.pipeline.models.output_head import LOGITS_PER_CHUNK
-from rollq.pipeline.models.weights.lora import add_adapter
+from rollq.pipeline.models import devices
+from rollq.pipeline.models.footprint.needs import Needs
+from rollq.pipeline.preflight.dry_run.prompts import Prompts, survey_prompts
+from rollq.pipeline.preflight.fit.fitting import Fitting, Machine, describe_shortfall
+from rollq.pipeline.preflight.fit.plan import Fit
+from rollq.pipeline.system.child import serve
+from rollq.pipeline.system.gpus import visible_gpus
+from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job, Stage
-from rollq.schemas.sections.section import Dtype
-
-BYTES_PER_NUMBER = {"float32": 4, "bfloat16": 2}
-# A trained weight, its gradient and AdamW's two moments, all in float32.
-BYTES_PER_TRAINED_WEIGHT = 16
-# Copies of a chunk of float32 logits that are alive at once.
-LOGIT_COPIES = 4
 
 
-class _Shape:
-    """The sizes of a model that decide its memory, with a guess for any that it does not state."""
-
-    def __init__(self, config: Any) -> None:
-        config = config.get_text_config()
-        self.width: int = getattr(config, "hidden_size", 0)
-        heads = getattr(config, "num_attention_heads", 1)
-        head_width = getattr(config, "head_dim", None) or self.width // heads
-        key_value_heads = getattr(config, "num_key_value_heads", 0) or heads
-        mlp_width = getattr(config, "intermediate_size", None) or 4 * self.width
-        self.layers: int = getattr(config, "num_hidden_layers", 1)
-        self.vocabulary: int = config.vocab_size
-        # The numbers that a token leaves in the cache: a key and a value in each layer.
-        self.cached_per_token: int = 2 * self.layers * head_width * key_value_heads
-        # The numbers that a token leaves in one layer for the backward pass.
-        self.activations_per_layer: int = 12 * self.width + 4 * mlp_width
-
-    def logit_bytes(self, tokens: int) -> int:
-        logits = min(tokens * self.vocabulary, LOGITS_PER_CHUNK)
-        return BYTES_PER_NUMBER["float32"] * LOGIT_COPIES * logits
+def find_machine(gpus: int | None = None, gpu_bytes: int | None = None) -> Machine:
+    """Describes this machine, or one with so many GPUs or GPUs of that size in place of its own."""
+    if gpus == 0:
+        return Machine(0, None, "float32", "transformers")
+    own_gpus = visible_gpus()
+    own_bytes = min((gpu.total_bytes or 0 for gpu in own_gpus), default=0) or _cuda_bytes()
+    if gpus is None and gpu_bytes is None:
+        count = max(1, len(own_gpus)) if own_bytes else 0
+        return Machine(count, own_bytes or None, devices.resolve_dtype("auto"), default_engine())
+    if not (gpu_bytes or own_bytes):
+        raise InputError(
+            "--gpus: this machine has no GPU to take their size from. Add --gpu-memory."
+        )
+    return Machine(gpus or max(1, len(own_gpus)), gpu_bytes or own_bytes, "bfloat16", "vllm")
 
 
-def estimate_memory(
-    inputs: Inputs, dtype: Dtype, prompt_tokens: int
-) -> tuple[int, dict[Stage, int]]:
-    """Returns the number of the policy's weights, and the bytes of tensors for each stage.
+def _cuda_bytes() -> int:
+    """Asks CUDA for the size of a GPU of which the driver does not say it, such as a MIG slice."""
+    return devices.gpu_bytes(devices.find_device()) or 0
 
-    The bytes are those on a worker that serves only that stage, with prompts of `prompt_tokens`.
-    """
-    estimate = _Estimate(inputs, dtype, prompt_tokens)
-    return estimate.weights, {
-        "generate": estimate.generate_bytes(),
-        "reward": estimate.reward_bytes(),
-        "logprob": estimate.logprob_bytes(),
-        "update": estimate.update_bytes(),
+
+def longest_prompt(prompts: Prompts) -> int:
+    return min(prompts.tokens["max"], prompts.limit or prompts.tokens["max"])
+
+
+def bytes_by_stage(needs: Needs, fit: Fit) -> dict[Stage, int]:
+    """Returns each stage's peak on one device of a worker that serves only that stage."""
+    footprint = needs.footprint
+    if fit.engine == "vllm" and fit.gpus:
+        generate = max(needs.vllm_share() * needs.device_bytes, needs.least_vllm_bytes())
+    else:
+        generate = needs.decode_bytes(footprint.model_bytes())
+    update = footprint.update_bytes(
+        fit.micro_batch_tokens, fit.ranks, checkpointing=fit.activation_checkpointing
+    )
+    return {
+        "generate": round(generate),
+        "reward": round(needs.reward_bytes),
+        "logprob": round(needs.logprob_bytes()),
+        "update": round(update),
     }
 
 
-class _Estimate:
-    """The sizes of one job and its policy, from which each stage's memory follows."""
+class Planner:
+    """Plans for `rollq run`, in a child, so that its own process need not keep torch."""
 
-    def __init__(self, inputs: Inputs, dtype: Dtype, prompt_tokens: int) -> None:
-        self._inputs = inputs
-        self._job: Job = inputs.job
-        self._is_float32 = dtype == "float32"
-        self._number_bytes = BYTES_PER_NUMBER["float32" if self._is_float32 else "bfloat16"]
-        self._prompt_tokens = prompt_tokens
-        self._rollout_tokens = prompt_tokens + inputs.job.generate.max_new_tokens
-
-        config = AutoConfig.from_pretrained(inputs.model_folder)
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            model = AutoModelForCausalLM.from_config(config)
-        self.weights = _count_weights(model)
-        if inputs.job.lora:
-            with warnings.catch_warnings(action="ignore"):
-                add_adapter(model, inputs)
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        self._trained_weights: int = sum(weight.numel() for weight in trained)
-        self._shape = _Shape(config)
-
-    def generate_bytes(self) -> int:
-        job = self._job
-        rollouts = job.prompts_per_batch * job.generate.rollouts_per_prompt
-        decoded = min(rollouts, job.generate.micro_batch_size)
-        cache = decoded * self._rollout_tokens * self._shape.cached_per_token
-        return self._number_bytes * (self.weights + cache) + self._shape.logit_bytes(decoded)
-
-    def reward_bytes(self) -> int:
-        total = 0
-        for index, reward in enumerate(self._job.rewards):
-            if reward.type != "model":
-                continue
-            config = AutoConfig.from_pretrained(self._inputs.reward_folder(index))
-            with torch.device("meta"):
-                weights = _count_weights(AutoModelForSequenceClassification.from_config(config))
-            tokens = reward.micro_batch_size * self._rollout_tokens
-            activations = tokens * _Shape(config).activations_per_layer
-            number_bytes = BYTES_PER_NUMBER.get(reward.dtype, self._number_bytes)
-            total += number_bytes * (weights + activations)
-        return total
-
-    def logprob_bytes(self) -> int:
-        job = self._job
-        # With LoRA, the reference is the same model without its adapter.
-        copies = 2 if job.needs_reference and not job.lora else 1
-        tokens = self._micro_batch_tokens(job.prompts_per_batch)
-        numbers = copies * self.weights + tokens * self._shape.activations_per_layer
-        return self._number_bytes * numbers + self._shape.logit_bytes(tokens)
-
-    def update_bytes(self) -> int:
-        job = self._job
-        shape = self._shape
-        weight_bytes = BYTES_PER_TRAINED_WEIGHT * self._trained_weights
-        if job.lora or not self._is_float32:
-            # The model that runs is then not the same tensors as the trained weights.
-            weight_bytes += self._number_bytes * self.weights
-        if job.train.activation_checkpointing is True:
-            kept_per_token = shape.layers * shape.width + shape.activations_per_layer
-        else:
-            kept_per_token = shape.layers * shape.activations_per_layer
-        tokens = self._micro_batch_tokens(job.train.prompts_per_step)
-        activation_bytes = self._number_bytes * tokens * kept_per_token
-        return weight_bytes + activation_bytes + shape.logit_bytes(tokens)
-
-    def _micro_batch_tokens(self, prompts: int) -> int:
-        """Returns the tokens of the largest micro-batch that so many prompts' groups give."""
-        generate = self._job.generate
-        # A group's rollouts share their prompt.
-        group_tokens = self._prompt_tokens + generate.rollouts_per_prompt * generate.max_new_tokens
-        tokens = min(
-            prompts * group_tokens, resolve_micro_batch_tokens(self._job.train.micro_batch_tokens)
-        )
-        return max(self._rollout_tokens, tokens)
+    def plan(self, job: dict[str, Any], folder: str, gpus: int) -> tuple[int, str | None]:
+        """Returns the ranks for a job on so many GPUs here, and a warning if it does not fit."""
+        inputs = Inputs(Job.model_validate(job), Path(folder))
+        tokenizer = Tokenizer(inputs.job, inputs.model_folder)
+        prompts = survey_prompts(inputs.train_file, inputs.job.data, tokenizer)
+        machine = find_machine()._replace(gpus=gpus)
+        fit = Fitting(inputs, machine, longest_prompt(prompts)).fit()
+        return fit.ranks, None if fit.fits else describe_shortfall(fit)
 
 
-def _count_weights(model: torch.nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters())
+if __name__ == "__main__":
+    serve(Planner())

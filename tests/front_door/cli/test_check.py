@@ -12,7 +12,8 @@ from rollq.pipeline.preflight.dry_run.survey import survey
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
 from tests import oracle
-from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
+from tests.shapes import LONG, keep_only_names, write_shape
+from tests.tiny import CHAT_TEMPLATE, make_byte_model, make_model, python_reward, write_job
 
 ROWS = [{"question": "c" * n, "answer": f"So:\n#### {n},000"} for n in range(1, 101)]
 SOUND = ["train.learning_rate=1e-6"]
@@ -25,7 +26,7 @@ def check(job, *arguments):
 def test_it_shows_lengths_answers_scores_and_memory_without_the_weights(tmp_path, monkeypatch):
     model = make_model(tmp_path / "model", chat_template=CHAT_TEMPLATE)
     weights = sum(parameter.numel() for parameter in oracle.load(model).parameters())
-    (model / "model.safetensors").write_bytes(b"")
+    keep_only_names(model)
     monkeypatch.delattr(AutoModelForCausalLM.__mro__[1], "from_pretrained")
     job = write_job(tmp_path, model, ROWS, rewards=[{"type": "math"}])
     found = json.loads(check(job, "--json").stdout)
@@ -40,7 +41,32 @@ def test_it_shows_lengths_answers_scores_and_memory_without_the_weights(tmp_path
     assert found["memory_bytes"]["reward"] == 0
 
 
-def test_the_datas_text_stays_text(tmp_path, model):
+def test_it_places_a_job_on_the_gpus_that_it_is_told_of(tmp_path):
+    job = write_shape(tmp_path, "Qwen3-8B")
+    found = json.loads(
+        check(job, LONG, "--gpus=4", "--gpu-memory=80", "--json", "--no-trials").stdout
+    )
+    fit = found["fit"]
+    assert (found["dtype"], fit["engine"], fit["fits"]) == ("bfloat16", "vllm", True)
+    assert (fit["micro_batch_tokens"], fit["activation_checkpointing"]) == (16384, True)
+    assert [worker["gpus"] for worker in fit["workers"]] == [[0, 1, 2], [3]]
+    assert found["memory_bytes"]["update"] == fit["workers"][0]["peak_bytes"]
+
+
+def test_a_job_that_does_not_fit_those_gpus_is_bad_input_with_what_would(tmp_path):
+    result = check(write_shape(tmp_path, "Qwen3-8B"), "--gpu-memory=80", "--no-trials")
+    assert isinstance(result.exception, InputError)
+    assert "any one of: lora.rank=16; " in " ".join(result.stdout.split())
+
+
+@pytest.mark.parametrize("size", ["0", "nan", "80000"])
+def test_a_gpus_memory_is_in_gb(tmp_path, model, size):
+    result = check(write_job(tmp_path, model), f"--gpu-memory={size}")
+    assert "--gpu-memory: give GB" in str(result.exception)
+
+
+def test_the_datas_text_stays_text(tmp_path):
+    model = make_byte_model(tmp_path / "model")
     rows = [{"prompt": "a[bold]\x1b[2J\u202e[/x]", "answer": "[red]\x1b]0;title\x07"}]
     shown = check(write_job(tmp_path, model, rows, rewards=[{"type": "exact"}])).stdout
     assert r"| a[bold]\x1b[2J\u202e[/x]" in shown

@@ -4,8 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollq.local.placement import place_workers
+from rollq.local.placement import place_for_job, place_workers, ranks_that_fit
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.gather import gather_inputs
 from rollq.schemas.job import STAGES
+from rollq.schemas.job_file import load_job
+from tests.processes.made_up_gpus import MadeUpGpu, made_up_gpus
+from tests.shapes import LONG, write_shape
 
 
 @pytest.mark.parametrize(
@@ -34,3 +39,17 @@ def test_every_stage_is_served_and_no_two_policies_share_a_gpu(count, each, most
     assert all(
         len(p.gpus) == (p.ranks if p.name == "update" else each) for p in places[:-1] if p.gpus
     )
+
+
+@pytest.mark.fresh_children
+def test_run_gives_a_large_model_more_ranks_by_the_drivers_gpus(tmp_path, monkeypatch):
+    gpus = [MadeUpGpu(f"GPU-{index}") for index in range(4)]
+    for name, value in made_up_gpus(tmp_path, gpus).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    job = load_job(write_shape(tmp_path, "Qwen3-8B"), [LONG, "model.dtype=bfloat16"])
+    folder = tmp_path / "inputs"
+    folder.mkdir()
+    job = gather_inputs(job, folder)
+    places = place_for_job(list("0123"), job, ranks_that_fit(Inputs(job, folder), gpus=4))
+    assert list(map(str, places[:2])) == ["update on GPU 0,1,2", "generate,logprob on GPU 3"]

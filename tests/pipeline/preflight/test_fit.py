@@ -1,0 +1,78 @@
+"""Where jobs of real sizes are placed, and what is advised for those that do not fit."""
+
+import pytest
+
+from rollq.pipeline.preflight.fit.fitting import Fitting, Machine, describe_shortfall
+from tests.shapes import GB, LONG, PROMPT_TOKENS, inputs_of
+from tests.tiny import make_classifier
+
+SHORT = "generate.max_new_tokens=1024"
+LORA = "lora.rank=16"
+
+
+def fit_of(folder, name, gpus, *overrides, gb=80):
+    inputs = inputs_of(folder, name, "train.prompts_per_step=128", *overrides)
+    return Fitting(inputs, Machine(gpus, gb * GB, "bfloat16", "vllm"), PROMPT_TOKENS).fit()
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "overrides", "expected"),
+    [
+        ("Qwen3-1.7B", 1, [LONG], "0"),
+        ("Qwen3-8B", 1, [LONG, LORA], "0"),
+        ("Qwen3-1.7B", 4, [LONG], "01 2 3"),
+        ("Qwen3-8B", 4, [LONG], "012 3"),
+        ("Qwen3-8B", 8, [LONG], "0123 4 5 6 7"),
+        ("Qwen3-30B-A3B", 4, [LONG, LORA], "01 2 3"),
+    ],
+)
+def test_the_update_gets_the_gpus_that_it_needs_and_the_others_sample(
+    tmp_path, name, gpus, overrides, expected
+):
+    fit = fit_of(tmp_path, name, gpus, *overrides)
+    assert (fit.fits, fit.changes) == (True, [])
+    assert " ".join("".join(map(str, worker.gpus)) for worker in fit.workers) == expected
+
+
+@pytest.mark.parametrize(
+    ("length", "in_turns"), [("generate.max_new_tokens=64", False), (LONG, True)]
+)
+def test_vllm_and_the_trainer_take_turns_only_if_they_must(tmp_path, length, in_turns):
+    (worker,) = fit_of(tmp_path, "Qwen3-1.7B", 1, length, "train.micro_batch_tokens=2048").workers
+    assert (worker.fits, worker.takes_turns) == (True, in_turns)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "gb", "settings", "expected"),
+    [
+        ("Qwen3-8B", 2, 80, [LONG], LORA),
+        ("Qwen3-1.7B", 1, 80, [LONG, "train.activation_checkpointing=false"], "max_new_tokens"),
+        ("Qwen3-8B", 1, 16, [SHORT], f"{LORA} model.quantize=nf4 generate.engine=transformers"),
+    ],
+)
+def test_each_change_that_is_advised_makes_the_job_fit(
+    tmp_path, name, gpus, gb, settings, expected
+):
+    fit = fit_of(tmp_path, name, gpus, *settings, gb=gb)
+    assert not fit.fits
+    assert expected in describe_shortfall(fit)
+    for change in fit.changes:
+        if change.endswith(" GPUs"):
+            assert fit_of(tmp_path, name, int(change.split()[0]), *settings, gb=gb).fits
+        else:
+            assert fit_of(tmp_path, name, gpus, *settings, *change.split(), gb=gb).fits
+
+
+def test_a_reference_model_that_does_not_fit_beside_the_sampler_is_found(tmp_path):
+    fit = fit_of(tmp_path, "Qwen3-30B-A3B", 16, SHORT, "algorithm.beta=0.1")
+    assert [worker.fits for worker in fit.workers[:2]] == [True, False]
+    assert "algorithm.beta=0" in fit.changes
+
+
+def test_a_reward_model_counts_on_the_gpu_that_it_is_on(tmp_path):
+    make_classifier(tmp_path / "rewards" / "0")
+    reward = "rewards=[{type: model, model: a/b, engine: vllm, gpu_memory_utilization: 0.25}]"
+    alone = fit_of(tmp_path, "Qwen3-1.7B", 4, SHORT, reward).workers[-1]
+    assert (alone.stages, alone.gpus, alone.peak_bytes) == (["reward"], [3], 20 * GB)
+    beside = fit_of(tmp_path, "Qwen3-1.7B", 2, LONG, reward).workers[-1]
+    assert (beside.stages, beside.fits) == (["generate", "logprob", "reward"], True)
