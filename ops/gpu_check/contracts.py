@@ -20,7 +20,7 @@ SELECTIONS = {
 # Only files that match are collected, as others import the queue's packages. A test that is
 # marked in any other file is an error of tests/conftest.py.
 SIGNS_OF_A_CONTRACT = re.compile(
-    r"^def \w+\([^)]*\bdevice\b|\bDEVICES\b|on_devices\(|mark\.(gpu|contract)\b", re.MULTILINE
+    r"^ *def \w+\([^)]*\bdevice\b|\bDEVICES\b|on_devices\(|mark\.(gpu|contract)\b", re.MULTILINE
 )
 LEFT_OUT_FOLDERS = ("deploy", "vllm")
 # They share the GPU. Each takes about 1 GB of it, and 2 GB of host memory.
