@@ -41,8 +41,7 @@ class TreeLayout:
         kind = (kernel, scoring.window)
         if kind not in self._blocks:
             self._blocks[kind] = kernel(self._tree, scoring.window, self._device)
-        output: Tensor = _Attention.apply(q, k, v, sinks, self._blocks[kind], scoring)
-        return output
+        return _attend_in_blocks(q, k, v, sinks, self._blocks[kind], scoring)
 
     def _kernel(self, head_size: int, scoring: Scoring) -> Kernel:
         if scoring.softcap:
@@ -109,6 +108,9 @@ class _Attention(torch.autograd.Function):
             mean_grad_weight = (grad.float() * output).sum(-1).T
             grad_sinks = -(share_of_sink * mean_grad_weight).sum(-1)
         return _join(grad_queries, dim=0), grad_k, grad_v, grad_sinks, None, None
+
+
+_attend_in_blocks: Callable[..., Tensor] = _Attention.apply
 
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor
 from rollq.pipeline.models.fast_path.kernels.block import Block, Gradients, Scoring
 from rollq.pipeline.models.fast_path.tree import PrefixTree
 
-QUERIES_PER_BLOCK = 256
+# More would waste work on short rollouts, which do not see each other's keys.
+QUERIES_PER_BLOCK = 192
 
 
 class MaskedBlock(Block):
@@ -44,7 +45,7 @@ class MaskedBlock(Block):
         query, query_position, _ = self._nodes[self.queries, None].unbind(-1)
         key, key_position, subtree_end = self.at_keys(self._nodes).T.contiguous()
         # A query sees the keys in whose subtree it lies.
-        hidden = (query < key) | (query >= subtree_end)
+        hidden: Tensor = (query < key) | (query >= subtree_end)
         if window:
             hidden |= key_position <= query_position - window
         return hidden
