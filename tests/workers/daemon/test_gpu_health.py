@@ -89,6 +89,16 @@ def test_a_worker_refuses_a_gpu_that_torch_cannot_use(tmp_path, redis_url):
     assert ("is a build for CPUs" in message) != torch.backends.cuda.is_built()
 
 
+@pytest.mark.parametrize("options", [(), ("--inline",)])
+def test_run_refuses_it_before_it_stores_a_job(tmp_path, model, options):
+    environment = os.environ | made_up_gpus(tmp_path, GPUS) | VISIBLE
+    tell_probes(tmp_path, cuda=["problem", "Update the driver."])
+    environment["ROLLQ_STORE"] = str(tmp_path / "store")
+    result = rollq("run", write_job(tmp_path, model), "--no-ui", *options, env=environment)
+    assert (result.returncode, "Update the driver." in result.stderr) == (2, True)
+    assert not list(tmp_path.glob("store/jobs/*"))
+
+
 def test_a_worker_advertises_its_findings_and_exits_if_its_gpu_fails_with_a_unit(
     empty_pool, tmp_path, model
 ):
