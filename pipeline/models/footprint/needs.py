@@ -126,8 +126,9 @@ class Needs:
             most = min(most, beside_logprob)
         elif beside_reward >= least:
             most = min(most, beside_reward)
-        wanted = self._vllm_bytes(self._wanted_cache_bytes())
-        return math.floor(1000 * min(wanted, most) / self.device_bytes) / 1000
+        wanted = max(least, self._vllm_bytes(self._wanted_cache_bytes()))
+        thousandth = self.device_bytes / 1000
+        return min(math.ceil(wanted / thousandth), math.floor(most / thousandth)) / 1000
 
     def fits_beside_vllm(self, *, trains: bool) -> bool:
         """Estimates whether a worker's own models can stay on the GPU while vLLM is awake."""

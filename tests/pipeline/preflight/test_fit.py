@@ -63,6 +63,12 @@ def test_each_change_that_is_advised_makes_the_job_fit(
             assert fit_of(tmp_path, name, gpus, *settings, *change.split(), gb=gb).fits
 
 
+def test_a_tiny_model_gets_what_vllm_needs(tmp_path):
+    shape = {"num_hidden_layers": 1, "head_dim": 8, "max_position_embeddings": 512}
+    inputs = inputs_of(tmp_path, "Qwen3-1.7B", **shape)
+    assert Fitting(inputs, Machine(1, 80 * GB, "bfloat16", "vllm"), PROMPT_TOKENS).fit().fits
+
+
 def test_a_reference_model_that_does_not_fit_beside_the_sampler_is_found(tmp_path):
     fit = fit_of(tmp_path, "Qwen3-30B-A3B", 16, SHORT, "algorithm.beta=0.1")
     assert [worker.fits for worker in fit.workers[:2]] == [True, False]
