@@ -21,15 +21,15 @@ from tests.tiny import write_job
 
 @pytest.fixture
 def loads(monkeypatch):
-    """The paths from which a policy has been loaded so far."""
-    paths = []
-    load_policy = loading.load_policy
+    """The class of each model that has been loaded as a policy so far."""
+    classes = []
+    policy_for = loading.policy_for
     monkeypatch.setattr(
         loading,
-        "load_policy",
-        lambda path, *rest, **more: paths.append(path) or load_policy(path, *rest, **more),
+        "policy_for",
+        lambda model, *rest: classes.append(type(model)) or policy_for(model, *rest),
     )
-    return paths
+    return classes
 
 
 def test_grpo_learns_a_toy_task(tmp_path, model):
