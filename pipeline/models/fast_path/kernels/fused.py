@@ -18,15 +18,19 @@ HEAD_SIZES = range(8, 257, 8)
 # Each segment gets its own copy of a shared prompt's keys, and the backward pass a gradient of that
 # for each query head. So many take about 3 GB at 8B weights, and more go into a further call.
 KEYS_PER_CALL = 2**17
+# The backward pass also takes 128 rows of float32 queries for each segment, however short it is.
+# So many take 1 GB at 8B weights.
+SEGMENTS_PER_CALL = 512
 
 
 def fused_blocks(tree: PrefixTree, window: int | None, device: torch.device) -> list[Block]:
-    """Returns a block of all segments, or several if they have more than `KEYS_PER_CALL` keys."""
+    """Returns a block of all segments, or several if one call would take too much memory."""
     calls: list[list[Segment]] = [[]]
     keys = 0
     for start, stop, path in tree.segments:
         seen = path[-(stop - start + window - 1) :] if window else path
-        if keys and keys + len(seen) > KEYS_PER_CALL:
+        has_too_many_keys = keys > 0 and keys + len(seen) > KEYS_PER_CALL
+        if has_too_many_keys or len(calls[-1]) == SEGMENTS_PER_CALL:
             calls.append([])
             keys = 0
         calls[-1].append(Segment(start, stop, seen))

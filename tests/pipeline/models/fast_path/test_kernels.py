@@ -132,6 +132,12 @@ def test_copies_of_a_long_prompt_are_spread_over_calls():
     assert len(windowed.at_keys(nodes)) == 15_020 + 63 * (127 + 20)
 
 
+def test_very_many_short_rollouts_are_spread_over_calls():
+    tree = build_tree([[0, rollout] for rollout in range(1, 1201)])
+    queries = [block.queries for block in fused.fused_blocks(tree, None, CPU)]
+    assert queries == [slice(0, 513), slice(513, 1025), slice(1025, 1201)]
+
+
 def test_the_kernel_passes_its_self_check_once_and_draws_no_random_numbers(device):
     if not device.is_reduced:
         pytest.skip("the fused kernel is for bfloat16")
