@@ -4,6 +4,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rollq.pipeline.models.devices import avoid_cudnn_attention
+from rollq.pipeline.models.experts import set_expert_precisions
 from rollq.pipeline.models.fast_path.architectures import logit_scale, why_not_fast
 from rollq.pipeline.models.fast_path.attention import FAST_ATTENTION
 from rollq.pipeline.models.fast_path.cpu_linear import speed_up_linear_layers
@@ -22,6 +23,7 @@ def policy_for(
 ) -> Policy:
     """Makes the policy of a model that was loaded with `attention_for` its text configuration."""
     avoid_cudnn_attention()
+    set_expert_precisions(model)
     config = model.config.get_text_config()
     reason = why_not_fast(config)
     # Some wrappers apply their text model's scale and some do not. The plain path follows each.

@@ -92,8 +92,13 @@ class Footprint:
         # Alone, master weights compute under autocast. Ranks gather them already rounded.
         has_autocast_copies = self._is_reduced and ranks == 1 and not self.job.lora
         stream_bytes = FLOAT32 if has_autocast_copies else self.number_bytes
-        kept_by_layer = [tokens * self._kept(layer, stream_bytes) for layer in sizes.layers]
-        copies = BFLOAT16 * self._linear_weights if has_autocast_copies else 0
+        copy_bytes = BFLOAT16 if has_autocast_copies else 0
+        # The copies of a layer's experts go with its activations. The others last the whole pass.
+        kept_by_layer = [
+            tokens * self._kept(layer, stream_bytes) + copy_bytes * layer.expert_weights
+            for layer in sizes.layers
+        ]
+        copies = copy_bytes * self._linear_weights
         layer_weights = max(layer.weights for layer in sizes.layers)
 
         if checkpointing:
@@ -130,9 +135,7 @@ class Footprint:
         # A norm computes in float32. To train its weights, it keeps its result too.
         norm_bytes = FLOAT32 + (0 if self.job.lora else stream_bytes)
         return (
-            self.number_bytes * layer.linear_numbers
-            # Autocast does not reach the experts, which compute as their weights are stored.
-            + stream_bytes * layer.expert_numbers
+            self.number_bytes * (layer.linear_numbers + layer.expert_numbers)
             + norm_bytes * layer.norm_numbers
             + RECURRENCE_BYTES * layer.recurrent_channels
         )

@@ -20,8 +20,9 @@ class LayerSizes(NamedTuple):
     """One decoder layer: its weights, and the numbers for each token that pass its parts."""
 
     weights: int
-    # Of those, the matrices of linear layers. Autocast copies them.
+    # Of those, the matrices of linear layers and of experts. Autocast copies them.
     linear_weights: int
+    expert_weights: int
     # The inputs and the outputs of its linear layers, and of the experts that a token goes to.
     linear_numbers: int
     expert_numbers: int
@@ -91,7 +92,8 @@ def measure(model: Any) -> ModelSizes:
 
 
 def _measure_layer(layer: nn.Module, norm_widths: dict[str, int], experts: int) -> LayerSizes:
-    linear_weights = linear_numbers = expert_numbers = norm_numbers = recurrent_channels = 0
+    linear_weights = expert_weights = 0
+    linear_numbers = expert_numbers = norm_numbers = recurrent_channels = 0
     for name, module in layer.named_modules():
         if ADAPTER in name or isinstance(module, nn.Embedding):
             continue
@@ -104,6 +106,7 @@ def _measure_layer(layer: nn.Module, norm_widths: dict[str, int], experts: int) 
         for weight_name, weight in module.named_parameters(recurse=False):
             shape = tuple(weight.shape)
             if len(shape) == 3:
+                expert_weights += math.prod(shape)
                 expert_numbers += experts * sum(shape[1:])
             elif weight_name != "weight":
                 continue
@@ -115,6 +118,7 @@ def _measure_layer(layer: nn.Module, norm_widths: dict[str, int], experts: int) 
     return LayerSizes(
         weights=_count_weights(layer),
         linear_weights=linear_weights,
+        expert_weights=expert_weights,
         linear_numbers=linear_numbers,
         expert_numbers=expert_numbers,
         norm_numbers=norm_numbers,

@@ -18,6 +18,7 @@ SMALL_VOCABULARY = 1024
         ("Qwen3-1.7B", 1, [], 151936),
         ("Qwen3-1.7B", 1, [], SMALL_VOCABULARY),
         ("Qwen3-8B", 1, ["lora.rank=16"], SMALL_VOCABULARY),
+        ("Qwen3-30B-A3B", 1, [], SMALL_VOCABULARY),
         ("Qwen3-30B-A3B", 4, ["train.activation_checkpointing=true"], SMALL_VOCABULARY),
     ],
 )
