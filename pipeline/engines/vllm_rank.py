@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rollq.pipeline.models.weights.tensor_files import TensorFiles
+from rollq.pipeline.system.vllm_setup import has_vllm
 
 
 class Rank:
@@ -63,3 +64,19 @@ def _weights(
         tied_names = [target for target, source in tied.items() if source == name]
         for alias in (name, *tied_names):
             yield alias, tensor
+
+
+def _keep_experts_on_cpu_kernels() -> None:
+    """Tells vLLM that no adapter is on the experts, which `possible_engine` has made sure of.
+
+    With LoRA on any layer it would run them on Triton's kernels, which a CPU does not have.
+    """
+    from vllm.model_executor.layers.fused_moe import layer
+
+    make_config = layer.FusedMoEConfig
+    layer.FusedMoEConfig = lambda **fields: make_config(**fields | {"is_lora_enabled": False})
+
+
+# Each of vLLM's workers imports this module just before it builds the model.
+if has_vllm() and not torch.cuda.is_available():
+    _keep_experts_on_cpu_kernels()
