@@ -1,6 +1,6 @@
 """Starts vLLM on a job's model, and gives it the weights of later versions."""
 
-from collections.abc import Sequence
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 
 from rollq.pipeline.inputs import Inputs, read_model_config
 from rollq.pipeline.models.weights.conversion import Conversion
-from rollq.pipeline.models.weights.loading import empty_model
+from rollq.pipeline.models.weights.loading import drop_quantization, empty_model
 from rollq.pipeline.models.weights.tensor_files import TensorFiles, fetch
 from rollq.pipeline.system.vllm_setup import LORA_RANKS, start_vllm
 from rollq.schemas.job import Job
@@ -29,15 +29,24 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
     # processor's files, which the job's copy has and a version has not.
     is_given_weights = inputs.is_quantised or bool(version and _is_multimodal(inputs))
     source = str(inputs.model_folder) if is_given_weights else version
-    llm = start_vllm(
+    loader_options = {}
+    if is_given_weights:
+        weights = version or str(fetch(inputs.model_source, model.revision))
+        loader_options = {
+            "folder": weights,
+            "tied": _tied_weights(weights),
+            "in_four_bits": list(inputs.four_bit_layers.values()),
+        }
+    return start_vllm(
         source or inputs.model_source,
         revision=None if source else model.revision,
         # Not `auto`, which prefers Mistral's own layout, whose names no version has.
         config_format="hf",
-        load_format="dummy" if is_given_weights else "hf",
+        load_format="rollq" if is_given_weights else "hf",
+        model_loader_extra_config=loader_options,
         tokenizer=str(inputs.model_folder),
         dtype=model.dtype,
-        hf_overrides=_overrides(inputs),
+        hf_overrides=functools.partial(_adjust_config, head_dtype=model.head_dtype),
         language_model_only=_is_multimodal(inputs),
         # Sampling follows the job alone, not the checkpoint's own settings.
         generation_config="vllm",
@@ -50,15 +59,11 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
         worker_extension_cls="rollq.pipeline.engines.vllm_rank.Rank",
         **_lora_options(inputs),
     )
-    if is_given_weights:
-        weights = version or str(fetch(inputs.model_source, model.revision))
-        load_weights(llm, weights, list(inputs.four_bit_layers.values()))
-    return llm
 
 
-def load_weights(llm: Any, folder: str, in_four_bits: Sequence[str] = ()) -> None:
-    """Replaces vLLM's weights with those in a folder, the named ones rounded to 4 bits first."""
-    llm.collective_rpc("load_version", args=(folder, _tied_weights(folder), in_four_bits))
+def load_weights(llm: Any, folder: str) -> None:
+    """Replaces vLLM's weights with those of the version in a folder."""
+    llm.collective_rpc("load_version", args=(folder, _tied_weights(folder)))
 
 
 def _is_multimodal(inputs: Inputs) -> bool:
@@ -66,16 +71,13 @@ def _is_multimodal(inputs: Inputs) -> bool:
     return "text_config" in config or "vision_config" in config
 
 
-def _overrides(inputs: Inputs) -> dict[str, Any]:
-    """Returns the changes that vLLM is to make to the model's configuration."""
-    overrides: dict[str, Any] = {}
-    if inputs.job.model.head_dtype == "float32":
-        overrides["head_dtype"] = "float32"
-    if inputs.quantization:
-        overrides["quantization_config"] = None
-        if "text_config" in read_model_config(inputs.model_folder):
-            overrides["text_config"] = {"quantization_config": None}
-    return overrides
+def _adjust_config(config: Any, head_dtype: str) -> Any:
+    """Makes vLLM's configuration that of the dequantised model, with the job's output head."""
+    drop_quantization(config)
+    if head_dtype != "auto":
+        # A wrapper's output head reads it from the text model's configuration.
+        config.head_dtype = config.get_text_config().head_dtype = head_dtype
+    return config
 
 
 def _lora_options(inputs: Inputs) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Methods that vLLM mixes into each of its workers, and that are called on all by name."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,12 @@ class Rank:
     _rollq_temperature: float | None = None
     _rollq_tempered = False
 
-    def load_version(
-        self: Any, folder: str, tied: Mapping[str, str], in_four_bits: Collection[str]
-    ) -> None:
-        """Replaces the model's weights with those in a folder, dequantised."""
-        files = TensorFiles(Path(folder), in_four_bits)
+    def load_version(self: Any, folder: str, tied: Mapping[str, str]) -> None:
+        """Replaces the model's weights with those in a version's folder."""
+        files = TensorFiles(Path(folder))
         self.reload_weights(weights_iterator=_weights(files, tied, self.model_config.dtype))
+        if not torch.cuda.is_available():
+            _pack_experts(self.get_model())
 
     def set_temperature(self: Any, temperature: float) -> None:
         """Has the logits divided by the temperature as they leave the model.
@@ -66,6 +66,30 @@ def _weights(
             yield alias, tensor
 
 
+def _pack_experts(model: Any) -> None:
+    """Puts experts into the layout of the CPU's kernel, which vLLM does only at its first load."""
+    for layer in model.modules():
+        kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+        if kernel and "w13_weight" in dict(layer.named_parameters(recurse=False)):
+            kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _register_loader() -> None:
+    """Adds the load format `rollq`, which starts vLLM on the dequantised weights in a folder."""
+    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+
+    class Loader(BaseModelLoader):  # type: ignore[misc]
+        def download_model(self, model_config: Any) -> None:
+            """Does nothing, as the folder is on this machine."""
+
+        def load_weights(self, model: Any, model_config: Any) -> None:
+            options = self.load_config.model_loader_extra_config
+            files = TensorFiles(Path(options["folder"]), options["in_four_bits"])
+            model.load_weights(_weights(files, options["tied"], model_config.dtype))
+
+    register_model_loader("rollq")(Loader)
+
+
 def _keep_experts_on_cpu_kernels() -> None:
     """Tells vLLM that no adapter is on the experts, which `possible_engine` has made sure of.
 
@@ -78,5 +102,7 @@ def _keep_experts_on_cpu_kernels() -> None:
 
 
 # Each of vLLM's workers imports this module just before it builds the model.
-if has_vllm() and not torch.cuda.is_available():
-    _keep_experts_on_cpu_kernels()
+if has_vllm():
+    _register_loader()
+    if not torch.cuda.is_available():
+        _keep_experts_on_cpu_kernels()

@@ -117,7 +117,11 @@ def _stored_names(inputs: Inputs) -> list[str] | None:
         return TensorFiles(folder).stored_names
     if read_index(folder):
         return list(read_index(folder))
-    file = {"repo_id": model.path, "filename": SINGLE_FILE, "revision": model.revision}
+    file: dict[str, Any] = {
+        "repo_id": model.path,
+        "filename": SINGLE_FILE,
+        "revision": model.revision,
+    }
     cached = huggingface_hub.try_to_load_from_cache(**file)
     if isinstance(cached, str):
         return TensorFiles(Path(cached).parent).stored_names

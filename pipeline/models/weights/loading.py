@@ -111,7 +111,7 @@ def empty_start(inputs: Inputs, dtype: torch.dtype | None = None) -> Any:
 def empty_model(folder: Path | str, dtype: torch.dtype | None = None, *, whole: bool = True) -> Any:
     """Makes the model that `load_policy` would load from a folder, on the meta device."""
     config = AutoConfig.from_pretrained(folder)
-    _drop_quantization(config)
+    drop_quantization(config)
     attention = attention_for(config.get_text_config())
     with torch.device("meta"):
         model = _auto_class(config, whole).from_config(
@@ -129,7 +129,7 @@ def load_model(path: str, dtype: torch.dtype, revision: str | None, *, whole: bo
     Else it is what `AutoModelForCausalLM` makes of it, with nothing frozen.
     """
     config = AutoConfig.from_pretrained(path, revision=revision)
-    if _drop_quantization(config):
+    if drop_quantization(config):
         folder = fetch(path, revision)
         model = empty_model(folder, dtype, whole=whole)
         _fill(model, read_files(model, TensorFiles(folder)), CPU)
@@ -165,7 +165,8 @@ def read_start(inputs: Inputs, model: Any) -> Iterator[tuple[str, Tensor]]:
         # The hub has some models only in torch's own format, which is read all at once.
         loaded = load_plain_start(inputs, model.dtype)
         model._weight_conversions = loaded._weight_conversions
-        return iter(loaded.state_dict().items())
+        tensors: dict[str, Tensor] = loaded.state_dict()
+        return iter(tensors.items())
     plain_model = empty_model(inputs.model_folder, whole=inputs.keeps_model_whole)
     conversion = _convert(plain_model, files)
     model._weight_conversions = conversion.used_rules
@@ -203,7 +204,7 @@ def _auto_class(config: Any, whole: bool) -> Any:
     return AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
 
 
-def _drop_quantization(config: Any) -> bool:
+def drop_quantization(config: Any) -> bool:
     """Makes a configuration that of the dequantised model, and returns whether it changed."""
     dropped = [
         vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())

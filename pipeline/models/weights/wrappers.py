@@ -18,7 +18,7 @@ def is_saved_as_wrapper(config: PreTrainedConfig) -> bool:
     if config.is_encoder_decoder or text_config.is_encoder_decoder:
         return False
     # Some checkpoints have a wrapper's configuration, but only its text model.
-    text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text_config), None)
+    text_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text_config), None)
     if text_class and config.architectures == [text_class.__name__]:
         return False
     return type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
@@ -37,7 +37,7 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
 
 
 def name_of(module: nn.Module, model: nn.Module) -> str:
-    return next(name for name, candidate in model.named_modules() if candidate is module)
+    return str(next(name for name, candidate in model.named_modules() if candidate is module))
 
 
 def freeze_all_but_text(model: Any) -> None:
