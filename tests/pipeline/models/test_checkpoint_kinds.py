@@ -84,7 +84,7 @@ def test_an_adapter_for_the_text_model_alone_is_trained_further_in_its_wrapper(t
 @pytest.mark.parametrize(
     ("model_type", "quantise", "overrides"),
     [
-        ("qwen3_moe", families.to_fp8, ["train.staleness=0"]),
+        ("qwen3_moe", families.to_fp8, []),
         ("gpt_oss", families.to_mxfp4, ["lora={}"]),
     ],
 )
@@ -100,6 +100,13 @@ def test_a_quantised_checkpoint_is_trained_and_exported_dequantised(
     assert_logprobs(finished.rollouts(2), oracle.load(out / "model"))
     assert tensors_in(out / "model").keys() == tensors_in(twin).keys()
     assert "quantization_config" not in config_of(out / "model")
+
+
+def test_gpt_oss_is_kept_off_vllm_unless_only_an_adapter_changes(tmp_path):
+    job = job_for(tmp_path, families.make_mixture(tmp_path / "model", "gpt_oss"))
+    assert gather(job, "lora={}").job.generate.engine == "auto"
+    with pytest.raises(InputError, match="old experts"):
+        gather(job, "generate.engine=vllm")
 
 
 def in_four_bits(folder, **settings):

@@ -7,10 +7,16 @@ from safetensors.torch import load_file
 
 from rollq import Client, InputError
 from rollq.pipeline.models import adapters
+from rollq.pipeline.models.weights.lora import save_merged
 from rollq.pipeline.versions import START, Version
+from rollq.workers.lifecycle.export import export_job
 from tests import oracle
 from tests.drivers import Stages, gather, submit_inline, train
+from tests.pipeline.models import families
 from tests.tiny import make_model, write_job
+
+# A rule, as a function of the user's would need a process of its own.
+RULE = [{"type": "regex", "pattern": "a"}]
 
 
 @pytest.fixture
@@ -25,10 +31,16 @@ def with_adapter(model, folder):
     return peft.PeftModel.from_pretrained(oracle.load(model), folder)
 
 
-def assert_column(rows, column, own):
+def assert_column(rows, column, own, within=1e-4):
     for row in rows:
         expected = oracle.logprobs(own, row["prompt_ids"], row["response_ids"]).tolist()
-        assert row[column] == pytest.approx(expected, abs=1e-4)
+        assert row[column] == pytest.approx(expected, abs=within)
+
+
+def job_on(device, folder, model, **sections):
+    path = write_job(folder, model, rewards=RULE, generate={"engine": "transformers"}, **sections)
+    path.write_text(path.read_text().replace('"path"', f'"dtype": "{device.dtype_name}", "path"'))
+    return path
 
 
 @pytest.mark.parametrize(
@@ -42,23 +54,97 @@ def assert_column(rows, column, own):
     ],
 )
 def test_the_exported_adapter_and_merged_model_are_the_policy_that_sampled(
-    tmp_path, model_type, targets
+    tmp_path, model_type, targets, device
 ):
     model = make_model(tmp_path / "model", model_type)
-    job = write_job(
-        tmp_path, model, lora={"rank": 4, "target_modules": targets}, algorithm={"beta": 0.1}
-    )
-    two_steps = train(job, "train.steps=2")
-    rows = train(job).rollouts(step=3)
-    Client(store=str(tmp_path / "store")).export(two_steps.state.id, tmp_path / "out")
-    assert all("lora_" in name for name in two_steps.weights())
-    assert max(abs(row["logprobs"][0] - row["ref_logprobs"][0]) for row in rows) > 0.05
-    assert_column(rows, "logprobs", with_adapter(model, tmp_path / "out/adapter"))
-    merged = oracle.load(tmp_path / "out/model")
-    assert_column(rows, "logprobs", merged)
-    assert_column(rows, "ref_logprobs", oracle.load(model))
+    lora = {"rank": 4, "target_modules": targets}
+    job = job_on(device, tmp_path, model, lora=lora, algorithm={"beta": 0.1})
+    finished = train(job, "checkpoint.keep_every=2", "train.learning_rate=0.05")
+    rows = finished.rollouts(step=3)
+    export_job(finished.job_store, finished.state, tmp_path / "out", step=2)
+    within = device.within(1e-4, 0.12)
+    assert all("lora_" in name for name in finished.weights())
+    assert max(abs(row["logprobs"][0] - row["ref_logprobs"][0]) for row in rows) > 0.3
+    assert_column(rows, "logprobs", with_adapter(model, tmp_path / "out/adapter"), within)
+    merged = oracle.load(tmp_path / "out/model").float()
+    assert_column(rows, "logprobs", merged, within)
+    assert_column(rows, "ref_logprobs", oracle.load(model), within)
     tied = merged.get_input_embeddings().weight is merged.get_output_embeddings().weight
     assert tied == (targets is None)
+
+
+def test_merging_an_adapter_that_is_smaller_than_a_rounding_step_is_unbiased(tmp_path, device):
+    model = make_model(tmp_path / "model", hidden_size=256)
+    oracle.load(model).bfloat16().save_pretrained(model)
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=["up_proj"])
+    adapted = peft.get_peft_model(oracle.load(model).float(), config)
+    layers = [layer.mlp.up_proj for layer in adapted.model.model.layers]
+    for layer in layers:
+        torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-3)
+    adapted.save_pretrained(tmp_path / "adapter")
+    inputs = gather(job_on(device, tmp_path, model, lora={}))
+    save_merged(inputs, tmp_path / "adapter", tmp_path / "merged")
+    merged = oracle.load(tmp_path / "merged").float()
+    start = torch.cat([layer.weight for layer in layers])
+    wanted = torch.cat([layer.get_delta_weight("default") for layer in layers])
+    found = torch.cat([layer.mlp.up_proj.weight for layer in merged.model.layers]) - start
+    # Rounding to the nearest would keep none of these changes.
+    small = wanted.abs() < start.abs() / 512
+    assert small.float().mean() > 0.5
+    kept_share = (found * wanted)[small].sum() / wanted[small].square().sum()
+    assert kept_share.item() == pytest.approx(1, abs=device.within(1e-3, 0.15))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets"),
+    [
+        ("qwen3_moe", None),
+        ("mixtral", None),
+        ("qwen3_moe", ["gate_proj", "up_proj", "down_proj"]),
+        ("gpt_oss", ["q_proj", "gate_up_proj", "down_proj"]),
+    ],
+)
+def test_a_mixture_of_experts_gets_an_adapter_on_attention_or_on_the_named_experts(
+    tmp_path, model_type, targets
+):
+    model = families.make_mixture(tmp_path / "model", model_type)
+    job = write_job(tmp_path, model, rewards=RULE, lora={"rank": 2, "target_modules": targets})
+    finished = train(job, "checkpoint.keep_every=1", "train.steps=2", "algorithm.beta=0.1")
+    export_job(finished.job_store, finished.state, tmp_path / "out", step=1)
+    assert finished.metric("logprob/kl")[1] > 1e-5
+    assert_column(finished.rollouts(2), "logprobs", with_adapter(model, tmp_path / "out/adapter"))
+    assert_column(finished.rollouts(2), "logprobs", oracle.load(tmp_path / "out/model"))
+    names = finished.weights()
+    notes = " ".join(finished.state.warnings.values())
+    if targets:
+        assert sum(".experts." in name for name in names) == 8
+        assert "transformers samples this job" in notes
+        with pytest.raises(InputError, match="an adapter on experts"):
+            gather(job, "generate.engine=vllm")
+    else:
+        assert [".self_attn." in name for name in names] == [True] * 16
+        assert "only on the attention layers" in notes
+        assert gather(job).job.generate.engine == "auto"
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [("[up_proj]", "without also targeting gate_proj"), ("[down_proj, q_prj]", "no layer 'q_prj'")],
+)
+def test_targets_that_do_not_fit_a_mixture_of_experts_are_refused(tmp_path, targets, message):
+    job = write_job(tmp_path, make_model(tmp_path / "model", "qwen3_moe"), rewards=RULE)
+    with pytest.raises(InputError, match=message):
+        gather(job, f"lora.target_modules={targets}")
+
+
+def test_the_default_leaves_out_a_layer_on_which_vllm_would_ignore_the_adapter(tmp_path):
+    shared = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 8}
+    model = families.make_wrapper(tmp_path / "model", "gemma4", **shared)
+    job = write_job(tmp_path, model, rewards=RULE, lora={})
+    assert gather(job).job.generate.engine == "auto"
+    with pytest.raises(InputError, match="only the keys"):
+        gather(job, "lora.target_modules=[k_proj]", "generate.engine=vllm")
 
 
 def test_an_adapter_that_peft_saved_with_its_output_head_can_be_trained_further(tmp_path, model):
@@ -69,13 +155,18 @@ def test_an_adapter_that_peft_saved_with_its_output_head_can_be_trained_further(
 
 
 @pytest.mark.parametrize(
-    ("model_type", "rank", "message"),
-    [("gpt2", 4, "no LoRA for the gpt2"), ("llama", 600, "at most 512")],
+    ("model_type", "lora", "message"),
+    [
+        ("gpt2", {}, "no LoRA for the gpt2"),
+        ("llama", {"rank": 600}, "at most 512"),
+        ("gemma2", {"target_modules": ["lm_head"]}, "no adapter on lm_head"),
+    ],
 )
 def test_what_vllm_cannot_sample_is_refused_or_left_to_transformers(
-    tmp_path, model_type, rank, message
+    tmp_path, model_type, lora, message
 ):
-    job = write_job(tmp_path, make_model(tmp_path / "model", model_type), lora={"rank": rank})
+    job = write_job(tmp_path, make_model(tmp_path / "model", model_type), rewards=RULE, lora=lora)
+    assert message in gather(job).read_findings().notes["engine"]
     assert gather(job).job.generate.engine == "transformers"
     assert gather(job, "lora=null").job.generate.engine == "auto"
     with pytest.raises(InputError, match=message):
@@ -89,27 +180,27 @@ def test_the_adapter_can_be_exported_alone(tmp_path, model):
     assert {path.name for path in (tmp_path / "out").glob("*/")} == {"adapter", "rollouts"}
 
 
-def test_one_model_is_policy_reference_and_stale_sampler(tmp_path, model, monkeypatch):
+def test_one_model_is_policy_reference_and_stale_sampler(tmp_path, model, monkeypatch, device):
     loads, load_start = [], adapters.load_start
     monkeypatch.setattr(adapters, "load_start", lambda *a: loads.append(a) or load_start(*a))
-    job = write_job(tmp_path, model, lora={"rank": 4}, algorithm={"type": "ppo"})
+    job = job_on(device, tmp_path, model, lora={"rank": 4}, algorithm={"type": "ppo"})
     finished = train(job, "train.staleness=1", "train.steps=5")
     assert len(loads) == 1
-    assert max(finished.metric("logprob/sampler_gap_max")) < 1e-4
+    assert max(finished.metric("logprob/sampler_gap_max")) < device.within(1e-4, 0.12)
     assert min(finished.metric("update/first_ratio_gap")[1:]) > 0.01
 
 
-def test_an_adapter_to_start_from_is_part_of_the_reference(tmp_path, model, adapter):
-    job = write_job(tmp_path, model, lora={"adapter": "adapter"}, algorithm={"beta": 0.1})
+def test_an_adapter_to_start_from_is_part_of_the_reference(tmp_path, model, adapter, device):
+    job = job_on(device, tmp_path, model, lora={"adapter": "adapter"}, algorithm={"beta": 0.1})
     finished = train(job)
     assert finished.metric("logprob/kl")[0] == 0 < finished.metric("logprob/kl")[2]
-    assert_column(finished.rollouts(), "ref_logprobs", with_adapter(model, adapter))
+    own = with_adapter(model, adapter)
+    assert_column(finished.rollouts(), "ref_logprobs", own, device.within(1e-4, 0.12))
     assert finished.weights().keys() == load_file(adapter / "adapter_model.safetensors").keys()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_100_syncs_leave_the_base_weights_bit_identical(tmp_path, model, adapter, dtype):
-    stages = Stages(write_job(tmp_path, model, lora={"adapter": "adapter"}), f"model.dtype={dtype}")
+def test_100_syncs_leave_the_base_weights_bit_identical(tmp_path, model, adapter, device):
+    stages = Stages(job_on(device, tmp_path, model, lora={"adapter": "adapter"}))
     weights = stages.models.policy(START).model.state_dict()
     before = {name: tensor.clone() for name, tensor in weights.items()}
     for number in range(1, 101):
