@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollq import Client, InputError
+from rollq import InputError
 from rollq.pipeline.models import adapters
 from rollq.pipeline.models.weights.lora import save_merged
 from rollq.pipeline.versions import START, Version
@@ -174,6 +174,8 @@ def test_what_vllm_cannot_sample_is_refused_or_left_to_transformers(
 
 
 def test_the_adapter_can_be_exported_alone(tmp_path, model):
+    from rollq import Client  # It needs Redis's package, which this file's contracts must not.
+
     finished = train(write_job(tmp_path, model, lora={}), "train.steps=1")
     client = Client(store=str(tmp_path / "store"))
     client.export(finished.state.id, tmp_path / "out", adapter_only=True)
