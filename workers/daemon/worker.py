@@ -71,7 +71,13 @@ class Worker:
         self._advert = advert
         self._gpu_is_broken = False
         self._runner: Runner = Runner(
-            ledger, store, advert.worker, jobs, peers=self, lease_seconds=lease_seconds
+            ledger,
+            store,
+            advert.worker,
+            jobs,
+            peers=self,
+            lease_seconds=lease_seconds,
+            is_broken=functools.partial(self._leave_if_gpu_is_broken, unit_failed=True),
         )
         self._watchdog = Watchdog(ledger, self._runner)
         self._app = create_app(redis_url, self._run_unit)
@@ -176,13 +182,16 @@ class Worker:
         finally:
             self._leave_if_gpu_is_broken(unit_failed=self._runner.failures > failures_before)
 
-    def _leave_if_gpu_is_broken(self, *, unit_failed: bool) -> None:
-        """Exits after a fault of the GPU, as this worker would fail every unit that it took."""
+    def _leave_if_gpu_is_broken(self, *, unit_failed: bool) -> bool:
+        """Returns whether the GPU has failed. The worker then exits, as it would fail any unit."""
+        if self._gpu_is_broken:
+            return True
         failure = gpu_failure(after_failed_unit=unit_failed)
         if failure:
             logger.error("This worker exits, as it cannot use its GPU any more: %s", failure)
             self._gpu_is_broken = True
             self._leave()
+        return self._gpu_is_broken
 
     def _run_until_interrupted(self, job_id: str, unit: Unit) -> None:
         runner = self._runner

@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rollq.pipeline.system.memory import is_out_of_memory
@@ -43,7 +44,13 @@ class Claim:
     renewed_at: float = field(default_factory=time.monotonic)
 
 
-def record_failure(ledger: Ledger, claim: Claim, error: Exception, worker: str) -> None:
+def record_failure(
+    ledger: Ledger,
+    claim: Claim,
+    error: Exception,
+    worker: str,
+    is_worker_broken: Callable[[], bool] = lambda: False,
+) -> None:
     """Ends the attempt that raised this error, in the way that its cause calls for.
 
     It must be called while the error is being handled, as it reads the traceback.
@@ -74,11 +81,10 @@ def record_failure(ledger: Ledger, claim: Claim, error: Exception, worker: str) 
     elif isinstance(error, Outage | NodeAway):
         ledger.change(job_id, claiming.hand_back, unit, claim.fence, outage=cause)
     else:
-        # Any other error of ours would only recur.
+        # Any other error of ours would only recur, unless the fault is this worker's.
+        retry = not is_ours or is_worker_broken()
         tail = trace[-TRACE_LENGTH:]
-        ledger.change(
-            job_id, claiming.give_up, unit, claim.fence, cause, retry=not is_ours, trace=tail
-        )
+        ledger.change(job_id, claiming.give_up, unit, claim.fence, cause, retry=retry, trace=tail)
     level = logging.WARNING if trace else logging.INFO
     logger.log(level, "%s %s failed: %s", job_id, unit.key, printable(trace or cause))
 

@@ -60,10 +60,13 @@ class Runner:
         jobs: LoadedJobs | None = None,
         peers: Peers | None = None,
         lease_seconds: float = DEFAULT_LEASE_SECONDS,
+        is_broken: Callable[[], bool] = lambda: False,
     ) -> None:
         self._ledger = ledger
         self._store = store
         self._peers = peers
+        # Finds out whether this worker would fail any unit. It is asked before a job is failed.
+        self._is_broken = is_broken
         self.worker = worker
         self.lease_seconds = lease_seconds
         self.jobs = jobs or LoadedJobs(store)
@@ -135,7 +138,7 @@ class Runner:
             self.failures += 1
             # That error is raised before the weights are touched, and they are about to be saved.
             weights_match_ledger = isinstance(error, RewardFailing)
-            record_failure(self._ledger, claim, error, self.worker)
+            record_failure(self._ledger, claim, error, self.worker, self._is_broken)
         finally:
             uses_optimiser = claim.unit.stage == "update" and claim.unit.kind != "eval"
             work = self.jobs.get(claim.job_id)

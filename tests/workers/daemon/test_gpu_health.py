@@ -99,7 +99,7 @@ def test_run_refuses_it_before_it_stores_a_job(tmp_path, model, options):
     assert not list(tmp_path.glob("store/jobs/*"))
 
 
-def test_a_worker_advertises_its_findings_and_exits_if_its_gpu_fails_with_a_unit(
+def test_a_worker_advertises_its_findings_and_leaves_a_unit_to_another_if_its_gpu_fails(
     empty_pool, tmp_path, model
 ):
     pool = empty_pool
@@ -121,10 +121,14 @@ def test_a_worker_advertises_its_findings_and_exits_if_its_gpu_fails_with_a_unit
         ]
         tell_probes(tmp_path, cuda=["problem", "An ECC error."])
         pool.start("generate,logprob,update")
-        pool.client.submit(write_job(tmp_path, model, code=code))
+        job_id = pool.client.submit(write_job(tmp_path, model, code=code, train={"steps": 1}))
         assert process.wait(120) == 1
     assert advert.worker not in [other.worker for other in pool.ledger.live_workers()]
     assert "cannot use its GPU any more: An ECC error." in (tmp_path / "workers.log").read_text()
+    # On a healthy worker, a reward that does not load would have failed the job.
+    assert pool.ledger.read(job_id).is_active
+    pool.start("reward")
+    assert pool.client.wait(job_id, timeout=120).state == "succeeded"
 
 
 def test_after_an_illegal_address_the_worker_exits_and_another_finishes_the_job(
