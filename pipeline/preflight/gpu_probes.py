@@ -9,7 +9,7 @@ from importlib import metadata
 import torch
 
 from rollq.pipeline.system.child import serve
-from rollq.pipeline.system.gpus import find_driver
+from rollq.pipeline.system.gpus import BYTES_PER_MIB, find_driver, visible_gpus
 from rollq.pipeline.system.memory import is_out_of_memory
 from rollq.pipeline.system.vllm_setup import has_vllm, set_environment
 from rollq.schemas.errors import RollqError, describe
@@ -23,6 +23,8 @@ TOLERANCE = 0.02
 AMPERE = 8
 # What CUDA says of a GPU in exclusive mode that another process has.
 TAKEN = "busy or unavailable"
+# With less free memory than this, cuBLAS may fail with an error that does not name the cause.
+ROOM_BYTES = 2**30
 INSTALL_TORCH = "as https://pytorch.org/get-started/locally says"
 INSTALL_VLLM = "`pip install '.[vllm]'` in rollq's folder"
 
@@ -123,7 +125,17 @@ def _cause_of(error: Exception) -> str:
     """Returns the first line of an error, or raises it if it is only a lack of memory."""
     if is_out_of_memory(error):
         raise error
+    if "CUBLAS_STATUS" in str(error) and _is_any_gpu_full():
+        raise MemoryError from error
     return describe(error).strip().partition("\n")[0].rstrip(".")
+
+
+def _is_any_gpu_full() -> bool:
+    return any(
+        gpu.total_bytes - gpu.memory_mb * BYTES_PER_MIB < ROOM_BYTES
+        for gpu in visible_gpus()
+        if gpu.total_bytes and gpu.memory_mb
+    )
 
 
 def _fix_for(cause: str) -> str:

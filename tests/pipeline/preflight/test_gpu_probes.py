@@ -9,13 +9,14 @@ import torch
 from rollq.pipeline.preflight import gpu_probes
 from rollq.pipeline.preflight.gpu_findings import run_probes
 from rollq.pipeline.preflight.gpu_probes import Probes
-from rollq.pipeline.system.gpus import Driver
+from rollq.pipeline.system.gpus import Driver, Gpu
 from rollq.pipeline.system.vllm_setup import ENVIRONMENT
 from tests.fused_attention import fused_attention_on_cpu
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040).\nPlease update."
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nFor debugging"
 ECC = "CUDA error: uncorrectable ECC error encountered"
+NO_CUBLAS = "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"
 TAKEN = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 
 
@@ -51,6 +52,16 @@ def test_each_way_in_which_cuda_fails_has_its_fix(monkeypatch, message, driver_c
 def test_a_full_gpu_is_not_taken_for_a_broken_one(monkeypatch):
     fail_to_start_cuda(monkeypatch, "CUDA error: out of memory")
     with pytest.raises(RuntimeError, match="out of memory"):
+        Probes().cuda("cuda")
+
+
+def test_cublas_failing_to_start_is_a_problem_only_if_it_had_room(monkeypatch):
+    fail_to_start_cuda(monkeypatch, NO_CUBLAS)
+    gpus = [Gpu("0", memory_mb=70_000, total_bytes=80 * 2**30), Gpu("MIG-aaa")]
+    monkeypatch.setattr(gpu_probes, "visible_gpus", lambda: gpus)
+    assert Probes().cuda("cuda")[0] == "problem"
+    gpus.append(Gpu("1", memory_mb=81_800, total_bytes=80 * 2**30))
+    with pytest.raises(MemoryError):
         Probes().cuda("cuda")
 
 
