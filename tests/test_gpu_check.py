@@ -80,6 +80,18 @@ def test_a_missing_package_is_named(tmp_path, run, report, monkeypatch):
         set_up.check(run, report)
 
 
+def test_a_version_that_rollq_does_not_support_is_named(tmp_path, run, report, monkeypatch):
+    installed = set_up._version_of
+    monkeypatch.setattr(
+        set_up, "_version_of", lambda name: "2.1.0+cu121" if name == "torch" else installed(name)
+    )
+    monkeypatch.setattr(Run, "python", lambda *arguments, **options: Ended(0, [], ""))
+    with pytest.raises(set_up.NoGpu):
+        set_up.check(run, report)
+    (warning,) = [line for line in written(report, tmp_path).splitlines() if "rollq needs" in line]
+    assert ("needs torch" in warning, "has 2.1.0+cu121" in warning) == (True, True)
+
+
 def test_each_failure_and_crash_of_a_contract_is_reported_and_redis_is_blocked(
     tmp_path, run, report, monkeypatch
 ):

@@ -7,6 +7,7 @@ import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from ops.gpu_check.report import Report
 from ops.gpu_check.running import ROOT, Run, record
@@ -33,6 +34,7 @@ def check(run: Run, report: Report) -> None:
     missing = [name for name in needed if not versions[name]]
     if missing:
         raise CannotRun(f"packages are missing. Run `pip install {' '.join(missing)}`.")
+    _warn_of_unsupported(versions, report)
 
     # vLLM is not needed, but if it is there its kernels are tried.
     ended = run.python(__name__, run.device, str(run.seconds_left), blocked=False)
@@ -52,9 +54,23 @@ def check(run: Run, report: Report) -> None:
         report.fail(f"The check of the set-up {ended.how}", ended.output)
 
 
+def _warn_of_unsupported(versions: dict[str, str | None], report: Report) -> None:
+    """Names each version that rollq would not be installed with, as it may explain a failure."""
+    from packaging.requirements import Requirement  # It comes with pytest.
+
+    for needed in map(Requirement, _project()["dependencies"]):
+        version = versions.get(needed.name)
+        if version and not needed.specifier.contains(version, prereleases=True):
+            report.warn(f"rollq needs {needed}, and this machine has {version}.")
+
+
+def _project() -> Any:
+    return tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
 def _own_version() -> str:
     """Returns the checkout's version, and its commit if git knows that."""
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    version: str = _project()["version"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["git", "describe", "--always", "--dirty"]
         commit = subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL)
