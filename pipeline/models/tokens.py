@@ -1,17 +1,26 @@
 """One rollout's token ids."""
 
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ids = NDArray[np.int32]
 
 
+@dataclass(init=False, repr=False, eq=False)
 class Tokens:
     """The token ids of a prompt and its response, as arrays that may be views of a batch.
 
     `prompt`, `response` and `inputs` give the same as lists, for users' algorithms. A list takes
     nine times the memory, so rollq's own code reads the arrays.
     """
+
+    if not TYPE_CHECKING:
+        # The properties are the fields too, so that `dataclasses.replace` works.
+        prompt: list[int]
+        response: list[int]
 
     def __init__(self, prompt: ArrayLike, response: ArrayLike) -> None:
         self.prompt_ids: Ids = np.asarray(prompt, dtype=np.int32)

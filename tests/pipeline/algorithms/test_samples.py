@@ -8,6 +8,7 @@ import pytest
 
 from rollq.pipeline.algorithms.advantages import add_discounted_future, variance_in_place
 from rollq.pipeline.algorithms.samples import in_order, samples_of, widened
+from rollq.pipeline.models.tokens import Tokens
 from rollq.schemas.rollouts import TOKEN_IDS, TOKEN_VALUES
 
 
@@ -73,3 +74,9 @@ def test_gae_and_the_variance_have_every_bit_of_the_plain_computation(lengths):
     add_discounted_future(errors, lengths, 0.95)
     assert errors.tolist() == expected.tolist()
     assert variance_in_place(errors) == expected.var()
+
+
+def test_tokens_can_be_replaced_as_a_dataclass():
+    tokens = dataclasses.replace(Tokens([1, 2], [3]), prompt=[4])
+    assert tokens.input_ids.dtype == np.int32
+    assert dataclasses.asdict(tokens) == {"prompt": [4], "response": [3]}
