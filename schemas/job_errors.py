@@ -1,5 +1,6 @@
 """Turns pydantic's findings into messages that name the key and the likely fix."""
 
+import itertools
 import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple, get_args
@@ -44,7 +45,9 @@ def explain(error: ValidationError) -> str:
     """Returns a line for each mistake in a job, with its key and the likely fix."""
     # Unknown keys come first: a misspelt key also shows as a missing one, and is the better clue.
     details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-    return "\n".join(_explain_one(detail) for detail in details)
+    # A value for a key that takes several types fails once as each of them.
+    mistakes = itertools.groupby(details, key=_key_and_value)
+    return "\n".join(_explain_mistake(list(failures)) for _, failures in mistakes)
 
 
 def sections_in(annotation: Any) -> Iterator[type[Section]]:
@@ -63,7 +66,14 @@ def type_names(section: type[Section]) -> tuple[str, ...]:
     return get_args(field.annotation) or (OWN_TYPE,)
 
 
-def _explain_one(detail: ErrorDetails) -> str:
+def _key_and_value(detail: ErrorDetails) -> tuple[str, Any]:
+    return _find_place(detail["loc"]).key, detail["input"]
+
+
+def _explain_mistake(failures: list[ErrorDetails]) -> str:
+    """Explains one value of one key, which has failed as each type that the key takes."""
+    # A check of our own says more than that the value is of no other type either.
+    detail = next((one for one in failures if one["type"] == "value_error"), failures[0])
     key, parent, children = _find_place(detail["loc"])
     kind = detail["type"]
     _, _, name = key.rpartition(".")
@@ -82,10 +92,16 @@ def _explain_one(detail: ErrorDetails) -> str:
         # A check of the whole job has no key here, and names one in its own message.
         prefix = f"{key}: " if key else ""
         return f"{prefix}{detail['ctx']['error']}.".replace("?.", "?")
-    given = reprlib.repr(detail["input"])
-    if kind in EXPECTED_TYPES:
-        return f"{key}: expected {EXPECTED_TYPES[kind]}, but got {given}."
-    return f"{key}: {detail['msg'].replace('Input should', 'must')}, but got {given}."
+    first, *others = dict.fromkeys(map(_requirement, failures))
+    alternatives = [other.removeprefix("expected ").removeprefix("must be ") for other in others]
+    requirement = ", or ".join([first, *alternatives])
+    return f"{key}: {requirement}, but got {reprlib.repr(detail['input'])}."
+
+
+def _requirement(detail: ErrorDetails) -> str:
+    if detail["type"] in EXPECTED_TYPES:
+        return f"expected {EXPECTED_TYPES[detail['type']]}"
+    return detail["msg"].replace("Input should", "must")
 
 
 def _find_place(location: tuple[int | str, ...]) -> _Place:

@@ -110,6 +110,23 @@ def test_a_mistake_is_named_with_its_fix(file, override, message):
 
 
 @pytest.mark.parametrize(
+    ("key", "value", "requirement"),
+    [
+        ("checkpoint.minutes", 0, "must be greater than 0"),
+        ("train.micro_batch_tokens", 0, "must be greater than or equal to 1"),
+        ("train.micro_batch_tokens", "many", "expected a whole number"),
+        ("train.activation_checkpointing", "maybe", "expected true or false"),
+        ("generate.gpu_memory_utilization", 2, "must be less than or equal to 1"),
+    ],
+)
+def test_a_bad_value_for_a_key_that_may_be_auto_takes_one_line(file, key, value, requirement):
+    with pytest.raises(InputError) as error:
+        load_job(file, [f"{key}={value}"])
+    (line,) = str(error.value).splitlines()
+    assert line.endswith(f"{key}: {requirement}, or 'auto', but got {value!r}.")
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         (b"", "needs the keys model, data and rewards"),
