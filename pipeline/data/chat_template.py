@@ -11,6 +11,9 @@ from rollq.pipeline.data.conversation import Message
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, ArithmeticError)
 # A message's text that no template has of its own.
 PROBE = "rollq probes the template"
+QUESTION = {"role": "user", "content": "Hello"}
+RESPONSE = {"role": "assistant", "content": PROBE}
+NEXT_QUESTION = {"role": "user", "content": "rollq asks again"}
 
 
 class ChatTemplate:
@@ -39,9 +42,17 @@ class ChatTemplate:
         """Returns the messages as the text that the model reads, or raises a TEMPLATE_ERROR."""
         return self._render(messages, self._needs_parts, add_generation_prompt)
 
-    def after_response(self) -> str:
-        """Returns what the template puts after the last response, if it takes one at all."""
-        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PROBE}]
+    def after_last_response(self) -> str:
+        """Returns what the template puts after a response that ends the conversation."""
+        return self._after_response([QUESTION, RESPONSE])
+
+    def between_turns(self) -> str:
+        """Returns what the template puts between a response and the user's next message."""
+        rest = self._after_response([QUESTION, RESPONSE, NEXT_QUESTION])
+        return rest.partition(NEXT_QUESTION["content"])[0]
+
+    def _after_response(self, messages: list[Message]) -> str:
+        """Returns the text that follows RESPONSE, which is empty if the template leaves it out."""
         try:
             text = self.render(messages, add_generation_prompt=False)
         except TEMPLATE_ERRORS:

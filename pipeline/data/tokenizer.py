@@ -1,5 +1,6 @@
 """Turns prompts into the policy's token ids, and its responses into text."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rollq.schemas.job import Job
 
 # The room that the context must leave for a prompt, when the job sets no limit.
 MIN_PROMPT_TOKENS = 2
+MEDIA_TOKEN_NAMES = ("image_token", "audio_token", "video_token")
 
 
 class Tokenizer:
@@ -91,22 +93,46 @@ class Tokenizer:
 
     def round_trip(self, text: str) -> str:
         """Returns what is left of a text once it has been turned into ids and back."""
-        return self.text_of(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return self.text_of(self._ids_of(text))
 
-    def end_of_turn(self) -> int | None:
-        """Returns the added token with which the chat template closes a response, if any."""
+    def _ids_of(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The ids of the tokens that are matched whole in a text, but for runs of whitespace."""
+        added = self._tokenizer.get_added_vocab()
+        return {token: index for token, index in added.items() if token.strip()}
+
+    def missing_eos(self) -> int | None:
+        """Returns the added token that ends the chat template's turns, if they have no EOS."""
         if not (self.is_chat and self._template):
             return None
-        ending = self._template.after_response().lstrip()
-        added = self._tokenizer.get_added_vocab()
-        matches = [token for token in added if token.strip() and ending.startswith(token)]
-        return int(added[max(matches, key=len)]) if matches else None
+        between_turns = self._template.between_turns()
+        # Then a token before the EOS, such as </answer>, is a part of the response.
+        if self.eos_ids.intersection(self._ids_of(between_turns)):
+            return None
+        # A token in only one of the two places is something else, such as a <think> that
+        # opens the next response, or the <|end|> that also ends gpt-oss's reasoning.
+        endings = [between_turns.lstrip(), self._template.after_last_response().lstrip()]
+        matches = [
+            token
+            for token in self.added_tokens
+            if all(ending.startswith(token) for ending in endings)
+        ]
+        return self.added_tokens[max(matches, key=len)] if matches else None
 
     def tokens_without_embedding(self) -> list[str]:
         """Returns the tokenizer's tokens that the model can neither read nor write."""
         vocabulary = self._tokenizer.get_vocab()
         beyond = sorted(index for index in vocabulary.values() if index >= self._embedding_rows)
         return [self.text_of([index]) for index in beyond]
+
+    @property
+    def media_tokens(self) -> set[str]:
+        """The tokens that stand for an image, a sound or a video."""
+        named = self._tokenizer.special_tokens_map
+        return {named[name] for name in MEDIA_TOKEN_NAMES if name in named}
 
     @property
     def special_tokens(self) -> list[str]:

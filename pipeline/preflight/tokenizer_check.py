@@ -1,10 +1,11 @@
 """Checks that a job's tokenizer suits its model, its chat template and its prompts."""
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterator
 
-from rollq.pipeline.data.conversation import as_messages, prompt_of
+from rollq.pipeline.data.conversation import as_messages, as_text, prompt_of
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.inputs import Inputs
@@ -28,8 +29,8 @@ def check_tokenizer(inputs: Inputs, tokenizer: Tokenizer) -> dict[str, str]:
 
 def _stop_at_end_of_turn(inputs: Inputs, tokenizer: Tokenizer) -> str | None:
     """Makes an EOS of the token that closes a turn, or responses would run on past it."""
-    token = tokenizer.end_of_turn()
-    if token is None or token in tokenizer.eos_ids:
+    token = tokenizer.missing_eos()
+    if token is None:
         return None
     write_eos_ids(inputs.model_folder, {*tokenizer.eos_ids, token})
     return (
@@ -51,23 +52,27 @@ def _check_embedding(inputs: Inputs, tokenizer: Tokenizer) -> str | None:
         dataset = Dataset(file)
         for index, row in enumerate(dataset):
             prompt = prompt_of(job.data, row)
-            text = tokenizer.render(prompt)
+            # Not rendered, which is slow. The template's own tokens were tried on the examples.
+            text = as_text(prompt)
             if not any(token in text for token in missing):
                 continue
             try:
                 tokenizer.encode(prompt)
             except InputError as error:
                 raise InputError(f"{error} The prompt is that of {dataset.place(index)}.") from None
+    unusable = [token for token in missing if token not in tokenizer.media_tokens]
+    if not unusable:
+        return None
     return (
-        f"model: its embedding has no row for {len(missing):,} of the tokenizer's tokens, such as "
-        f"{missing[0]!r}, so it can never write them. If it should, call "
+        f"model: its embedding has no row for {len(unusable):,} of the tokenizer's tokens, such as "
+        f"{unusable[0]!r}, so it can never write them. If it should, call "
         "resize_token_embeddings(len(tokenizer)) on the model and save it again."
     )
 
 
 def _find_changed_text(inputs: Inputs, tokenizer: Tokenizer) -> str | None:
     """Returns a note on the first prompt whose text does not survive the tokenizer."""
-    for place, text in _first_texts(inputs):
+    for place, text in _first_texts(inputs, tokenizer):
         given = _comparable(text)
         left = _comparable(tokenizer.round_trip(text))
         if left == given:
@@ -84,12 +89,19 @@ def _find_changed_text(inputs: Inputs, tokenizer: Tokenizer) -> str | None:
     return None
 
 
-def _first_texts(inputs: Inputs) -> Iterator[tuple[str, str]]:
-    """Yields the text of each message of the first prompts, with its row's place."""
+def _first_texts(inputs: Inputs, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+    """Yields each piece of text in the messages of the first prompts, with its row's place."""
     dataset = Dataset(inputs.train_file)
     for index, row in enumerate(itertools.islice(dataset, ROUND_TRIPS)):
         for message in as_messages(prompt_of(inputs.job.data, row)):
-            yield dataset.place(index), message.get("content", "")
+            for text in _split_at_added_tokens(message.get("content", ""), tokenizer):
+                yield dataset.place(index), text
+
+
+def _split_at_added_tokens(text: str, tokenizer: Tokenizer) -> list[str]:
+    """Cuts the added tokens out of a text, as sound tokenizers add or drop spaces beside them."""
+    found = sorted((token for token in tokenizer.added_tokens if token in text), key=len)
+    return re.split("|".join(map(re.escape, reversed(found))), text) if found else [text]
 
 
 def _comparable(text: str) -> str:

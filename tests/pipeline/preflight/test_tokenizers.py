@@ -4,6 +4,7 @@ import datetime
 import json
 
 import pytest
+from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
@@ -19,6 +20,7 @@ from tests.tiny import (
     CHAT_TEMPLATE,
     END,
     EOS,
+    THINK,
     ids,
     make_byte_model,
     make_classifier,
@@ -88,6 +90,24 @@ def test_a_token_that_the_embedding_lacks_is_refused_in_any_prompt_and_else_name
     assert "1 of the tokenizer's tokens, such as '<tool>'" in notes["tokens_without_embedding"]
 
 
+def test_a_token_for_images_needs_no_embedding_unless_a_prompt_has_it(tmp_path):
+    model = make_model(tmp_path / "model")
+    AutoTokenizer.from_pretrained(model, image_token="<image>").save_pretrained(model)
+    assert gather(job_for(tmp_path, model, "c", "d")).read_findings().notes == {}
+    with pytest.raises(InputError, match=r"no row for the token '<image>'.*line 2"):
+        gather(job_for(tmp_path, model, "c", "d<image>"))
+
+
+def test_a_token_that_takes_the_space_after_it_does_not_count_as_changing_text(tmp_path):
+    model = make_model(tmp_path / "model", vocab_size=32)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens([AddedToken("<|user|>", rstrip=True)])
+    tokenizer.save_pretrained(model)
+    inputs = gather(job_for(tmp_path, model, "c<|user|> d"))
+    assert tokenizer_of(inputs).round_trip("c<|user|> d") == "c<|user|>d"
+    assert inputs.read_findings().notes == {}
+
+
 def test_the_date_in_a_template_is_fixed_at_submit(tmp_path):
     model = make_model(tmp_path / "model", chat_template=DATED)
     judge = make_classifier(tmp_path / "judge", chat_template=DATED)
@@ -127,6 +147,23 @@ def test_the_token_that_ends_a_turn_ends_a_response_and_no_reward_sees_it(tmp_pa
     export_job(run.job_store, run.state, tmp_path / "out")
     exported = json.loads((tmp_path / "out/model/generation_config.json").read_text())
     assert exported["eos_token_id"] == [EOS, END]
+
+
+@pytest.mark.parametrize(
+    ("after_each", "after_all", "token"),
+    [
+        pytest.param("<end> ", "</s>", END, id="an EOS only after the whole conversation"),
+        pytest.param(" <think>", "", THINK, id="a space before the token"),
+        pytest.param("<end></s>", "", None, id="a closing tag before the EOS"),
+        pytest.param("", "<think>", None, id="a tag that opens the next response"),
+        pytest.param("{{ '</s>' if loop.last else '<end>' }}", "", None, id="gpt-oss's two ends"),
+    ],
+)
+def test_only_a_token_in_place_of_an_eos_becomes_one(tmp_path, after_each, after_all, token):
+    template = "{% for m in messages %}1:{{ m.content }}" + after_each + "{% endfor %}" + after_all
+    model = make_model(tmp_path / "model", chat_template=template)
+    inputs = gather(job_for(tmp_path, model, "c"))
+    assert tokenizer_of(inputs).eos_ids == {EOS, token} - {None}
 
 
 def test_check_never_writes_to_the_users_model(tmp_path):
