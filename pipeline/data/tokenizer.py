@@ -17,6 +17,16 @@ MIN_PROMPT_TOKENS = 2
 MEDIA_TOKEN_NAMES = ("image_token", "audio_token", "video_token")
 
 
+def load_tokenizer(folder: Path, **options: Any) -> Any:
+    """Loads transformers' tokenizer from a model's folder, the same on every worker.
+
+    Where vLLM is installed, a Mistral model would get Mistral's own, which has no chat template.
+    """
+    return AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=False, mistral_format=False, **options
+    )
+
+
 class Tokenizer:
     """The policy's tokenizer, with the job's chat template and limit on a prompt's length.
 
@@ -25,7 +35,7 @@ class Tokenizer:
 
     def __init__(self, job: Job, model_folder: Path, section: str = "generate") -> None:
         self._data = data = job.data
-        self._tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=False)
+        self._tokenizer = load_tokenizer(model_folder)
         config = AutoConfig.from_pretrained(model_folder).get_text_config()
         self._template: ChatTemplate | None = None
         if data.chat_template or self._tokenizer.chat_template:

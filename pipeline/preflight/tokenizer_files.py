@@ -7,8 +7,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
+from rollq.pipeline.data.tokenizer import load_tokenizer
 from rollq.schemas.errors import InputError
 
 
@@ -17,14 +18,14 @@ def mend_tokenizer(folder: Path, name: str, key: str) -> None:
 
     `name` is the model's hub id or first path, and `key` the job's key that an error names.
     """
-    from_folder = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    from_folder = load_tokenizer(folder)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # transformers overrules the class in the files of some models, which it knows by their name.
     config.name_or_path = name
-    wanted = type(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False))
+    wanted = type(load_tokenizer(folder, config=config))
     if type(from_folder) is not wanted:
         _update_json(folder / "tokenizer_config.json", tokenizer_class=wanted.__name__)
-        if type(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)) is not wanted:
+        if type(load_tokenizer(folder)) is not wanted:
             raise InputError(
                 f"{key}: transformers loads the tokenizer of {name} differently from a copy. Load "
                 "the model and its tokenizer, save both to a folder, and name that."

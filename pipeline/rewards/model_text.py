@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from rollq.pipeline.data.chat_template import TEMPLATE_ERRORS, ChatTemplate
 from rollq.pipeline.data.conversation import (
@@ -11,6 +11,7 @@ from rollq.pipeline.data.conversation import (
     prompt_of,
     with_system_prompt,
 )
+from rollq.pipeline.data.tokenizer import load_tokenizer
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import Rollout
 from rollq.schemas.errors import InputError, suggest
@@ -41,9 +42,7 @@ class ModelText:
                 "Name one that was saved as a sequence classifier."
             )
         # Long inputs are cut from the left, as it is the response that is to be judged.
-        self._tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, truncation_side="left"
-        )
+        self._tokenizer = load_tokenizer(folder, truncation_side="left")
         self._template: ChatTemplate | None = None
         if self._tokenizer.chat_template:
             self._template = ChatTemplate(self._tokenizer, self._data.template_date)

@@ -1,6 +1,7 @@
 """Tokenizers and chat templates as models really ship them."""
 
 import datetime
+import importlib.resources
 import json
 
 import pytest
@@ -132,6 +133,15 @@ def test_a_template_that_only_the_processor_has_is_used(tmp_path, template, text
     model = make_model(tmp_path / "model")
     (model / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     assert survey(load_job(job_for(tmp_path, model, "cd"))).train.first == text
+
+
+@pytest.mark.vllm
+def test_a_mistral_model_keeps_its_chat_template_where_vllm_is_installed(tmp_path):
+    model = make_model(tmp_path / "model", "mistral", chat_template=CHAT_TEMPLATE)
+    mistrals_own = importlib.resources.files("mistral_common") / "data/tekken_240718.json"
+    (model / "tekken.json").write_bytes(mistrals_own.read_bytes())
+    tokenizer = Tokenizer(load_job(job_for(tmp_path, model, "c")), model)
+    assert tokenizer.encode("c")[0] == ids("<s>", *"1:c", "</s>", *"2:")
 
 
 def test_the_token_that_ends_a_turn_ends_a_response_and_no_reward_sees_it(tmp_path):
