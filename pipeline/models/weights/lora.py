@@ -7,6 +7,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
@@ -74,17 +75,30 @@ def save_adapter(wrapped: Any, weights: Weights, job: Job, folder: Path) -> None
 def save_merged(inputs: Inputs, adapter: Path, folder: Path) -> None:
     """Writes the job's model with an adapter merged into its weights.
 
-    It merges on the CPU in float32, so that the sum is rounded only once.
+    It merges on the CPU, and holds the model once, in the job's dtype.
     """
     job = inputs.job
-    model = load_plain_start(inputs, torch.float32)
+    dtype = DTYPES[job.model.dtype]
+    model = load_plain_start(inputs, dtype)
     _untie_adapted_embeddings(model, adapter)
-    # Else rounding would drop each change that is under half a bfloat16 step.
-    spread_master_weights(model, job)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        warnings.filterwarnings("ignore", "fan_in_fan_out|All adapters are already merged")
         wrapped: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    save_weights(wrapped.merge_and_unload(), DTYPES[job.model.dtype], folder, extra_weights(inputs))
+        for name, layer in wrapped.named_modules():
+            if isinstance(layer, LoraLayer):
+                _merge_layer(name, layer, job)
+        merged = wrapped.merge_and_unload()
+    save_weights(merged, dtype, folder, extra_weights(inputs))
+
+
+def _merge_layer(name: str, layer: Any, job: Job) -> None:
+    """Merges one layer's adapter in float32, so that the sum is rounded only once."""
+    base = layer.get_base_layer().float().requires_grad_()
+    # Else rounding would drop each change that is under half a bfloat16 step. It goes by the
+    # weights' names, so the layer is given its own.
+    spread_master_weights(torch.nn.ModuleDict({name.replace(".", "/"): base}), job)
+    layer.merge()
+    base.to(DTYPES[job.model.dtype])
 
 
 def _untie_adapted_embeddings(model: Any, adapter: Path) -> None:

@@ -7,10 +7,12 @@ from safetensors.torch import load_file
 
 from rollq import InputError
 from rollq.pipeline.models import adapters
+from rollq.pipeline.models.weights import lora as merging
 from rollq.pipeline.models.weights.lora import save_merged
 from rollq.pipeline.versions import START, Version
 from rollq.workers.lifecycle.export import export_job
 from tests import oracle
+from tests.devices import relative_error
 from tests.drivers import Stages, gather, submit_inline, train
 from tests.pipeline.models import families
 from tests.tiny import make_model, write_job
@@ -94,6 +96,35 @@ def test_merging_an_adapter_that_is_smaller_than_a_rounding_step_is_unbiased(tmp
     assert small.float().mean() > 0.5
     kept_share = (found * wanted)[small].sum() / wanted[small].square().sum()
     assert kept_share.item() == pytest.approx(1, abs=device.within(1e-3, 0.15))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets"),
+    [("llama", ["q_proj", "lm_head"]), ("gpt_oss", ["q_proj", "gate_up_proj", "down_proj"])],
+)
+def test_merging_holds_one_layer_at_a_time_in_float32(tmp_path, monkeypatch, model_type, targets):
+    model = families.make_mixture(tmp_path / "model", model_type, num_hidden_layers=2)
+    job = write_job(tmp_path, model, rewards=RULE, lora={"rank": 2, "target_modules": targets})
+    inputs = gather(job, "model.dtype=bfloat16")
+    adapted = merging.add_adapter(merging.load_plain_start(inputs, torch.float32), inputs)
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.3)
+    merging.save_adapter(adapted, merging.adapter_weights(adapted), inputs.job, tmp_path)
+    start = merging.load_plain_start(inputs, torch.bfloat16)
+    weights, wide_shares, spread = list(start.parameters()), [], merging.spread_master_weights
+
+    def note_and_spread(*arguments):
+        wide = sum(weight.numel() for weight in weights if weight.dtype == torch.float32)
+        wide_shares.append(wide / sum(weight.numel() for weight in weights))
+        spread(*arguments)
+
+    monkeypatch.setattr(merging, "load_plain_start", lambda inputs, dtype: start.to(dtype))
+    monkeypatch.setattr(merging, "spread_master_weights", note_and_spread)
+    save_merged(inputs, tmp_path, tmp_path / "merged")
+    assert 0 < max(wide_shares) < 0.5
+    merged = oracle.load(tmp_path / "merged").parameters()
+    assert relative_error(merged, adapted.merge_and_unload().parameters()) < 0.01
 
 
 @pytest.mark.parametrize(
