@@ -72,8 +72,6 @@ def why_not_vllm(inputs: Inputs) -> str | None:
     ranks = job.generate.tensor_parallel_size
     if heads % ranks:
         return f"vLLM cannot split {heads} attention heads over a tensor_parallel_size of {ranks}"
-    if job.lora is None and config.get("model_type") == "gpt_oss":
-        return "vLLM keeps gpt-oss's old experts when it reloads weights, so it needs lora"
     if job.lora is None:
         return None
     if config.get("model_type") in WITHOUT_LORA:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rollq.pipeline.engines.interface import NOT_FINITE, Ahead, Request, Response, Sampling
-from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.inputs import Inputs, read_model_config
 from rollq.pipeline.system.child import Child, ChildFailure
 from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.system.progress import note_progress
@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 
 # How long the child samples before the engine looks for more requests again.
 TURN_SECONDS = 0.5
+# vLLM keeps the old experts of these when it reloads weights, so it starts anew on each version.
+NOT_RELOADED = ("gpt_oss",)
 START_ADVICE = (
     "If memory is short, change generate.gpu_memory_utilization or set data.max_prompt_tokens. "
     "If it does not know the model, set generate.engine=transformers."
@@ -153,10 +155,12 @@ class VllmEngine:
             return True
         if self._calls_sent:
             return False
+        if self._inputs.job.lora is not None:
+            return True
         # Version 0's files are not ours, and may not be in a form that can be reloaded.
-        # With LoRA they never are reloaded, as only the adapter changes.
         is_start = version.open is None
-        return not is_start or self._inputs.job.lora is not None
+        model_type = read_model_config(self._inputs.model_folder).get("model_type")
+        return not is_start and model_type not in NOT_RELOADED
 
     def _start(self, folder: str | None) -> None:
         inputs = self._inputs

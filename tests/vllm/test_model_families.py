@@ -50,6 +50,12 @@ def test_a_mixture_of_experts_with_all_weights_trained(tmp_path):
     assert_sampler_follows(job_for(tmp_path, model))
 
 
+def test_gpt_oss_with_all_weights_trained(tmp_path):
+    model = families.make_mixture(tmp_path / "model", "gpt_oss", intermediate_size=64, **FOR_VLLM)
+    families.to_mxfp4(model)
+    assert_sampler_follows(job_for(tmp_path, model), "train.steps=2")
+
+
 def test_an_engine_starts_on_a_multimodal_version_with_a_float32_head(tmp_path):
     model = families.make_wrapper(tmp_path / "model", "gemma3", **FOR_VLLM)
     # With no layer's output, vLLM and transformers have the same hidden states to the bit.

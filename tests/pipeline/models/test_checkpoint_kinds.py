@@ -102,13 +102,6 @@ def test_a_quantised_checkpoint_is_trained_and_exported_dequantised(
     assert "quantization_config" not in config_of(out / "model")
 
 
-def test_gpt_oss_is_kept_off_vllm_unless_only_an_adapter_changes(tmp_path):
-    job = job_for(tmp_path, families.make_mixture(tmp_path / "model", "gpt_oss"))
-    assert gather(job, "lora={}").job.generate.engine == "auto"
-    with pytest.raises(InputError, match="old experts"):
-        gather(job, "generate.engine=vllm")
-
-
 def in_four_bits(folder, **settings):
     """Loads a model as transformers and bitsandbytes do on their own."""
     config = BitsAndBytesConfig(load_in_4bit=True, **settings)
