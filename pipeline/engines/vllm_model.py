@@ -7,14 +7,20 @@ from typing import Any
 import torch
 
 from rollq.pipeline.inputs import Inputs, read_model_config
+from rollq.pipeline.models import devices
+from rollq.pipeline.models.footprint.needs import Needs
+from rollq.pipeline.models.footprint.sizes import measure_job
 from rollq.pipeline.models.weights.conversion import Conversion
 from rollq.pipeline.models.weights.loading import drop_quantization, empty_model
 from rollq.pipeline.models.weights.tensor_files import TensorFiles, fetch
+from rollq.pipeline.system.gpus import BYTES_PER_MIB, visible_gpus
 from rollq.pipeline.system.vllm_setup import LORA_RANKS, start_vllm
 from rollq.schemas.job import Job
 
 # As `max_model_len`, this has vLLM take the longest that it has memory for.
 FIT_IN_MEMORY = -1
+# What vLLM's CUDA context and communicators take before it looks how much is free.
+CONTEXT_BYTES = 1.5e9
 
 
 def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
@@ -54,7 +60,7 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
         max_model_len=_longest_rollout(inputs.job) or FIT_IN_MEMORY,
         max_num_seqs=sequences,
         tensor_parallel_size=generate.tensor_parallel_size,
-        gpu_memory_utilization=generate.vllm_share,
+        gpu_memory_utilization=gpu_share(inputs),
         enable_sleep_mode=torch.cuda.is_available(),
         worker_extension_cls="rollq.pipeline.engines.vllm_rank.Rank",
         **_lora_options(inputs),
@@ -64,6 +70,26 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
 def load_weights(llm: Any, folder: str) -> None:
     """Replaces vLLM's weights with those of the version in a folder."""
     llm.collective_rpc("load_version", args=(folder, _tied_weights(folder)))
+
+
+def gpu_share(inputs: Inputs) -> float:
+    """Returns `generate.gpu_memory_utilization`, with `auto` as what is needed and is free.
+
+    vLLM does not start unless its share is free, and another job's keeps some memory while asleep.
+    """
+    generate = inputs.job.generate
+    if generate.gpu_memory_utilization != "auto":
+        return generate.gpu_memory_utilization
+    # Not `find_device`, whose setting of the allocator vLLM's sleep mode cannot have.
+    gpu_bytes = devices.gpu_bytes(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    needs = Needs(inputs, measure_job(inputs), gpu_bytes)
+    share = needs.vllm_share()
+    for gpu in visible_gpus()[: generate.tensor_parallel_size]:
+        if gpu.total_bytes and gpu.memory_mb is not None:
+            free_bytes = gpu.total_bytes - gpu.memory_mb * BYTES_PER_MIB - CONTEXT_BYTES
+            # With less than it needs at the least, vLLM's own error says how much is free.
+            share = min(share, max(free_bytes, needs.least_vllm_bytes()) / gpu.total_bytes)
+    return share
 
 
 def _is_multimodal(inputs: Inputs) -> bool:

@@ -100,7 +100,7 @@ class JobStages(contextlib.ExitStack):
 
         job = self.inputs.job
         if job.generate.engine == "vllm":
-            return self.enter_context(contextlib.closing(VllmEngine(self._with_vllm_share())))
+            return self.enter_context(contextlib.closing(VllmEngine(self.inputs)))
         to_text = Tokenizer(job, self.inputs.model_folder).decode
         budget = Budget(job.generate.micro_batch_size)
         return TransformersEngine(self.models.policy, to_text, budget)
@@ -117,14 +117,6 @@ class JobStages(contextlib.ExitStack):
 
     def _take_turn(self, side: Side) -> None:
         self._turns.take(side, trains=self._update is not None)
-
-    def _with_vllm_share(self) -> Inputs:
-        """Returns the job's inputs, with vLLM's share of this GPU as a number."""
-        needs = self._turns.needs
-        if needs is None:
-            return self.inputs
-        job = self.inputs.job.replace(generate={"gpu_memory_utilization": needs.vllm_share()})
-        return Inputs(job, self.inputs.folder)
 
     def _move_models(self, device: "torch.device") -> None:
         """Moves what this process has loaded to the host, or back to the device."""

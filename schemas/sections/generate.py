@@ -8,8 +8,6 @@ from rollq.schemas.sections.section import EngineName, Section, Text
 
 # About the most that a batch has, unless `prompts_per_batch` is set.
 ROLLOUTS_PER_BATCH = 128
-# What `gpu_memory_utilization: auto` means where no estimate has resolved it.
-USUAL_VLLM_SHARE = 0.7
 
 
 class GenerateConfig(Section):
@@ -80,9 +78,3 @@ class GenerateConfig(Section):
         "awake to sample. `auto` is what the model and the cache of `micro_batch_size` responses "
         "need, as far as the GPU has room.",
     )
-
-    @property
-    def vllm_share(self) -> float:
-        """`gpu_memory_utilization` as a number."""
-        share = self.gpu_memory_utilization
-        return USUAL_VLLM_SHARE if share == "auto" else share

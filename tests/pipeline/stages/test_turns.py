@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from rollq.pipeline.engines import vllm_model
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models import devices
 from rollq.pipeline.models.full_weights import FullWeights
@@ -13,6 +14,7 @@ from rollq.pipeline.models.weights.loading import load_start, load_version
 from rollq.pipeline.models.weights.saving import save_weights
 from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.stages.turns import Turns
+from rollq.pipeline.system.gpus import BYTES_PER_MIB, Gpu
 from rollq.pipeline.versions import START, Version
 from rollq.schemas.job_file import load_job
 from tests.shapes import GB, LONG, inputs_of
@@ -62,6 +64,19 @@ def test_after_memory_ran_out_they_take_turns_and_another_job_gets_it_all(tmp_pa
     assert (turns.make_room(), turns.make_room()) == (True, False)
     turns.take("vllm", trains=True)
     assert moves[3:] == ["cuda", "sleep", "cpu"]
+
+
+def test_vllm_asks_for_no_more_than_other_jobs_have_left_free(tmp_path, monkeypatch):
+    def share(used_gb, *overrides):
+        turns, _ = turns_on_a_gpu(tmp_path, monkeypatch, LONG, *overrides)
+        gpu = Gpu("0", memory_mb=used_gb * GB / BYTES_PER_MIB, total_bytes=80 * GB)
+        monkeypatch.setattr(vllm_model, "visible_gpus", lambda: [gpu])
+        return vllm_model.gpu_share(turns._inputs), turns.needs.vllm_share()
+
+    alone, planned = share(1)
+    assert alone == planned > 0.7
+    assert share(30)[0] * 80 == pytest.approx(48.5)
+    assert share(30, "generate.gpu_memory_utilization=0.8")[0] == 0.8
 
 
 def inputs_on(folder, device):
