@@ -1,4 +1,4 @@
-# GRPO on GSM8K, sized for one GPU of 80 GB. The settings are untuned: see installing.md.
+# GRPO on GSM8K, sized for one GPU of 80 GB. The settings are untuned: see gpus.md.
 # Put train.jsonl and test.jsonl from github.com/openai/grade-school-math beside this file.
 name: gsm8k
 model: Qwen/Qwen2.5-1.5B-Instruct
@@ -26,7 +26,6 @@ train:
   minibatches: 2
   learning_rate: 1.0e-6
   warmup_steps: 10
-  micro_batch_tokens: 8192
 eval:
   every: 20
   temperature: 0

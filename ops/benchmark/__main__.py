@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from ops.benchmark import against_trl, deltas, growth, large_data, many_workers, overlap, rounding
+from ops.benchmark import (
+    against_trl,
+    deltas,
+    fits,
+    growth,
+    large_data,
+    large_step,
+    long_attention,
+    many_workers,
+    overlap,
+    plain_decoding,
+    ranks,
+    rounding,
+)
 from rollq.workers.tracking.mlflow_setup import set_environment
 
 
@@ -30,6 +43,11 @@ def main(
         "many-workers": many_workers.main,
         "deltas": deltas.main,
         "rounding": rounding.main,
+        "long-attention": long_attention.main,
+        "plain-decoding": plain_decoding.main,
+        "fits": fits.main,
+        "large-step": large_step.main,
+        "ranks": ranks.main,
         "large-data": large_data.main,
     }
     if unknown := set(names or ()) - set(benchmarks):
