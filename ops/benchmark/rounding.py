@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from ops.benchmark.measure import show
 from rollq.examples import job_file
@@ -27,9 +27,9 @@ def main(folder: Path, repeats: int) -> None:
             for first, last in spans:
                 rewards = (fmean(run["reward"][first - 1 : last]) for run in runs)
                 show(f"{rate:g}, {arm}: reward of steps {first} to {last}", rewards)
-            # Steps 2 to 14 are deltas, where the job has them.
-            sizes = (fmean(run["bytes"][1:14]) / 1e6 for run in runs)
-            show(f"{rate:g}, {arm}: MB published a step", sizes)
+            # The median leaves out the few versions that are snapshots, such as the first and last.
+            sizes = (median(run["bytes"]) / 1e6 for run in runs)
+            show(f"{rate:g}, {arm}: MB published in the median step", sizes)
 
 
 def _metrics(folder: Path, *settings: str) -> dict[str, list[float]]:
