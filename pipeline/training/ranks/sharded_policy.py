@@ -51,6 +51,8 @@ class ShardedPolicy(Policy):
             # Each loss is already divided by the denominator of the whole minibatch.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+            # A short rollout may leave a weight unused, but all ranks must reduce the same ones.
+            module.set_reduce_scatter_unused_params(True, recurse=False)
         replace_parameters(model, shards)
         super().__init__(model, policy.dtype, policy.head_dtype, policy.notice)
         self._policy = policy

@@ -93,6 +93,19 @@ def test_ranks_have_the_gradient_of_one_process_and_load_its_checkpoint(tmp_path
     torch.testing.assert_close(loaded, expected, atol=0, rtol=0)
 
 
+def test_a_rank_with_nothing_to_do_may_leave_some_weights_without_a_gradient(tmp_path):
+    # RWKV's decay has no part in a sequence of one token, which is what such a rank runs.
+    model = make_model(tmp_path / "model", "rwkv")
+    job = write_job(tmp_path, model, rewards=REWARDS, train={"prompts_per_step": 1})
+    stages = Stages(job, "generate.rollouts_per_prompt=5")
+    step, expected, report = rollouts_of(stages), Report(), Report()
+    LocalTrainer(stages.job_stages).update(step, expected, 1)
+    with ranks_for(stages) as two:
+        two.update(step, report, 1)
+    assert expected.metrics["update/grad_norm"] > 0.01
+    assert report.metrics == pytest.approx(expected.metrics, rel=1e-4, abs=1e-5)
+
+
 # The second rank has room for so many rollouts, and for none without activation checkpointing.
 CRAMPED = """
 import torch, rollq
