@@ -1,18 +1,26 @@
 """The trainer, which runs a job's optimiser in this process or on a group of ranks."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import pyarrow as pa
 
 from rollq.pipeline.stages.job_stages import JobStages
+from rollq.pipeline.system.memory import DoesNotFit, is_out_of_memory
 from rollq.pipeline.versions import Save
 from rollq.schemas.errors import RollqError
 from rollq.schemas.report import Report
 
+# Not at run time, so that a reward worker never loads torch.
+if TYPE_CHECKING:
+    from rollq.pipeline.stages.update import UpdateStage
+
+Result = TypeVar("Result")
+
 
 class StartOver(Exception):
-    """The trainer lost its state to a lack of memory, and will use less from here on."""
+    """The trainer lost its state to a lack of memory, which is remedied for its next start."""
 
 
 class NodeAway(RollqError):
@@ -54,8 +62,7 @@ class LocalTrainer:
         self._stages = stages
 
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
-        update_stage = self._stages.training()
-        return update_stage(rollouts, report, steps)
+        return self._run_or_make_room(lambda stage: stage(rollouts, report, steps))
 
     def mark_trained(self, key: str) -> None:
         self._stages.models.mark_trained(key)
@@ -71,7 +78,23 @@ class LocalTrainer:
     def load_checkpoint(self, folder: Path) -> None:
         from rollq.pipeline.training.checkpoint import load_checkpoint
 
-        load_checkpoint(self._stages.training(), folder)
+        self._run_or_make_room(lambda stage: load_checkpoint(stage, folder))
 
     def stop(self) -> None:
         self._stages.stop_training()
+
+    def _run_or_make_room(self, work: Callable[["UpdateStage"], Result]) -> Result:
+        """Runs `work`. If that runs out of memory beside vLLM, sends vLLM away and starts over.
+
+        It cannot just be run again, as it may have changed some of the weights.
+        """
+        stage = self._stages.training()
+        try:
+            return work(stage)
+        except Exception as error:
+            lacks_memory = isinstance(error, DoesNotFit) or is_out_of_memory(error)
+            if not (lacks_memory and stage.make_room()):
+                raise
+        # Else the traceback would keep the weights in memory while they are being freed.
+        del stage
+        raise StartOver
