@@ -134,6 +134,9 @@ def _expand_short_forms(fields: dict[str, Any]) -> None:
 def _with_absolute_paths(job: Job, locate: Locate) -> Job:
     """Returns a copy of the job in which every key that names a file or folder is absolute."""
     fields = job.model_dump()
+    # These stay as they were written, since a branch inherits some of what they leave out.
+    fields["model"] = job.model.model_dump(exclude_unset=True)
+    fields["train"] = job.train.model_dump(exclude_unset=True)
     fields["model"]["path"] = _absolute_model("model.path", job.model.path, locate)
 
     data = fields["data"]

@@ -1,6 +1,7 @@
 """Starts a job from another's checkpoint. It gets its own copy, so the other may be removed."""
 
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 from rollq.pipeline.inputs import Inputs
@@ -135,14 +136,14 @@ class Branch:
 
 
 def _with_settings_of(parent: Job, job: Job) -> Job:
-    """Gives a job the parent's value of each inherited setting that it leaves at its default."""
-    for section_name, key in INHERITED_KEYS:
-        section = getattr(job, section_name)
+    """Gives a job the parent's value of each inherited setting that its file leaves out."""
+    inherited: dict[str, dict[str, object]] = defaultdict(dict)
+    for section, key in INHERITED_KEYS:
         # Without an adapter, 4 bits would be no valid job. Such a branch is refused later.
         can_inherit = key != "quantize" or job.lora is not None
-        if can_inherit and getattr(section, key) == type(section).model_fields[key].default:
-            job = job.replace(**{section_name: {key: getattr(getattr(parent, section_name), key)}})
-    return job
+        if can_inherit and key not in getattr(job, section).model_fields_set:
+            inherited[section][key] = getattr(getattr(parent, section), key)
+    return job.replace(**inherited)
 
 
 def _sources(job: Job) -> list[object]:

@@ -264,5 +264,8 @@ def test_a_branch_keeps_its_parents_way_to_load_the_model(tmp_path, model):
     child_job = child.job_store.read_job(child.state)
     assert (child_job.model.head_dtype, child_job.train.rounding) == ("float32", "nearest")
     for override in ("model.quantize=null", "train.rounding=unbiased"):
-        with pytest.raises(InputError, match="a branch goes on"):
-            branch(parent, tmp_path, 1, override)
+        for job_file in (None, job):
+            with pytest.raises(InputError, match="a branch goes on"):
+                branch(parent, tmp_path, 1, override, job=job_file)
+    own_head = branch(parent, tmp_path, 1, "model.head_dtype=auto", job=job)
+    assert own_head.job_store.read_job(own_head.state).model.head_dtype == "auto"
