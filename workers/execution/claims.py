@@ -71,7 +71,7 @@ def record_failure(
         cause = f"The disk is full, in the store or on {worker}: {cause}. Free some."
         trace = ""
         _pause_for_room(ledger, claim, cause)
-    elif isinstance(error, RewardFailing):
+    elif isinstance(error, RewardFailing) and not is_worker_broken():
         fix = (
             f"Remove the cause, and `rollq resume {job_id}` scores the step again. A changed "
             "reward needs a new job, which `rollq submit JOB --from` can start from here."

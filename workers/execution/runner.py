@@ -65,7 +65,7 @@ class Runner:
         self._ledger = ledger
         self._store = store
         self._peers = peers
-        # Finds out whether this worker would fail any unit. It is asked before a job is failed.
+        # Finds out whether this worker would fail any unit, before a job is failed or paused.
         self._is_broken = is_broken
         self.worker = worker
         self.lease_seconds = lease_seconds
