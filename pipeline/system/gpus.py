@@ -65,6 +65,8 @@ def find_driver() -> Driver:
     if _are_hidden():
         return Driver()
     try:
+        # A driver that has lost a GPU still tells its version, and fails only to list them.
+        _ask_driver(_read_gpus)
         return _ask_driver(_read_versions)
     except pynvml.NVMLError_LibraryNotFound:
         return Driver()

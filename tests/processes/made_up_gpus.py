@@ -10,7 +10,7 @@ SOURCE = """
 #include <stdio.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, UNINITIALIZED = 1, NOT_SUPPORTED = 3, VERSION_MISMATCH = 25 };
+enum { SUCCESS = 0, UNINITIALIZED = 1, NOT_SUPPORTED = 3, IS_LOST = 15, VERSION_MISMATCH = 25 };
 typedef unsigned long long Bytes;
 typedef struct { const char *uuid; int busy_percent; long long used_bytes; } Gpu;
 typedef struct { unsigned gpu, memory; } Utilization;
@@ -36,7 +36,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **gpu) {
     *gpu = &gpus[index];
-    return SUCCESS;
+    return access(LOST_FILE, F_OK) == 0 ? IS_LOST : SUCCESS;
 }
 int nvmlDeviceGetUUID(Gpu *gpu, char *uuid, unsigned length) {
     snprintf(uuid, length, "%s", gpu->uuid);
@@ -86,6 +86,7 @@ def made_up_gpus(folder, gpus, driver=WORKS, real_probes=False):
     """
     table = ", ".join(f'{{"{gpu.uuid}", {gpu.busy_percent}, {gpu.used_bytes}}}' for gpu in gpus)
     command = ["cc", "-shared", "-fPIC", f"-DGPUS={table}", f"-DON_INIT={driver}"]
+    command += [f'-DLOST_FILE="{folder / "lost"}"']
     command += ["-o", folder / "libnvidia-ml.so.1", "-x", "c", "-"]
     subprocess.run(command, input=SOURCE, text=True, check=True)
     if not real_probes:
@@ -95,6 +96,11 @@ def made_up_gpus(folder, gpus, driver=WORKS, real_probes=False):
     for name in ("LD_LIBRARY_PATH", "PYTHONPATH"):
         environment[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
     return environment
+
+
+def lose_gpus(folder):
+    """Has the driver answer from now on as it does once a GPU has fallen off the bus."""
+    (folder / "lost").touch()
 
 
 def tell_probes(folder, **verdicts):

@@ -186,7 +186,7 @@ class Worker:
         """Returns whether the GPU has failed. The worker then exits, as it would fail any unit."""
         if self._gpu_is_broken:
             return True
-        failure = gpu_failure(after_failed_unit=unit_failed)
+        failure = gpu_failure(self._advert.gpu_findings, after_failed_unit=unit_failed)
         if failure:
             logger.error("This worker exits, as it cannot use its GPU any more: %s", failure)
             self._gpu_is_broken = True

@@ -3,13 +3,21 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 import torch
 
 from rollq.pipeline.system.processes import PYTHON
 from tests.drivers import train
-from tests.processes.made_up_gpus import IS_NOT_LOADED, MadeUpGpu, made_up_gpus, tell_probes
+from tests.processes.forking import ROOT
+from tests.processes.made_up_gpus import (
+    IS_NOT_LOADED,
+    MadeUpGpu,
+    lose_gpus,
+    made_up_gpus,
+    tell_probes,
+)
 from tests.processes.services import rollq, wait_until, worker
 from tests.tiny import write_job
 
@@ -22,6 +30,16 @@ from rollq.pipeline.preflight import gpu_findings
 gpu_findings.PROBE_SECONDS = {seconds}
 print(json.dumps(gpu_findings.refuse_unusable_gpus(gpu_findings.PARTS)))
 assert "torch" not in sys.modules
+"""
+FAIL_A_UNIT = """
+import os, pathlib
+from rollq.workers.daemon import gpu_health
+from tests.processes.made_up_gpus import lose_gpus, tell_probes
+at_start = gpu_health.examine_at_start()
+folder = pathlib.Path(os.environ["MADE_UP_VERDICTS"]).parent
+lose_gpus(folder)
+tell_probes(folder, cuda=["problem", "No device."])
+print(gpu_health.gpu_failure(at_start, after_failed_unit=True))
 """
 # An algorithm that, once, leaves its process as an illegal address does.
 BREAKS_THE_GPU = """
@@ -77,6 +95,23 @@ def test_a_driver_that_fails_is_named_and_hidden_gpus_are_not_examined(tmp_path)
     ((level, part, text),) = examine(environment | VISIBLE)
     assert (level, part, "Driver Not Loaded" in text) == ("warning", "driver", True)
     assert examine(environment | {"CUDA_VISIBLE_DEVICES": ""}) == []
+
+
+def test_a_gpu_that_the_driver_has_lost_is_named(tmp_path):
+    environment = made_up_gpus(tmp_path, GPUS) | VISIBLE
+    lose_gpus(tmp_path)
+    ((level, part, text),) = examine(environment)
+    assert (level, part, "GPU is lost" in text) == ("warning", "driver", True)
+
+
+@pytest.mark.parametrize(("visible", "failure"), [("GPU-aaa", "No device."), ("", "None")])
+def test_a_worker_probes_the_gpu_that_it_started_with_though_the_driver_has_lost_it(
+    tmp_path, visible, failure
+):
+    environment = os.environ | made_up_gpus(tmp_path, GPUS) | {"CUDA_VISIBLE_DEVICES": visible}
+    command = [sys.executable, "-c", FAIL_A_UNIT]
+    printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert printed.strip() == failure
 
 
 def test_a_worker_refuses_a_gpu_that_torch_cannot_use(tmp_path, redis_url):
