@@ -16,6 +16,9 @@ from rollq.schemas.job import Job
 
 # A response's ids as int32, its log-probs as float32, and why it ended.
 Finished = tuple[bytes, bytes, str]
+# On a GPU, vLLM refuses a hybrid model unless its cache has a state for every sequence. That is a
+# lack of memory, which fewer sequences cure.
+TOO_FEW_RECURRENT_STATES = "exceeds available Mamba cache blocks"
 
 
 class Server:
@@ -29,7 +32,12 @@ class Server:
     ) -> None:
         """Starts vLLM on a version, with room for so many sequences at once."""
         self._inputs = inputs = Inputs(Job.model_validate(job), Path(inputs_folder))
-        self._llm = start_policy(inputs, folder, sequences)
+        try:
+            self._llm = start_policy(inputs, folder, sequences)
+        except Exception as error:
+            if TOO_FEW_RECURRENT_STATES in str(error):
+                raise MemoryError(str(error)) from error
+            raise
         self._asleep = False
         self._adapters_loaded = 0
         self._adapter: Any = None
