@@ -17,6 +17,8 @@ GUESSED_PROMPT_TOKENS = 1024
 # vLLM's process has its own CUDA context, graphs and sampler, and prefills so many tokens at once.
 VLLM_RUNTIME_BYTES = 4e9
 VLLM_PREFILL_TOKENS = 16384
+# It does not start unless a sliding window's cache also has room for two such batches.
+VLLM_TOKENS_IN_FLIGHT = 2 * VLLM_PREFILL_TOKENS
 # Its cache is in blocks, of which the last of each sequence is partly empty.
 CACHE_SLACK = 1.25
 MOST_VLLM_SHARE = 0.9
@@ -51,6 +53,9 @@ class Needs:
         self.room = usable_bytes(self.device_bytes)
         self._prompt_tokens = prompt_tokens or job.data.max_prompt_tokens or GUESSED_PROMPT_TOKENS
         self.rollout_tokens = self._prompt_tokens + job.generate.max_new_tokens
+        self._most_new_tokens = max(
+            job.generate.max_new_tokens, (job.eval and job.eval.max_new_tokens) or 0
+        )
         default_budget = GPU_MICRO_BATCH_TOKENS if gpu_bytes else CPU_MICRO_BATCH_TOKENS
         budget = job.train.micro_batch_tokens
         self._budget = default_budget if budget == "auto" else budget
@@ -111,7 +116,9 @@ class Needs:
 
     def least_vllm_bytes(self) -> float:
         """Returns what vLLM needs of each of its GPUs to sample one rollout at a time."""
-        return self._vllm_bytes(self._sequence_bytes(self.rollout_tokens))
+        # With a limit on prompts it wants room for that, however short they are.
+        tokens = (self.job.data.max_prompt_tokens or self._prompt_tokens) + self._most_new_tokens
+        return self._vllm_bytes(self._sequence_bytes(tokens, VLLM_TOKENS_IN_FLIGHT))
 
     def vllm_share(self) -> float:
         """Returns `generate.gpu_memory_utilization`, with `auto` resolved."""
@@ -146,18 +153,19 @@ class Needs:
         """Returns the cache with which no sequence of vLLM's has to wait for room."""
         job = self.job
         sequences = job.generate.micro_batch_size
-        new_tokens = max(job.generate.max_new_tokens, (job.eval and job.eval.max_new_tokens) or 0)
         # Never the measured length, so that `rollq check` and a worker come to the same share.
         prompt_tokens = job.data.max_prompt_tokens or GUESSED_PROMPT_TOKENS
         groups = math.ceil(sequences / job.generate.rollouts_per_prompt)
-        prompts = groups * self.footprint.cache_bytes(prompt_tokens, windowed=True)
-        together = prompts + sequences * self._sequence_bytes(new_tokens)
+        prompts = groups * self.footprint.cache_bytes(prompt_tokens, beyond_window=0)
+        together = prompts + sequences * self._sequence_bytes(self._most_new_tokens, 0)
         # Without a limit, one prompt may be as long as the model takes.
-        longest = 0 if job.data.max_prompt_tokens else self.footprint.sizes.context
-        return CACHE_SLACK * max(together, self._sequence_bytes(longest))
+        longest = self.footprint.sizes.context
+        if job.data.max_prompt_tokens:
+            longest = job.data.max_prompt_tokens + self._most_new_tokens
+        return CACHE_SLACK * max(together, self._sequence_bytes(longest, VLLM_TOKENS_IN_FLIGHT))
 
-    def _sequence_bytes(self, tokens: int) -> float:
-        cache = self.footprint.cache_bytes(tokens, windowed=True)
+    def _sequence_bytes(self, tokens: int, beyond_window: int) -> float:
+        cache = self.footprint.cache_bytes(tokens, beyond_window=beyond_window)
         return cache + self.footprint.recurrent_state_bytes()
 
     def _micro_batch_tokens(self, prompts: int) -> int:

@@ -61,10 +61,15 @@ class Footprint:
         # It frees as it goes, so about half of what a backward pass would need is there.
         return tokens * max(self._kept(layer, self.number_bytes) for layer in self.sizes.layers) / 2
 
-    def cache_bytes(self, tokens: int, *, windowed: bool) -> float:
-        """Returns the bytes of the keys and values of one sequence."""
-        windows = self.sizes.windows
-        cached = sum(min(tokens, window) if window and windowed else tokens for window in windows)
+    def cache_bytes(self, tokens: int, *, beyond_window: int) -> float:
+        """Returns the bytes of the keys and values of one sequence.
+
+        A layer with a sliding window keeps that, and up to `beyond_window` tokens more.
+        """
+        cached = sum(
+            min(tokens, window + beyond_window) if window else tokens
+            for window in self.sizes.windows
+        )
         return self.number_bytes * self.sizes.cached_per_layer * cached
 
     def recurrent_state_bytes(self) -> float:
@@ -73,7 +78,7 @@ class Footprint:
 
     def decode_bytes(self, sequences: int, tokens: int) -> float:
         """Returns what the transformers engine needs to decode sequences, apart from weights."""
-        each = self.cache_bytes(tokens, windowed=False) + self.recurrent_state_bytes()
+        each = self.cache_bytes(tokens, beyond_window=tokens) + self.recurrent_state_bytes()
         return sequences * each + self._logit_bytes(sequences)
 
     def training_bytes(self, ranks: int = 1) -> float:

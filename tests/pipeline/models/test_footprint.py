@@ -40,5 +40,5 @@ def test_only_a_hybrids_attention_layers_have_a_cache(tmp_path):
     inputs = inputs_of(tmp_path, "hybrid", "model.dtype=bfloat16")
     footprint = Footprint(inputs.job, measure_job(inputs), 80 * GB)
     # One layer, with a key and a value of 4 heads of 128 numbers.
-    assert footprint.cache_bytes(1000, windowed=True) == 1000 * 2 * 4 * 128 * 2
+    assert footprint.cache_bytes(1000, beyond_window=0) == 1000 * 2 * 4 * 128 * 2
     assert footprint.recurrent_state_bytes() > 0

@@ -69,6 +69,26 @@ def test_a_tiny_model_gets_what_vllm_needs(tmp_path):
     assert Fitting(inputs, Machine(1, 80 * GB, "bfloat16", "vllm"), PROMPT_TOKENS).fit().fits
 
 
+@pytest.mark.parametrize(
+    "key", ["generate.max_new_tokens", "eval.max_new_tokens", "data.max_prompt_tokens"]
+)
+def test_vllm_needs_room_for_the_longest_rollout_even_in_sliding_windows(tmp_path, key):
+    windows = {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 0}
+    settings = [LORA, "data.eval_split=0.5", "generate.micro_batch_size=1"]
+
+    def needs_with(*overrides):
+        inputs = inputs_of(tmp_path, "Qwen3-8B", *settings, *overrides, **windows)
+        return Fitting(inputs, Machine(1, 80 * GB, "bfloat16", "vllm"), PROMPT_TOKENS).needs
+
+    short = needs_with("generate.max_new_tokens=1")
+    long = needs_with("generate.max_new_tokens=1", f"{key}=16384")
+    # 36 layers, each with a key and a value of 8 heads of 128 numbers.
+    cache_bytes = 16384 * 36 * 2 * 8 * 128 * 2
+    more = long.least_vllm_bytes() - short.least_vllm_bytes()
+    assert more == pytest.approx(cache_bytes, rel=0.02)
+    assert long.vllm_share() * 80 * GB > long.least_vllm_bytes()
+
+
 def test_a_reference_model_that_does_not_fit_beside_the_sampler_is_found(tmp_path):
     fit = fit_of(tmp_path, "Qwen3-30B-A3B", 16, SHORT, "algorithm.beta=0.1")
     assert [worker.fits for worker in fit.workers[:2]] == [True, False]
