@@ -40,7 +40,7 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
         weights = version or str(fetch(inputs.model_source, model.revision))
         loader_options = {
             "folder": weights,
-            "tied": _tied_weights(weights),
+            "tied": _tied_weights(empty_model(inputs.model_folder), weights),
             "in_four_bits": list(inputs.four_bit_layers.values()),
         }
     return start_vllm(
@@ -67,9 +67,12 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
     )
 
 
-def load_weights(llm: Any, folder: str) -> None:
-    """Replaces vLLM's weights with those of the version in a folder."""
-    llm.collective_rpc("load_version", args=(folder, _tied_weights(folder)))
+def load_weights(llm: Any, model: Any, folder: str) -> None:
+    """Replaces vLLM's weights with those of the version in a folder.
+
+    `model` is the job's transformers model, which needs no weights.
+    """
+    llm.collective_rpc("load_version", args=(folder, _tied_weights(model, folder)))
 
 
 def gpu_share(inputs: Inputs) -> float:
@@ -132,9 +135,8 @@ def _longest_rollout(job: Job) -> int | None:
     return job.data.max_prompt_tokens + new_tokens
 
 
-def _tied_weights(folder: str) -> dict[str, str]:
+def _tied_weights(model: Any, folder: str) -> dict[str, str]:
     """Maps each weight's name that the files leave out to the name that they have it under."""
-    model = empty_model(folder)
     stored_names = Conversion(model, TensorFiles(Path(folder)).names).renamed
     return {
         name: stored_names[source]

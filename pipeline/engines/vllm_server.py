@@ -10,6 +10,7 @@ import torch
 
 from rollq.pipeline.engines.vllm_model import load_weights, start_policy
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.models.weights.loading import empty_model
 from rollq.pipeline.system.child import serve
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
@@ -32,6 +33,9 @@ class Server:
     ) -> None:
         """Starts vLLM on a version, with room for so many sequences at once."""
         self._inputs = inputs = Inputs(Job.model_validate(job), Path(inputs_folder))
+        # Made first. vLLM runs some models through transformers, and changes their classes so that
+        # only it can make one.
+        self._empty_model = empty_model(inputs.model_folder)
         try:
             self._llm = start_policy(inputs, folder, sequences)
         except Exception as error:
@@ -55,7 +59,7 @@ class Server:
             start = str(self._inputs.adapter_folder) if self._inputs.has_adapter else None
             self._load_adapter(folder or start)
         else:
-            load_weights(self._llm, str(folder))
+            load_weights(self._llm, self._empty_model, str(folder))
 
     def add(
         self,

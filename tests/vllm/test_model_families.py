@@ -56,6 +56,12 @@ def test_gpt_oss_with_all_weights_trained(tmp_path):
     assert_sampler_follows(job_for(tmp_path, model), "train.steps=2")
 
 
+@pytest.mark.parametrize("lora", ["null", "{}"], ids=["full", "lora"])
+def test_a_model_that_vllm_runs_through_transformers(tmp_path, lora):
+    model = make_model(tmp_path / "model", "smollm3", **FOR_VLLM)
+    assert_sampler_follows(job_for(tmp_path, model), f"lora={lora}", "train.steps=2")
+
+
 def test_an_engine_starts_on_a_multimodal_version_with_a_float32_head(tmp_path):
     model = families.make_wrapper(tmp_path / "model", "gemma3", **FOR_VLLM)
     # With no layer's output, vLLM and transformers have the same hidden states to the bit.
