@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from rollq.pipeline.stages.generate import GenerateStage, Later
     from rollq.pipeline.stages.logprob import LogprobStage
     from rollq.pipeline.stages.update import UpdateStage
+
+Result = TypeVar("Result")
 
 
 class JobStages(contextlib.ExitStack):
@@ -57,13 +60,7 @@ class JobStages(contextlib.ExitStack):
 
     def logprob(self, batch: pa.Table, version: Version, report: Report) -> pa.Table:
         self._take_turn("models")
-        try:
-            return self._logprob(batch, version, report)
-        except DoesNotFit:
-            if not self._turns.make_room():
-                raise
-        release_memory()
-        return self._logprob(batch, version, report)
+        return self._making_room(lambda: self._logprob(batch, version, report))
 
     def training(self) -> "UpdateStage":
         """Returns the update stage, ready to change the weights. A new one starts at version 0."""
@@ -72,7 +69,9 @@ class JobStages(contextlib.ExitStack):
 
         self._turns.take("models", trains=True)
         if self._update is None:
-            self._update = UpdateStage(load_algorithm(self.inputs), self.models.start_training())
+            self._update = self._making_room(
+                lambda: UpdateStage(load_algorithm(self.inputs), self.models.start_training())
+            )
             self._update.make_room = self._turns.make_room
         if "_logprob" in vars(self) and self._turns.needs:
             self._update.bytes_beside = self._turns.needs.footprint.scoring_bytes(trains=True)
@@ -117,6 +116,16 @@ class JobStages(contextlib.ExitStack):
 
     def _take_turn(self, side: Side) -> None:
         self._turns.take(side, trains=self._update is not None)
+
+    def _making_room(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`. If it does not fit beside vLLM, sends vLLM away and runs it again."""
+        try:
+            return work()
+        except DoesNotFit:
+            if not self._turns.make_room():
+                raise
+        release_memory()
+        return work()
 
     def _move_models(self, device: "torch.device") -> None:
         """Moves what this process has loaded to the host, or back to the device."""

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rollq.pipeline.models import full_weights
 from rollq.pipeline.stages.turns import Turns
 from rollq.pipeline.training import checkpoint
 from rollq.pipeline.training.trainer import LocalTrainer, StartOver
@@ -18,8 +19,8 @@ def fit_only_without_vllm(monkeypatch, owner, name):
     on_the_gpu = ["vllm"]
     function = getattr(owner, name)
 
-    def cramped(*arguments):
-        result = function(*arguments)
+    def cramped(*arguments, **options):
+        result = function(*arguments, **options)
         if on_the_gpu:
             raise torch.OutOfMemoryError
         return result
@@ -43,6 +44,14 @@ def test_a_checkpoint_gets_the_memory_of_vllm(tmp_path, model, monkeypatch):
         trainer.load_checkpoint(tmp_path / "saved")
     trainer.stop()
     trainer.load_checkpoint(tmp_path / "saved")
+
+
+def test_the_weights_to_train_get_the_memory_of_vllm(tmp_path, model, monkeypatch):
+    job = write_job(tmp_path, model, rewards=REWARDS)
+    expected = Stages(job).job_stages.training().parameters()
+    fit_only_without_vllm(monkeypatch, full_weights, "load_start")
+    found = Stages(job).job_stages.training().parameters()
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
 def test_without_vllm_to_send_away_it_does_not_start_over(tmp_path, model, monkeypatch):
