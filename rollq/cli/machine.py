@@ -107,7 +107,7 @@ def check(
         # It may be meant for other machines.
         say("The job can run on larger workers. To size them, add --gpus and --gpu-memory.", "bold")
     else:
-        raise InputError("the job does not fit there. Make one of the changes in the warning.")
+        raise InputError("the job does not fit there. The warning says what to change.")
 
 
 def up(

@@ -151,7 +151,7 @@ def describe_shortfall(fit: Fit) -> str:
     cause = "; ".join(shortfalls) or "generate.tensor_parallel_size is more than there are GPUs"
     remedy = "No setting that was tried fits either, so use a smaller model or larger devices."
     if fit.changes:
-        remedy = f"It would fit with any one of: {'; '.join(fit.changes)}."
+        remedy = f"It would fit with {', or with '.join(fit.changes)}."
     return (
         f"the job is estimated not to fit: {cause}, and {device} has room for "
         f"{fit.usable_bytes / 1e9:.0f} of its {fit.device_bytes / 1e9:.0f} GB. {remedy}"

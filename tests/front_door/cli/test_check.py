@@ -56,7 +56,7 @@ def test_it_places_a_job_on_the_gpus_that_it_is_told_of(tmp_path):
 def test_a_job_that_does_not_fit_those_gpus_is_bad_input_with_what_would(tmp_path):
     result = check(write_shape(tmp_path, "Qwen3-8B"), "--gpu-memory=80", "--no-trials")
     assert isinstance(result.exception, InputError)
-    assert "any one of: lora.rank=16; " in " ".join(result.stdout.split())
+    assert "would fit with lora.rank=16, or with " in " ".join(result.stdout.split())
 
 
 @pytest.mark.parametrize("size", ["0", "nan", "80000"])
