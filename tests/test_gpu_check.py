@@ -30,7 +30,9 @@ def test_needs_redis(): import redis
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, monkeypatch):
+    # Else the check's own pytest would take itself for a worker of this one.
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     return Run("cpu", tmp_path, time.monotonic() + 120)
 
 

@@ -123,8 +123,12 @@ def test_merging_holds_one_layer_at_a_time_in_float32(tmp_path, monkeypatch, mod
     monkeypatch.setattr(merging, "spread_master_weights", note_and_spread)
     save_merged(inputs, tmp_path, tmp_path / "merged")
     assert 0 < max(wide_shares) < 0.5
-    merged = oracle.load(tmp_path / "merged").parameters()
-    assert relative_error(merged, adapted.merge_and_unload().parameters()) < 0.01
+    # peft would merge the head's adapter into the embedding too, which the policy never did.
+    embedding = adapted.get_input_embeddings()
+    embedding.weight = torch.nn.Parameter(embedding.weight.clone())
+    expected = adapted.merge_and_unload().state_dict()
+    merged = oracle.load(tmp_path / "merged").state_dict()
+    assert relative_error([merged[name] for name in expected], expected.values()) < 0.01
 
 
 @pytest.mark.parametrize(
