@@ -11,10 +11,11 @@ from rollq.pipeline.models import devices
 from rollq.pipeline.models.footprint.needs import Needs
 from rollq.pipeline.models.footprint.sizes import measure_job
 from rollq.pipeline.models.weights.conversion import Conversion
-from rollq.pipeline.models.weights.loading import drop_quantization, empty_model
+from rollq.pipeline.models.weights.loading import drop_quantization, empty_model, start_files
 from rollq.pipeline.models.weights.tensor_files import TensorFiles, fetch
 from rollq.pipeline.system.gpus import BYTES_PER_MIB, visible_gpus
 from rollq.pipeline.system.vllm_setup import LORA_RANKS, start_vllm
+from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
 
 # As `max_model_len`, this has vLLM take the longest that it has memory for.
@@ -35,6 +36,8 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
     # processor's files, which the job's copy has and a version has not.
     is_given_weights = inputs.is_quantised or bool(version and _is_multimodal(inputs))
     source = str(inputs.model_folder) if is_given_weights else version
+    if version is None:
+        _refuse_own_head(inputs)
     loader_options = {}
     if is_given_weights:
         weights = version or str(fetch(inputs.model_source, model.revision))
@@ -93,6 +96,19 @@ def gpu_share(inputs: Inputs) -> float:
             # With less than it needs at the least, vLLM's own error says how much is free.
             share = min(share, max(free_bytes, needs.least_vllm_bytes()) / gpu.total_bytes)
     return share
+
+
+def _refuse_own_head(inputs: Inputs) -> None:
+    """Refuses a head that vLLM would replace by the embedding, while the trainer keeps it.
+
+    A local checkpoint is untied at submit. The weights of one on the hub are first seen here.
+    """
+    files = start_files(inputs)
+    if Conversion(empty_model(inputs.model_folder), files.names).has_own_head(files):
+        raise RollqError(
+            f"the output head of {inputs.job.model.path} differs from its embedding, but its "
+            "config.json ties them. Download the model, and name that folder."
+        )
 
 
 def _is_multimodal(inputs: Inputs) -> bool:

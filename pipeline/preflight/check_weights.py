@@ -51,7 +51,8 @@ def check_weights(inputs: Inputs) -> None:
         endings = endings_by_tensor(stored_names)
         conversion = Conversion(model, endings)
         _check_tensors(inputs, model, endings, conversion)
-        if not inputs.job.model.revision and _has_own_head(inputs, model, conversion):
+        is_local = not inputs.job.model.revision
+        if is_local and conversion.has_own_head(TensorFiles(inputs.model_folder)):
             _untie_embeddings(inputs.model_folder)
         findings.model.extra_tensors = conversion.extra
         if inputs.job.model.quantize:
@@ -162,17 +163,6 @@ def _check_tensors(inputs: Inputs, model: Any, endings: Endings, conversion: Con
         refuse_missing_weights(path, {"missing_keys": missing})
     except RollqError as error:
         raise InputError(f"model: {error}") from None
-
-
-def _has_own_head(inputs: Inputs, model: Any, conversion: Conversion) -> bool:
-    """Whether two weights that config.json ties are both in the files, and differ."""
-    files = TensorFiles(inputs.model_folder)
-    stored_names = conversion.renamed
-    return any(
-        not files.read(stored_names[name]).equal(files.read(stored_names[source]))
-        for name, source in model.all_tied_weights_keys.items()
-        if name in stored_names and source in stored_names
-    )
 
 
 def _untie_embeddings(folder: Path) -> None:

@@ -67,6 +67,15 @@ class Conversion:
         tensors = {self._targets[name] for name in filled if name in self._targets}
         return [name for name, tensor in self._targets.items() if tensor not in tensors]
 
+    def has_own_head(self, files: TensorFiles) -> bool:
+        """Returns whether two weights that config.json ties are both in the files, and differ."""
+        stored_names = self.renamed
+        return any(
+            not files.read(stored_names[name]).equal(files.read(stored_names[source]))
+            for name, source in self._model.all_tied_weights_keys.items()
+            if name in stored_names and source in stored_names
+        )
+
     def read(
         self, files: TensorFiles, without: Collection[str] = ()
     ) -> Iterator[tuple[str, Tensor]]:

@@ -117,6 +117,11 @@ def empty_model(folder: Path | str, dtype: torch.dtype | None = None, *, whole: 
         model = _auto_class(config, whole).from_config(
             config, dtype=dtype, attn_implementation=attention
         )
+    # As `from_pretrained` does. With a router's bias rounded, tokens would go to other experts.
+    for name, buffer in model.named_buffers():
+        is_kept = any(part in name for part in model._keep_in_fp32_modules_strict)
+        if is_kept and buffer.is_floating_point():
+            buffer.data = buffer.data.float()
     if whole:
         freeze_all_but_text(model)
     return model

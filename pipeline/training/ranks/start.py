@@ -49,18 +49,9 @@ def _read_own_rows(model: Any, inputs: Inputs, mesh: DeviceMesh) -> None:
         if isinstance(target, Parameter):
             shards[name] = shard_of(tensor, target, mesh)
         else:
-            dtype = torch.float32 if _stays_in_float32(model, name) else target.dtype
-            torch.utils.swap_tensors(target, tensor.to(find_device(), dtype, copy=True))
+            torch.utils.swap_tensors(target, tensor.to(find_device(), target.dtype, copy=True))
         note_progress()
     replace_parameters(model, shards)
-
-
-def _stays_in_float32(model: Any, name: str) -> bool:
-    """Returns whether `from_pretrained` keeps a tensor in float32, as it does a router's bias.
-
-    An empty model has it in bfloat16, in which tokens would go to other experts than the sampler's.
-    """
-    return any(part in name for part in model._keep_in_fp32_modules_strict)
 
 
 def _add_adapter(model: Any, inputs: Inputs) -> Any:

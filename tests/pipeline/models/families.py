@@ -135,3 +135,17 @@ def assert_logprobs(rows, model, column="logprobs", within=1e-4):
             table = model(ids).logits[0, len(row["prompt_ids"]) - 1 : -1].double().log_softmax(-1)
         expected = table.cpu()[range(len(table)), row["response_ids"]]
         assert (torch.tensor(row[column]) - expected).abs().max() < within
+
+
+def make_router_with_bias(folder):
+    """Makes a DeepSeek-V3 whose routers pick other experts if their bias is rounded to bfloat16."""
+    attention = {"q_lora_rank": 8, "kv_lora_rank": 8, "num_key_value_heads": 4}
+    heads = {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    routing = {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
+    model = make_model(folder, "deepseek_v3", **attention, **heads, **experts, **routing)
+    tensors = tensors_in(model)
+    for name, tensor in tensors.items():
+        if name.endswith("e_score_correction_bias"):
+            tensor.copy_(torch.tensor([256, 256, 256.9, 256.9]))
+    return rewrite(model, tensors)

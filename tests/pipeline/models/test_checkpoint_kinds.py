@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rollq import InputError
+from rollq.pipeline.engines import vllm_model
 from rollq.pipeline.models.weights import loading, saving
 from rollq.schemas.errors import RollqError
 from rollq.workers.lifecycle.export import export_job
@@ -202,6 +203,32 @@ def test_a_head_that_differs_from_the_embedding_it_is_tied_to_is_kept(tmp_path, 
         head
     )
     assert config_of(start)["tie_word_embeddings"]
+
+
+def test_such_a_head_on_the_hub_is_refused_before_vllm_would_drop_it(tmp_path, model, monkeypatch):
+    commit = "0" * 40
+    start = shutil.copytree(model, tmp_path / "cache/models--tiny--llama/snapshots" / commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(vllm_model, "start_vllm", lambda *arguments, **options: "started")
+    tensors = tensors_in(start)
+    embedding = tensors["model.embed_tokens.weight"]
+    rewrite(start, tensors | {"lm_head.weight": embedding.clone()})
+    inputs = gather(job_for(tmp_path, "tiny/llama"), f"model.revision='{commit}'")
+    assert vllm_model.start_policy(inputs, None, sequences=1) == "started"
+    rewrite(start, tensors | {"lm_head.weight": embedding.flip(0)})
+    with pytest.raises(RollqError, match="differs from its embedding"):
+        vllm_model.start_policy(inputs, None, sequences=1)
+
+
+def test_a_routers_bias_stays_in_float32_in_a_quantised_bfloat16_job(tmp_path):
+    start = families.make_router_with_bias(tmp_path / "model")
+    inputs = gather(job_for(tmp_path, start, lora={}), "model.quantize=nf4", "model.dtype=bfloat16")
+    loaded = loading.load_start(inputs).model.state_dict()
+    biases = {name: bias for name, bias in tensors_in(start).items() if "correction_bias" in name}
+    assert biases
+    torch.testing.assert_close(
+        {name: loaded[name] for name in biases}, biases, atol=0, rtol=0, check_device=False
+    )
 
 
 def test_a_sharded_model_from_the_hub_is_exported_with_its_extra_tensors(

@@ -127,23 +127,7 @@ def test_each_kind_of_checkpoint_trains_on_ranks_as_in_one_process(tmp_path, mak
 
 
 def test_a_routers_bias_stays_in_float32_under_a_bfloat16_adapter(tmp_path):
-    attention = (
-        "q_lora_rank",
-        "kv_lora_rank",
-        "qk_rope_head_dim",
-        "qk_nope_head_dim",
-        "v_head_dim",
-    )
-    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    routing = {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
-    shape = dict.fromkeys(attention, 8) | experts | routing | {"num_key_value_heads": 4}
-    model = make_model(tmp_path / "model", "deepseek_v3", **shape)
-    tensors = families.tensors_in(model)
-    for name, tensor in tensors.items():
-        if name.endswith("e_score_correction_bias"):
-            # In bfloat16 these are all one number, and tokens go to other experts.
-            tensor.copy_(torch.tensor([256, 256, 256.9, 256.9]))
-    families.rewrite(model, tensors)
+    model = families.make_router_with_bias(tmp_path / "model")
     stages = Stages(write_job(tmp_path, model, rewards=REWARDS), BFLOAT16, LORA)
     report = Report()
     with ranks_for(stages) as two:
