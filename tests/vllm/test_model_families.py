@@ -51,7 +51,7 @@ def test_a_mixture_of_experts_with_all_weights_trained(tmp_path):
 
 
 def test_gpt_oss_with_all_weights_trained(tmp_path):
-    model = families.make_mixture(tmp_path / "model", "gpt_oss", intermediate_size=64, **FOR_VLLM)
+    model = families.make_mixture(tmp_path / "model", "gpt_oss", **FOR_VLLM)
     families.to_mxfp4(model)
     assert_sampler_follows(job_for(tmp_path, model), "train.steps=2")
 
