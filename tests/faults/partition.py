@@ -31,12 +31,15 @@ from tests.processes.services import (
 from tests.tiny import REWARDS, make_model, python_reward, write_job
 
 PASSWORD, S3_SECRET = "redis-pass-9f3a", "s3-secret-7c1e"
+# Not the defaults, which the topology test has. SeaweedFS also listens on sockets in /tmp that
+# are named by port, so two servers on the same ports take each other's calls across namespaces.
+SEAWEED_PORTS = {"master": 9433, "volume": 8280, "filer": 8988, "s3": 8433}
 SETTINGS = {
     "ROLLQ_REDIS_URL": f"redis://:{PASSWORD}@{HUB}:6379/0",
     "ROLLQ_STORE": "s3://rollq/store",
     "ROLLQ_LEASE_SECONDS": str(SHORT_LEASE_SECONDS),
     "MLFLOW_TRACKING_URI": f"http://{HUB}:5000",
-    "AWS_ENDPOINT_URL": f"http://{HUB}:8333",
+    "AWS_ENDPOINT_URL": f"http://{HUB}:{SEAWEED_PORTS['s3']}",
     "AWS_ACCESS_KEY_ID": "tester",
     "AWS_SECRET_ACCESS_KEY": S3_SECRET,
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -49,6 +52,7 @@ def start_s3(folder, network):
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     command = [tool("weed"), "server", f"-dir={folder}", f"-ip={HUB}"]
     command += ["-s3", f"-s3.config={folder}/s3.json"]
+    command += [f"-{service}.port={port}" for service, port in SEAWEED_PORTS.items()]
     command += ["-master.volumeSizeLimitMB=64", "-volume.max=100", "-master.telemetry=false"]
     log = network.enter_context((folder / "s3.log").open("w"))
     network.enter_context(running(command, cwd=folder, stdout=log, stderr=log))
