@@ -191,6 +191,12 @@ class Job(Section):
         return self.algorithm.beta > 0
 
     @property
+    def most_new_tokens(self) -> int:
+        """The most tokens that a response can have, in training or in an evaluation."""
+        in_evaluation = self.eval.max_new_tokens if self.eval else None
+        return max(self.generate.max_new_tokens, in_evaluation or 0)
+
+    @property
     def has_token_advantages(self) -> bool:
         """Whether each token has an advantage of its own, and not its whole response's."""
         whitened = getattr(self.algorithm, "advantage", None) == "whitened"

@@ -11,7 +11,7 @@ from rollq.pipeline.models import devices
 from rollq.pipeline.models.footprint.needs import Needs
 from rollq.pipeline.models.footprint.sizes import measure_job
 from rollq.pipeline.models.weights.conversion import Conversion
-from rollq.pipeline.models.weights.loading import drop_quantization, empty_model, start_files
+from rollq.pipeline.models.weights.loading import drop_quantization, start_files
 from rollq.pipeline.models.weights.tensor_files import TensorFiles, fetch
 from rollq.pipeline.system.gpus import BYTES_PER_MIB, visible_gpus
 from rollq.pipeline.system.vllm_setup import LORA_RANKS, start_vllm
@@ -24,10 +24,11 @@ FIT_IN_MEMORY = -1
 CONTEXT_BYTES = 1.5e9
 
 
-def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
+def start_policy(inputs: Inputs, empty_model: Any, folder: str | None, sequences: int) -> Any:
     """Returns vLLM's `LLM` for the version in a folder, with room for so many sequences at once.
 
     None stands for version 0. A LoRA job's version is only an adapter, which the caller loads.
+    `empty_model` is the job's transformers model, without weights.
     """
     model = inputs.job.model
     generate = inputs.job.generate
@@ -37,13 +38,13 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
     is_given_weights = inputs.is_quantised or bool(version and _is_multimodal(inputs))
     source = str(inputs.model_folder) if is_given_weights else version
     if version is None:
-        _refuse_own_head(inputs)
+        _refuse_own_head(inputs, empty_model)
     loader_options = {}
     if is_given_weights:
         weights = version or str(fetch(inputs.model_source, model.revision))
         loader_options = {
             "folder": weights,
-            "tied": _tied_weights(empty_model(inputs.model_folder), weights),
+            "tied": _tied_weights(empty_model, weights),
             "in_four_bits": list(inputs.four_bit_layers.values()),
         }
     return start_vllm(
@@ -70,12 +71,9 @@ def start_policy(inputs: Inputs, folder: str | None, sequences: int) -> Any:
     )
 
 
-def load_weights(llm: Any, model: Any, folder: str) -> None:
-    """Replaces vLLM's weights with those of the version in a folder.
-
-    `model` is the job's transformers model, which needs no weights.
-    """
-    llm.collective_rpc("load_version", args=(folder, _tied_weights(model, folder)))
+def load_weights(llm: Any, empty_model: Any, folder: str) -> None:
+    """Replaces vLLM's weights with those of the version in a folder."""
+    llm.collective_rpc("load_version", args=(folder, _tied_weights(empty_model, folder)))
 
 
 def gpu_share(inputs: Inputs) -> float:
@@ -98,13 +96,13 @@ def gpu_share(inputs: Inputs) -> float:
     return share
 
 
-def _refuse_own_head(inputs: Inputs) -> None:
+def _refuse_own_head(inputs: Inputs, empty_model: Any) -> None:
     """Refuses a head that vLLM would replace by the embedding, while the trainer keeps it.
 
     A local checkpoint is untied at submit. The weights of one on the hub are first seen here.
     """
     files = start_files(inputs)
-    if Conversion(empty_model(inputs.model_folder), files.names).has_own_head(files):
+    if Conversion(empty_model, files.names).has_own_head(files):
         raise RollqError(
             f"the output head of {inputs.job.model.path} differs from its embedding, but its "
             "config.json ties them. Download the model, and name that folder."
@@ -145,10 +143,7 @@ def _longest_rollout(job: Job) -> int | None:
     """Returns the most tokens that a rollout can have, or None if prompts have no limit."""
     if not job.data.max_prompt_tokens:
         return None
-    new_tokens = job.generate.max_new_tokens
-    if job.eval and job.eval.max_new_tokens:
-        new_tokens = max(new_tokens, job.eval.max_new_tokens)
-    return job.data.max_prompt_tokens + new_tokens
+    return job.data.max_prompt_tokens + job.most_new_tokens
 
 
 def _tied_weights(model: Any, folder: str) -> dict[str, str]:

@@ -37,7 +37,7 @@ class Server:
         # only it can make one.
         self._empty_model = empty_model(inputs.model_folder)
         try:
-            self._llm = start_policy(inputs, folder, sequences)
+            self._llm = start_policy(inputs, self._empty_model, folder, sequences)
         except Exception as error:
             if TOO_FEW_RECURRENT_STATES in str(error):
                 raise MemoryError(str(error)) from error

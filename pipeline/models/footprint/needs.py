@@ -53,9 +53,6 @@ class Needs:
         self.room = usable_bytes(self.device_bytes)
         self._prompt_tokens = prompt_tokens or job.data.max_prompt_tokens or GUESSED_PROMPT_TOKENS
         self.rollout_tokens = self._prompt_tokens + job.generate.max_new_tokens
-        self._most_new_tokens = max(
-            job.generate.max_new_tokens, (job.eval and job.eval.max_new_tokens) or 0
-        )
         default_budget = GPU_MICRO_BATCH_TOKENS if gpu_bytes else CPU_MICRO_BATCH_TOKENS
         budget = job.train.micro_batch_tokens
         self._budget = default_budget if budget == "auto" else budget
@@ -117,7 +114,7 @@ class Needs:
     def least_vllm_bytes(self) -> float:
         """Returns what vLLM needs of each of its GPUs to sample one rollout at a time."""
         # With a limit on prompts it wants room for that, however short they are.
-        tokens = (self.job.data.max_prompt_tokens or self._prompt_tokens) + self._most_new_tokens
+        tokens = (self.job.data.max_prompt_tokens or self._prompt_tokens) + self.job.most_new_tokens
         return self._vllm_bytes(self._sequence_bytes(tokens, VLLM_TOKENS_IN_FLIGHT))
 
     def vllm_share(self) -> float:
@@ -157,11 +154,11 @@ class Needs:
         prompt_tokens = job.data.max_prompt_tokens or GUESSED_PROMPT_TOKENS
         groups = math.ceil(sequences / job.generate.rollouts_per_prompt)
         prompts = groups * self.footprint.cache_bytes(prompt_tokens, beyond_window=0)
-        together = prompts + sequences * self._sequence_bytes(self._most_new_tokens, 0)
+        together = prompts + sequences * self._sequence_bytes(job.most_new_tokens, beyond_window=0)
         # Without a limit, one prompt may be as long as the model takes.
         longest = self.footprint.sizes.context
         if job.data.max_prompt_tokens:
-            longest = job.data.max_prompt_tokens + self._most_new_tokens
+            longest = job.data.max_prompt_tokens + job.most_new_tokens
         return CACHE_SLACK * max(together, self._sequence_bytes(longest, VLLM_TOKENS_IN_FLIGHT))
 
     def _sequence_bytes(self, tokens: int, beyond_window: int) -> float:

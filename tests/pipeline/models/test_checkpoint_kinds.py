@@ -214,10 +214,11 @@ def test_such_a_head_on_the_hub_is_refused_before_vllm_would_drop_it(tmp_path, m
     embedding = tensors["model.embed_tokens.weight"]
     rewrite(start, tensors | {"lm_head.weight": embedding.clone()})
     inputs = gather(job_for(tmp_path, "tiny/llama"), f"model.revision='{commit}'")
-    assert vllm_model.start_policy(inputs, None, sequences=1) == "started"
+    empty = loading.empty_model(inputs.model_folder)
+    assert vllm_model.start_policy(inputs, empty, None, sequences=1) == "started"
     rewrite(start, tensors | {"lm_head.weight": embedding.flip(0)})
     with pytest.raises(RollqError, match="differs from its embedding"):
-        vllm_model.start_policy(inputs, None, sequences=1)
+        vllm_model.start_policy(inputs, empty, None, sequences=1)
 
 
 def test_a_routers_bias_stays_in_float32_in_a_quantised_bfloat16_job(tmp_path):
