@@ -54,7 +54,7 @@ def _try_adapter(inputs: Inputs) -> Any:
         with warnings.catch_warnings(action="ignore"):
             wrapped = add_adapter(model, inputs)
     except (ValueError, RuntimeError, TypeError) as error:
-        if "fused" not in str(error):
+        if "because they are fused" not in str(error):
             _refuse_unknown_targets(targets, layers)
         raise InputError(
             f"lora: peft cannot put it on {inputs.job.model.path}: {str(error)[:300]} "

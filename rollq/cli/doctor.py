@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,6 +23,7 @@ from rollq.workers.tracking.mlflow_setup import connect, local_folder
 LOW_DISK_BYTES = 5 * 10**9
 # The share of its `maxmemory` above which Redis counts as nearly full.
 NEARLY_FULL = 0.9
+NOT_LET_IN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
@@ -76,12 +78,22 @@ def _try_mlflow(settings: Settings) -> Finding:
     try:
         connect(settings).search_experiments(max_results=1)
     except Exception as error:
-        fix = "Start it, or correct MLFLOW_TRACKING_URI."
-        if "403" in str(error):
-            fix = "Add this host name, as NAME:*, to the server's --allowed-hosts."
-        return Finding("problem", "mlflow", f"{describe(error)[:200]} {fix}")
+        return Finding("problem", "mlflow", f"{describe(error)[:200]} {_fix_for_mlflow(error)}")
     where = settings.tracking_page if settings.tracking_uri else local_folder(settings)
     return Finding("ok", "mlflow", f"It answers, at {where}." if where else "It answers.")
+
+
+def _fix_for_mlflow(error: Exception) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if "Invalid Host header" in str(error):
+        return "Add this host name, as NAME:*, to the server's --allowed-hosts."
+    if isinstance(error, MlflowException) and error.get_http_status_code() in NOT_LET_IN:
+        return (
+            "Correct MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
+            "or MLFLOW_TRACKING_TOKEN."
+        )
+    return "Start it, or correct MLFLOW_TRACKING_URI."
 
 
 def _examine_own_gpus() -> Iterator[Finding]:

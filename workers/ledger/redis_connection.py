@@ -32,7 +32,7 @@ class RedisConnection:
             self.client.ping()
         except (ValueError, TypeError, OSError, redis.RedisError) as error:
             # A worker may start while Redis is away, but a wrong URL or password is for ever.
-            is_only_away = _is_outage(error) and "certificate" not in str(error)
+            is_only_away = _is_outage(error) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
             if not (is_only_away and keep_waiting()):
                 raise _unusable(error) from None
 

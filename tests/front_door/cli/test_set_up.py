@@ -5,16 +5,19 @@ import subprocess
 import kombu.pools
 import pytest
 from kombu.exceptions import OperationalError
+from mlflow.server.security_utils import INVALID_HOST_MSG
 
 from rollq import InputError
 from rollq.cli.doctor import examine
 from rollq.schemas.findings import Finding
 from rollq.schemas.redaction import redact
 from rollq.workers.daemon.celery_app import create_app
+from rollq.workers.faults import Outage
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.settings import Settings
 from tests.drivers import train
+from tests.processes.scripted_server import scripted_server
 from tests.processes.services import free_port, redis_server
 from tests.tiny import write_job
 
@@ -65,6 +68,13 @@ def test_both_refuse_a_bad_certificate_or_password_without_showing_it(tls, templ
         send(template.format(*tls))
 
 
+def test_a_word_in_the_address_of_an_absent_redis_is_no_bad_certificate(tmp_path):
+    patience = iter([True])
+    ledger = RedisLedger(f"unix://{tmp_path}/certificate", lambda: next(patience, False))
+    with pytest.raises(Outage):
+        ledger.live_workers()
+
+
 def test_secrets_are_masked_in_urls_and_wherever_else_they_turn_up(monkeypatch):
     monkeypatch.setenv("ROLLQ_REDIS_URL", "redis://:p%40ss-word@host")
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
@@ -99,6 +109,33 @@ def test_doctor_says_what_to_change(tmp_path, monkeypatch):
         assert fix in text
     assert "hunter22" not in text
     assert (findings[0].level, findings[0].part) == ("ok", "store")
+
+
+def doctor_on_mlflow(url, store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
+    findings = examine(Settings.from_environment(None, str(store)))
+    return next(finding for finding in findings if finding.part == "mlflow")
+
+
+def test_doctor_does_not_take_digits_in_mlflows_address_for_a_status(tmp_path, monkeypatch):
+    finding = doctor_on_mlflow(f"http://127.0.0.1:{free_port()}/team-403", tmp_path, monkeypatch)
+    assert finding.text.endswith("Start it, or correct MLFLOW_TRACKING_URI.")
+
+
+@pytest.mark.parametrize(
+    ("status", "reply", "fix"),
+    [
+        (403, INVALID_HOST_MSG, "--allowed-hosts"),
+        (403, "Permission denied", "MLFLOW_TRACKING_PASSWORD"),
+        (401, "You are not authenticated.", "MLFLOW_TRACKING_PASSWORD"),
+        (404, "Not found", "MLFLOW_TRACKING_URI"),
+    ],
+)
+def test_doctor_gives_the_fix_for_what_mlflow_refused(tmp_path, monkeypatch, status, reply, fix):
+    with scripted_server(lambda request: (status, reply.encode(), {})) as server:
+        finding = doctor_on_mlflow(server.url, tmp_path, monkeypatch)
+    assert finding.level == "problem"
+    assert fix in finding.text
 
 
 def test_doctor_shows_what_each_worker_found_on_its_gpus(tmp_path, own_home, redis_url):

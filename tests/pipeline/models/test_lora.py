@@ -252,6 +252,7 @@ def test_100_syncs_leave_the_base_weights_bit_identical(tmp_path, model, adapter
     ("overrides", "message"),
     [
         (["lora.target_modules=[q_proj, v_prj]"], "no layer 'v_prj'. Did you mean 'v_proj'"),
+        (["lora.target_modules=[fused_qkv]"], "no layer 'fused_qkv'"),
         (["lora.target_modules=[norm]"], "peft cannot put it on"),
         (["lora.adapter=adapter", "lora.rank=4"], "brings its own rank"),
         (["lora.adapter=./none"], "has no adapter_config.json"),
