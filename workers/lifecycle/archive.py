@@ -53,7 +53,8 @@ def _write_latest_state(ledger: Ledger, job_store: JobStore, job_id: str) -> Job
     """
     written = None
     while True:
-        state = ledger.read(job_id)
+        # The ledger may go back at any moment, and must not take the store's copy with it.
+        state = reconcile(ledger, job_store, job_id)
         if _progress(state) == written:
             return state
         job_store.write_state(state)
