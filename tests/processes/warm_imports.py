@@ -1,6 +1,7 @@
 """Imports what a worker or a command would, in the server that `forking` forks from."""
 
 import importlib.util
+import operator
 import os
 
 from rollq.pipeline.system.allocators import imports_are_done, tune_allocators
@@ -42,6 +43,9 @@ if importlib.util.find_spec("bitsandbytes"):
 if has_vllm() and not importlib.import_module("torch").backends.cuda.is_built():
     os.environ.update(ENVIRONMENT | CPU_ENVIRONMENT)
     modules += VLLM_MODULES
+    # vLLM starts an interpreter to look at each new architecture, only so as not to start CUDA.
+    registry = importlib.import_module("vllm.model_executor.models.registry")
+    registry._run_in_subprocess = operator.call
 for module in modules:
     importlib.import_module(module)
 imports_are_done()
