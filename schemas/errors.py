@@ -19,6 +19,10 @@ class InputError(RollqError):
     """An error in what the user gave: a job file, an argument or a setting."""
 
 
+class ServiceAway(RollqError):
+    """An error that is waited out: a server that the work needs does not answer."""
+
+
 class RewardFailing(RollqError):
     """An error that pauses the job: a reward fails on too many rollouts to train on the rest."""
 

@@ -3,15 +3,15 @@
 import errno
 import re
 
-from rollq.schemas.errors import RollqError
+from rollq.schemas.errors import RollqError, ServiceAway
 
 DISK_FULL_MESSAGES = ("No space left on device", "Disk quota exceeded")
 # What S3 servers answer when they, or a bucket, are full.
 STORE_FULL = re.compile(r"quota|insufficient ?storage|storage ?full|minimum free", re.IGNORECASE)
 
 
-class Outage(RollqError):
-    """A server does not answer. The work is tried again until it does."""
+class Outage(ServiceAway):
+    """Redis or the store does not answer. The work is tried again until it does."""
 
 
 class NoRoom(RollqError):

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from rollq.pipeline.system.memory import is_out_of_memory
 from rollq.pipeline.training.trainer import NodeAway
-from rollq.schemas.errors import RewardFailing, RollqError, describe, printable
+from rollq.schemas.errors import RewardFailing, RollqError, ServiceAway, describe, printable
 from rollq.schemas.redaction import redact
-from rollq.workers.faults import NoRoom, Outage, is_disk_full
+from rollq.workers.faults import NoRoom, is_disk_full
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.plan import claiming, control
 from rollq.workers.plan.units import Unit
@@ -78,7 +78,7 @@ def record_failure(
         )
         cause = f"In step {unit.step}, {cause} {fix}"
         ledger.change(job_id, claiming.pause_at, unit, claim.fence, cause)
-    elif isinstance(error, Outage | NodeAway):
+    elif isinstance(error, ServiceAway | NodeAway):
         ledger.change(job_id, claiming.hand_back, unit, claim.fence, outage=cause)
     else:
         # Any other error of ours would only recur, unless the fault is this worker's.

@@ -138,6 +138,14 @@ def resume(state: JobState, now: float, steps: int) -> None:
     move_on(state, now)
 
 
+def set_priority(state: JobState, now: float, priority: int) -> None:
+    """Gives the job another priority, which counts for its next unit and its place in the queue."""
+    if priority != state.priority:
+        note(state, now, f"Priority changed from {state.priority} to {priority}.")
+        state.priority = priority
+        state.changes += 1
+
+
 def end(state: JobState, now: float, ending: Ending, error: str | None = None) -> None:
     """Ends the job and drops its holder and its units, unless it has ended already."""
     if state.has_ended:

@@ -6,7 +6,7 @@ import pytest
 import redis
 
 from rollq.schemas.errors import InputError, RollqError
-from rollq.workers.daemon.celery_app import broker_url
+from rollq.workers.daemon.broker import broker_url
 from rollq.workers.ledger.redis_ledger import CHUNK_BYTES, RedisLedger
 from rollq.workers.plan import claiming
 from rollq.workers.plan.units import Unit
