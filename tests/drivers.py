@@ -16,7 +16,7 @@ from rollq.pipeline.versions import START
 from rollq.schemas.job_file import load_job
 from rollq.schemas.report import Report
 from rollq.workers.execution.inline import run_inline
-from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.lifecycle.submit import store_job
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore

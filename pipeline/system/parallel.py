@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from rollq.pipeline.system.progress import note_progress
+from rollq.pipeline.system.progress import counting_for, current_progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,10 +14,12 @@ THREADS = 8
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Calls `work` on each item in a pool of threads, and returns the results in order."""
+    progress = current_progress()
 
     def work_and_note(item: Item) -> Result:
-        result = work(item)
-        note_progress()
+        with counting_for(progress):
+            result = work(item)
+        progress.note()
         return result
 
     with ThreadPoolExecutor(THREADS) as threads:

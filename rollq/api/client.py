@@ -10,6 +10,7 @@ from typing import Literal
 
 import pyarrow as pa
 
+from rollq.api.draining import drain_workers
 from rollq.api.lookup import Found, Lookup
 from rollq.api.resuming import steps_to_resume
 from rollq.api.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
@@ -21,7 +22,7 @@ from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job, with_overrides
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import Ledger
-from rollq.workers.ledger.redis_ledger import ALL
+from rollq.workers.ledger.redis_keys import ALL
 from rollq.workers.lifecycle.archive import archive, reconcile
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.export import export_job
@@ -65,7 +66,7 @@ class Client:
         else:
             raise InputError("name a job file, or with --from a job to branch from.")
         ledger = self._lookup.ledger
-        has_vllm = any(worker.has_vllm for worker in ledger.live_workers())
+        has_vllm = any("vllm" in worker.offers for worker in ledger.live_workers())
         check_vllm(submitted, on_a_worker=has_vllm)
         state = store_job(
             submitted,
@@ -96,6 +97,10 @@ class Client:
     def workers(self) -> list[WorkerStatus]:
         """Lists the live workers of the queue."""
         return [worker_status(advert) for advert in self._lookup.ledger.live_workers()]
+
+    def drain(self, name: str, *, wait: bool = False) -> list[str]:
+        """Has a worker, or all of a machine, exit after its unit, and returns their ids."""
+        return drain_workers(self._lookup.ledger.roster, name, wait=wait)
 
     def logs(self, job_id: str, steps: int = 100) -> list[LogLine]:
         """Lists what happened to the job on any worker, with a line for each of its last steps."""

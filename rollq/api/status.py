@@ -2,12 +2,12 @@
 
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
 from rollq.api.bottleneck import advice, limiting_stage
-from rollq.schemas.job import Stage
+from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import Metrics
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.scheduling import unserved
@@ -84,6 +84,12 @@ class WorkerStatus:
     unit: str | None
     # The versions of its packages, by name.
     versions: dict[str, str]
+    # What it has that a job may require, such as "vllm".
+    offers: list[str] = field(default_factory=list)
+    # The stages in which it stands aside, each with the error that other workers did not meet.
+    sick: dict[Stage, str] = field(default_factory=dict)
+    # Whether it has been drained or told to stop, and takes no new work.
+    is_leaving: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,7 +141,8 @@ def status_of(
 
 def worker_status(advert: Advert) -> WorkerStatus:
     same_fields = advert.model_dump(include=set(WorkerStatus.__annotations__))
-    return WorkerStatus(id=advert.worker, job=advert.held_job, **same_fields)
+    has_vllm = "vllm" in advert.offers
+    return WorkerStatus(id=advert.worker, job=advert.held_job, has_vllm=has_vllm, **same_fields)
 
 
 def this_process() -> Owner:
@@ -191,14 +198,17 @@ def _why_waiting(state: JobState, workers: Sequence[Advert] | None) -> str | Non
         if state.owner:
             return state.outage
         return "this is the store's copy, as there is no ROLLQ_REDIS_URL and no `rollq up`"
-    stages = unserved(state, workers)
+    stages = unserved(state.requires, workers)
     if stages:
-        names = [f"{stage} with vLLM" if stage in state.vllm_stages else stage for stage in stages]
+        names = [" with ".join([stage, *state.requires.get(stage, [])]) for stage in stages]
         # The stage without which it cannot even start comes first.
         listed = ", ".join(sorted(names, key=lambda name: name != "update"))
         return f"no worker serves {listed}: start one with `rollq worker start`"
     if state.outage:
         return state.outage
+    trouble = _trouble_with_workers(state, workers)
+    if trouble:
+        return trouble
     if state.holder is None:
         all_busy = all(advert.held_job for advert in workers if "update" in advert.stages)
         return "every worker that serves update holds another job" if all_busy else "to be taken"
@@ -206,4 +216,17 @@ def _why_waiting(state: JobState, workers: Sequence[Advert] | None) -> str | Non
         return f"{state.holder.worker} stopped answering, and another worker will take over"
     if state.yielding:
         return "for its checkpoint, to hand its worker back"
+    return None
+
+
+def _trouble_with_workers(state: JobState, workers: Sequence[Advert]) -> str | None:
+    """Explains the failures for which a job waits, if every stage is served."""
+    for stage in STAGES:
+        serving = [advert for advert in workers if advert.serves(stage, state.requires)]
+        if all(stage in advert.sick for advert in serving):
+            example = f"{serving[0].worker}: {serving[0].sick[stage]}"
+            return f"every worker that serves {stage} stands aside, such as {example}"
+    if state.votes:
+        vote = state.votes[-1]
+        return f"to try {vote.unit.key} again, which failed on {vote.worker}: {vote.cause}"
     return None

@@ -8,13 +8,14 @@ import typer
 
 from rollq.cli.shared import AsJson, Threads, print_json
 from rollq.cli.terminal import show_table
-from rollq.schemas.errors import InputError, suggest
+from rollq.schemas.errors import InputError, printable, suggest
 from rollq.schemas.redaction import redact
 
 if TYPE_CHECKING:
+    from rollq.api.status import WorkerStatus
     from rollq.schemas.job import Stage
 
-app = typer.Typer(help="Start and list worker daemons.", no_args_is_help=True)
+app = typer.Typer(help="Start, list and drain worker daemons.", no_args_is_help=True)
 
 
 @app.command()
@@ -77,7 +78,8 @@ def start(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="A file that the worker touches every second, for a liveness probe.",
+            help="A file that the worker touches every second, for a liveness probe, "
+            "unless it stands aside as sick.",
         ),
     ] = None,
 ) -> None:
@@ -112,10 +114,39 @@ def list_workers(as_json: AsJson = False) -> None:
         print_json(workers)
         return
     rows = [
-        (worker.id, worker.pid, ",".join(worker.stages), worker.job or "-", worker.unit or "idle")
+        (worker.id, worker.pid, ",".join(worker.stages), worker.job or "-", _activity(worker))
         for worker in workers
     ]
     show_table(("id", "pid", "stages", "holds", "unit"), rows, "No worker is alive.")
+    for worker in workers:
+        for stage, cause in worker.sick.items():
+            typer.echo(printable(f"{worker.id} stands aside in {stage}: {cause}"))
+
+
+@app.command()
+def drain(
+    name: Annotated[
+        str, typer.Argument(help="A worker's id, or a machine's name for all of its workers.")
+    ],
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Return only once those workers have exited.")
+    ] = False,
+) -> None:
+    """Have a worker finish its unit, hand its job back with a checkpoint, and exit."""
+    from rollq.api.client import Client
+
+    for worker in Client().drain(name, wait=wait):
+        typer.echo(f"{worker} has exited." if wait else f"{worker} exits after its unit.")
+
+
+def _activity(worker: "WorkerStatus") -> str:
+    """Says in a few words what a worker is doing."""
+    notes = [worker.unit] if worker.unit else []
+    if worker.sick:
+        notes.append("sick")
+    if worker.is_leaving:
+        notes.append("leaving")
+    return ", ".join(notes) or "idle"
 
 
 def _parse_stages(text: str) -> list["Stage"]:

@@ -16,7 +16,8 @@ from rollq.pipeline.system.gpus import visible_gpus
 from rollq.schemas.errors import RollqError, describe
 from rollq.workers.background import Repeating
 from rollq.workers.execution.inline import run_inline
-from rollq.workers.ledger.ledger import Ledger, MemoryLedger
+from rollq.workers.ledger.ledger import Ledger
+from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.plan import ownership

@@ -14,7 +14,8 @@ from rollq.pipeline.preflight.gpu_findings import refuse_unusable_gpus
 from rollq.pipeline.system.gpus import visible_gpus
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.ledger.ledger import UnknownJob
-from rollq.workers.ledger.redis_ledger import ALL, RedisLedger
+from rollq.workers.ledger.redis_keys import ALL
+from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.settings import LOCAL_REDIS_URL_FILE, Settings
 from rollq.workers.store.job_store import JobStore

@@ -1,17 +1,22 @@
-"""The Celery app. A message names a unit and only wakes a worker: the ledger decides the rest."""
+"""The Celery app. A message only wakes a worker: the ledger decides the rest."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 from celery import Celery
 
 from rollq.schemas.job import STAGES, Stage
 from rollq.workers.daemon.broker import broker_settings
-from rollq.workers.plan.state import JobState
-from rollq.workers.plan.units import Kind, Unit
+from rollq.workers.plan.adverts import Member
+from rollq.workers.plan.listings import Listing
+from rollq.workers.plan.planner import Opening
+
+# Takes a message's job and stage, and how many more times it may be passed on.
+OnMessage = Callable[[str, Stage, int], None]
 
 
-def create_app(redis_url: str, run_unit: Callable[[str, Unit], None]) -> Celery:
-    """Returns an app with a task for each stage, which calls `run_unit` with a job and a unit."""
+def create_app(redis_url: str, on_message: OnMessage) -> Celery:
+    """Returns an app with a task for each stage, which calls `on_message`."""
     app = Celery("rollq", set_as_current=False)
     app.conf.update(broker_settings(redis_url))
     app.conf.update(
@@ -27,8 +32,9 @@ def create_app(redis_url: str, run_unit: Callable[[str, Unit], None]) -> Celery:
     )
 
     def register(stage: Stage) -> None:
-        def task(job_id: str, step: int, batch: int, kind: Kind = "train") -> None:
-            run_unit(job_id, Unit(stage, step, batch, kind))
+        # A message that an earlier release left behind also names a unit.
+        def task(job_id: str, *unit: object, passes: int = 0) -> None:
+            on_message(job_id, stage, passes)
 
         app.task(task, name=task_name(stage), shared=False, lazy=False)
 
@@ -41,14 +47,31 @@ def task_name(stage: Stage) -> str:
     return f"rollq.{stage}"
 
 
-def queue_name(stage: Stage, worker: str, *, vllm: bool = False) -> str:
-    """Returns the name of a stage's queue. Only that of the updates is private to the worker."""
-    if stage == "update":
-        return f"rollq.update.{worker}"
-    return f"rollq.{stage}.vllm" if vllm else f"rollq.{stage}"
+def queue_for(job: Listing, opening: Opening) -> str:
+    """Returns the queue of the workers that may take the units of an opening."""
+    if opening.holder_only:
+        return _private_queue(job.holder or "")
+    stage = opening.lane.stage
+    return _shared_queue(stage, job.requires.get(stage, []))
 
 
-def queue_for(state: JobState, unit: Unit) -> str:
-    """Returns the queue for a unit's message: the holder's for an update, or else its stage's."""
-    holder = state.holder.worker if state.holder else ""
-    return queue_name(unit.stage, holder, vllm=unit.stage in state.vllm_stages)
+def queues_of(worker: Member) -> list[str]:
+    """Returns the queues that a worker listens to: all whose requirements it meets."""
+    requirements = [
+        some
+        for count in range(len(worker.offers) + 1)
+        for some in itertools.combinations(worker.offers, count)
+    ]
+    shared_stages = [stage for stage in worker.stages if stage != "update"]
+    queues = [_shared_queue(stage, some) for stage in shared_stages for some in requirements]
+    if "update" in worker.stages:
+        queues.append(_private_queue(worker.worker))
+    return queues
+
+
+def _shared_queue(stage: Stage, requires: Sequence[str]) -> str:
+    return ".".join(["rollq", stage, *sorted(requires)])
+
+
+def _private_queue(worker: str) -> str:
+    return f"rollq.update.{worker}"

@@ -1,6 +1,8 @@
 """What every worker does in the background, in place of a scheduler that could die."""
 
 import contextlib
+import heapq
+import itertools
 import logging
 import math
 import time
@@ -8,15 +10,15 @@ from collections.abc import Callable, Iterable
 
 from rollq.schemas.errors import RollqError, describe
 from rollq.schemas.metrics import LOADING_STAGES
-from rollq.workers.daemon.dispatcher import Dispatcher
 from rollq.workers.execution.runner import Runner
 from rollq.workers.ledger.ledger import UnknownJob
-from rollq.workers.ledger.redis_ledger import OPEN, QUEUED, RedisLedger
-from rollq.workers.lifecycle.archive import archive
-from rollq.workers.plan import control, scheduling
-from rollq.workers.plan.adverts import Advert
+from rollq.workers.ledger.redis_keys import OPEN, QUEUED
+from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.lifecycle.archive import archive, reconcile
+from rollq.workers.plan import claiming, control, scheduling
+from rollq.workers.plan.adverts import Advert, Member
 from rollq.workers.plan.leases import tick_seconds
-from rollq.workers.plan.state import JobState
+from rollq.workers.plan.listings import Listing
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.tracking.outbox import Outbox
@@ -24,12 +26,12 @@ from rollq.workers.tracking.usage import READING_SECONDS, Usage
 
 logger = logging.getLogger(__name__)
 
-# The queue is read this far, past jobs that no worker can run.
-QUEUED_JOBS_SEEN = 100
 # A job that changes its updater is queued for a moment, and its models should stay meanwhile.
 KEEP_QUEUED_SECONDS = 30.0
 # One worker in the pool dispatches in each turn. It is under a tick, so that no tick is missed.
 DISPATCH_TURN_TICKS = 0.9
+# While MLflow cannot be reached, one more worker tries for this long, and then the next.
+LOGGING_TRY_SECONDS = 15
 
 
 class Chores:
@@ -39,24 +41,26 @@ class Chores:
         self,
         ledger: RedisLedger,
         store: Store,
-        dispatcher: Dispatcher,
         runner: Runner,
         advert: Advert,
         outbox: Outbox,
     ) -> None:
         self._ledger = ledger
         self._store = store
-        self._dispatcher = dispatcher
         self._runner = runner
         self._advert = advert
         self._outbox = outbox
         self._turn_seconds = DISPATCH_TURN_TICKS * tick_seconds(runner.lease_seconds)
         # For each loaded job, the time after which it is to be unloaded.
         self._wanted_until: dict[str, float] = {}
+        # For each loaded job, the step whose version was last fetched ahead.
+        self._prefetched: dict[str, int] = {}
+        # The held job, and the furthest that it was seen to be.
+        self._furthest: tuple[str, tuple[int, ...]] = ("", ())
         self._usage = Usage()
         self._usage_due = 0.0
         # As `plan` last read them, which spares the other chores a read of their own.
-        self._open_jobs: list[JobState] = []
+        self._open_jobs: list[Listing] = []
         self.takes_jobs = "update" in advert.stages
         # It grows only when `plan` looks, so a time in which it could not never counts as idle.
         self.idle_seconds = 0.0
@@ -64,49 +68,58 @@ class Chores:
 
     def plan(self) -> None:
         """Reads the jobs, dispatches their units, frees memory, and takes or yields a job."""
-        open_jobs = self._ledger.jobs(OPEN)
+        board = self._ledger.board
+        open_jobs = list(board.listings(OPEN))
         self._open_jobs = open_jobs
-        queued_jobs = self._ledger.jobs(QUEUED, QUEUED_JOBS_SEEN if self.takes_jobs else 1)
-        self._count_idle_time(open_jobs, queued_jobs)
-        if open_jobs and self._ledger.take_turn("dispatch", self._turn_seconds):
-            _for_each(open_jobs, lambda job: self._dispatcher.dispatch(job.id))
+        self._count_idle_time(open_jobs)
+        if board.take_turn("dispatch", self._turn_seconds):
+            self._ledger.roster.withdraw_lapsed()
+            _for_each([job for job in open_jobs if job.holder], self._dispatch)
         self._note_wanted_jobs(open_jobs)
         self._tidy_unless_busy()
         if self.takes_jobs:
-            # A job may be in both lists.
-            jobs_by_id = {job.id: job for job in [*queued_jobs, *open_jobs]}
-            self._take_or_yield(list(jobs_by_id.values()))
+            self._take_or_yield(open_jobs)
 
     def archive(self) -> None:
-        """Copies the newly published steps of the held job to the store."""
-        job_id = self._runner.held_job
-        if not job_id:
+        """Copies the held job's new steps to the store, or from it if the ledger has gone back."""
+        job = next((job for job in self._open_jobs if job.id == self._runner.held_job), None)
+        if job is None:
             return
+        job_store = JobStore(self._store, job.id)
+        furthest_job, furthest = self._furthest
         with contextlib.suppress(UnknownJob):
-            state = self._ledger.read(job_id)
-            if state.archived_step < state.published_step:
-                archive(self._ledger, JobStore(self._store, job_id), job_id)
+            if not job.is_archived:
+                archive(self._ledger, job_store, job.id)
+            elif furthest_job == job.id and job.progress < furthest:
+                reconcile(self._ledger, job_store, job.id)
+        self._furthest = job.id, job.progress
 
     def prefetch(self) -> None:
         """Fetches the latest version of each loaded job, so it is here when a unit needs it."""
         if not any(stage in LOADING_STAGES for stage in self._advert.stages):
             return
-        for state in self._open_jobs:
-            work = self._runner.jobs.get(state.id)
-            if work and state.holder:
+        for job in self._open_jobs:
+            work = self._runner.jobs.get(job.id)
+            if work and job.holder and self._prefetched.get(job.id) != job.published_step:
                 # The unit will meet the same error, and record it.
-                with contextlib.suppress(RollqError, OSError):
-                    work.versions.prefetch(state)
+                with contextlib.suppress(RollqError, OSError, UnknownJob):
+                    work.versions.prefetch(self._ledger.read(job.id))
+                self._prefetched[job.id] = job.published_step
 
     def log(self) -> None:
         """Sends MLflow what the jobs have committed, and the workers' system metrics."""
         jobs = self._open_jobs
         now = time.monotonic()
-        is_behind = any(not job.is_logged for job in jobs)
-        if is_behind or (jobs and now >= self._usage_due):
+        is_usage_due = bool(jobs) and now >= self._usage_due
+        if not is_usage_due and all(job.is_logged for job in jobs):
+            return
+        workers = self._ledger.roster.members()
+        own = [job for job in jobs if self._advert.worker in _who_logs(job, workers)]
+        _for_each([job for job in own if not job.is_logged], lambda j: self._outbox.drain(j.id))
+        if is_usage_due:
             self._usage_due = now + READING_SECONDS
-            workers = self._ledger.live_workers()
-            _for_each(jobs, lambda job: self._log(job, workers))
+            adverts = self._ledger.live_workers() if own else []
+            _for_each(own, lambda job: self._log_usage(job, adverts))
 
     def measure(self) -> None:
         """Puts a reading of this worker's system metrics in its advert."""
@@ -121,65 +134,83 @@ class Chores:
         runner.jobs.free(lambda job_id: job_id in unwanted and job_id != runner.held_job)
         for job_id in unwanted:
             self._wanted_until.pop(job_id, None)
+            self._prefetched.pop(job_id, None)
         for job_id in runner.jobs.ids:
             work = runner.jobs.get(job_id)
             if work and job_id != runner.held_job:
                 work.drop_training_state()
 
-    def _count_idle_time(self, open_jobs: list[JobState], queued_jobs: list[JobState]) -> None:
+    def _dispatch(self, job: Listing) -> None:
+        self._ledger.change(job.id, claiming.notice_lapses)
+        self._runner.peers.wake(job.id)
+
+    def _count_idle_time(self, open_jobs: list[Listing]) -> None:
         # A job that only waits for MLflow to come back is no reason to stay.
-        has_work = bool(queued_jobs) or any(
-            job.is_active or job.holder or not job.tracking.error for job in open_jobs
-        )
+        has_work = any(
+            job.is_active or job.holder or not job.has_logging_error for job in open_jobs
+        ) or self._ledger.board.has_jobs(QUEUED)
         now = time.monotonic()
         self._idle_since = math.inf if has_work else min(self._idle_since, now)
         self.idle_seconds = max(0.0, now - self._idle_since)
 
-    def _log(self, job: JobState, workers: list[Advert]) -> None:
-        if self._advert.worker not in _who_logs(job, workers):
-            return
-        if not job.is_logged:
-            self._outbox.drain(job.id)
+    def _log_usage(self, job: Listing, adverts: list[Advert]) -> None:
         usage_by_worker = {
             advert.worker: advert.usage
-            for advert in workers
+            for advert in adverts
             if job.id == advert.held_job or job.id in advert.loaded_jobs
         }
-        self._outbox.log_usage(job, usage_by_worker)
+        self._outbox.log_usage(self._ledger.read(job.id), usage_by_worker)
 
-    def _take_or_yield(self, jobs: list[JobState]) -> None:
+    def _take_or_yield(self, open_jobs: list[Listing]) -> None:
         """Takes the best job that wants a holder, or yields the held one to a better."""
-        runner = self._runner
-        workers = self._ledger.live_workers()
-        now = self._ledger.now()
-        held_job = runner.held_job
-        if held_job:
-            better = scheduling.must_yield(runner.worker, jobs, workers, now)
-            if better:
-                cause = f"{better.id} has a higher priority"
-                self._ledger.change(held_job, control.yield_optimiser, runner.worker, cause)
+        workers = self._ledger.roster.members()
+        held_job = self._runner.held_job
+        if held_job is None:
+            self._take_a_job(open_jobs, workers)
             return
+        for held in open_jobs:
+            if held.id == held_job:
+                self._yield_to_a_better(held, open_jobs, workers)
 
-        def take(job: JobState) -> None:
-            if not runner.held_job and runner.take(job.id, scheduling.default_engine_of(workers)):
-                self._dispatcher.dispatch(job.id)
+    def _take_a_job(self, open_jobs: list[Listing], workers: list[Member]) -> None:
+        runner = self._runner
+
+        def take(job: Listing) -> None:
+            if runner.take(job.id, scheduling.default_engine_of(workers)):
+                runner.peers.wake(job.id)
 
         # Also one that the ledger says it holds: the reply to taking it may have been lost.
-        own = [job for job in jobs if control.holds_optimiser(job, runner.worker)]
-        _for_each([*own, *scheduling.startable(jobs, workers, now)], take)
+        own = [job for job in open_jobs if job.holder == runner.worker]
+        orphans = [job for job in open_jobs if job.wants_holder and job.holder]
+        in_line = heapq.merge(orphans, self._ledger.board.listings(QUEUED), key=scheduling.rank)
+        for job in itertools.chain(own, in_line):
+            can_run = not scheduling.unserved(job.requires, workers)
+            if job in own or (can_run and runner.standing.may_run(job.id, "update")):
+                _for_each([job], take)
+            if runner.held_job:
+                return
 
-    def _note_wanted_jobs(self, open_jobs: list[JobState]) -> None:
+    def _yield_to_a_better(
+        self, held: Listing, open_jobs: list[Listing], workers: list[Member]
+    ) -> None:
+        worker = self._runner.worker
+        queued = self._ledger.board.listings(QUEUED)
+        more_urgent = itertools.takewhile(lambda job: job.priority > held.priority, queued)
+        # A job may be in both lists.
+        jobs = {job.id: job for job in [*more_urgent, *open_jobs]}
+        better = scheduling.must_yield(worker, list(jobs.values()), workers)
+        if better:
+            cause = f"{better.id} has a higher priority"
+            self._ledger.change(held.id, control.yield_optimiser, worker, cause)
+
+    def _note_wanted_jobs(self, open_jobs: list[Listing]) -> None:
         """Decides for how much longer each loaded job is to stay loaded."""
         known = {job.id: job for job in open_jobs}
         now = time.monotonic()
         for job_id in self._runner.jobs.ids:
-            try:
-                state = known.get(job_id) or self._ledger.read(job_id)
-            except UnknownJob:
-                self._wanted_until[job_id] = 0.0
-                continue
-            is_between_holders = state.is_active and job_id in self._wanted_until
-            if state.holder:
+            job = known.get(job_id) or self._ledger.board.listing(job_id)
+            is_between_holders = job and job.is_active and job_id in self._wanted_until
+            if job and job.holder:
                 self._wanted_until[job_id] = now + KEEP_QUEUED_SECONDS
             elif not is_between_holders:
                 self._wanted_until[job_id] = 0.0
@@ -192,16 +223,18 @@ class Chores:
                 self._runner.busy.release()
 
 
-def _who_logs(job: JobState, workers: list[Advert]) -> list[str]:
+def _who_logs(job: Listing, workers: list[Member]) -> list[str]:
     """Returns the names of the workers that are to log the job to MLflow."""
     # Drawing histograms would delay a model, so a worker without one does it if there is any.
-    able = [advert for advert in workers if not advert.runs_policy] or workers
+    able = [member for member in workers if not member.runs_policy] or workers
     # Only the first, which spares the others MLflow's memory, unless that one cannot reach it.
-    chosen = able if job.tracking.error else able[:1]
-    return [advert.worker for advert in chosen]
+    chosen = able[:1]
+    if able and job.has_logging_error:
+        chosen.append(able[int(time.time() / LOGGING_TRY_SECONDS) % len(able)])
+    return [member.worker for member in chosen]
 
 
-def _for_each(jobs: Iterable[JobState], chore: Callable[[JobState], object]) -> None:
+def _for_each(jobs: Iterable[Listing], chore: Callable[[Listing], object]) -> None:
     """Does a chore for each job, so that one job's trouble does not stop the others."""
     for job in jobs:
         try:

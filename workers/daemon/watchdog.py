@@ -6,26 +6,21 @@ import signal
 import threading
 import time
 
-from rollq.pipeline.system.progress import seconds_without_progress
 from rollq.workers.execution.claims import Claim, Interrupted
 from rollq.workers.execution.runner import Runner
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
-from rollq.workers.plan import claiming, control
 from rollq.workers.plan.leases import tick_seconds
 
 logger = logging.getLogger(__name__)
 
 # How long a hung unit gets to heed the signal, which it cannot inside a C call.
 UNSTICK_SECONDS = 15.0
-# The time between renewals of a unit's lease. Each is a write of the job's whole document.
+# The time between renewals of a unit's lease.
 RENEW_TICKS = 2.5
 
 
 class Watchdog:
-    """The part of a worker that keeps its leases and watches its units.
-
-    It must be made in the main thread, where units run, as it stops them with a signal.
-    """
+    """The part of a worker that keeps its leases and watches its units."""
 
     def __init__(self, ledger: Ledger, runner: Runner) -> None:
         self._ledger = ledger
@@ -34,6 +29,9 @@ class Watchdog:
         # The claim whose unit is being stopped.
         self._unwanted: Claim | None = None
         self._unwanted_since = 0.0
+
+    def handle_signal(self) -> None:
+        """Sets up the signal that stops a unit. The main thread, where units run, must call it."""
         signal.signal(signal.SIGALRM, self._interrupt)
 
     def look(self) -> None:
@@ -63,11 +61,7 @@ class Watchdog:
         job_id = runner.held_job
         if not job_id:
             return
-        try:
-            still_held = self._ledger.change(job_id, control.keep_optimiser, runner.worker)
-        except UnknownJob:
-            still_held = False
-        if not still_held:
+        if not self._ledger.renew_optimiser(job_id, runner.worker, runner.lease_seconds):
             runner.held_job = None
 
     def _keep_claim(self, claim: Claim) -> bool:
@@ -75,8 +69,8 @@ class Watchdog:
         try:
             if not self._renew_if_due(claim):
                 return False
-            if self._is_at_work(claim) and seconds_without_progress() >= claim.timeout_seconds:
-                self._give_up(claim)
+            if self._is_at_work(claim) and claim.progress.idle_seconds >= claim.timeout_seconds:
+                self._runner.outcomes.record_hang(claim)
                 return False
         except UnknownJob:
             return False
@@ -86,19 +80,11 @@ class Watchdog:
         """Renews the claim's lease if it is time to, and returns False if that is refused."""
         if time.monotonic() - claim.renewed_at < self._renew_seconds:
             return True
-        if not self._ledger.change(claim.job_id, claiming.renew, claim.unit, claim.fence):
+        seconds = self._runner.lease_seconds
+        if not self._ledger.renew_claim(claim.job_id, claim.unit, claim.fence, seconds):
             return False
         claim.renewed_at = time.monotonic()
         return True
-
-    def _give_up(self, claim: Claim) -> None:
-        cause = (
-            f"it made no progress for {claim.timeout_seconds:g} s. If it needs that long, "
-            "raise unit.timeout_seconds."
-        )
-        self._ledger.change(
-            claim.job_id, claiming.give_up, claim.unit, claim.fence, cause, retry=True
-        )
 
     def _stop(self, claim: Claim) -> None:
         """Marks a claim as unwanted, and interrupts its unit if that runs in the main thread."""
@@ -117,7 +103,7 @@ class Watchdog:
         if claim is None or claim not in self._claims():
             return False
         has_had_time = time.monotonic() - self._unwanted_since > UNSTICK_SECONDS
-        return has_had_time and seconds_without_progress() > claim.timeout_seconds
+        return has_had_time and claim.progress.idle_seconds > claim.timeout_seconds
 
     def _interrupt(self, number: int, frame: object) -> None:
         """Handles the signal, by raising into the unwanted unit."""

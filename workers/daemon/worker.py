@@ -19,13 +19,15 @@ from rollq.pipeline.system.allocators import imports_are_done
 from rollq.pipeline.system.packages import package_versions
 from rollq.pipeline.system.vllm_setup import has_vllm
 from rollq.pipeline.training.ranks.nodes import Nodes
+from rollq.schemas.findings import Finding
 from rollq.schemas.job import Stage
-from rollq.schemas.metrics import LOADING_STAGES
 from rollq.workers.background import Repeating
-from rollq.workers.daemon.celery_app import create_app, queue_name
+from rollq.workers.daemon.celery_app import create_app, queues_of
 from rollq.workers.daemon.chores import Chores
 from rollq.workers.daemon.dispatcher import Dispatcher
 from rollq.workers.daemon.gpu_health import examine_at_start, gpu_failure
+from rollq.workers.daemon.pool_peers import PoolPeers
+from rollq.workers.daemon.shift import Shift
 from rollq.workers.daemon.watchdog import Watchdog
 from rollq.workers.execution.claims import Interrupted
 from rollq.workers.execution.job_work import Ranks
@@ -36,9 +38,8 @@ from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.plan import control
-from rollq.workers.plan.adverts import Advert
+from rollq.workers.plan.adverts import Advert, Drain, Notice
 from rollq.workers.plan.leases import tick_seconds
-from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
@@ -62,28 +63,29 @@ class Worker:
     ) -> None:
         redis_url = settings.require_redis_url()
         lease_seconds = settings.lease_seconds
-        ledger = RedisLedger(redis_url, keep_waiting=lambda: not self._runner.is_leaving)
         store = Store(settings.store_url)
         advert = _first_advert(stages, nodes, store)
+        ledger = RedisLedger(redis_url, lambda: not advert.is_leaving, lease_seconds)
         jobs = LoadedJobs(store, runs_policy=advert.runs_policy, ranks=_ranks_on(nodes))
         self._ledger = ledger
         self._store = store
         self._advert = advert
         self._gpu_is_broken = False
-        self._runner: Runner = Runner(
+        self._app = create_app(redis_url, lambda *message: self._shift.on_message(*message))
+        dispatcher = Dispatcher(ledger, self._app)
+        self._runner = Runner(
             ledger,
             store,
             advert.worker,
             jobs,
-            peers=self,
+            peers=PoolPeers(ledger, dispatcher, advert),
             lease_seconds=lease_seconds,
             is_broken=functools.partial(self._leave_if_gpu_is_broken, unit_failed=True),
         )
         self._watchdog = Watchdog(ledger, self._runner)
-        self._app = create_app(redis_url, self._run_unit)
-        self._dispatcher = Dispatcher(ledger, self._app, lease_seconds)
+        self._shift: Shift = Shift(ledger, dispatcher, self._runner, advert, self._between_units)
         outbox = Outbox(ledger, store, settings, advert.worker)
-        self._chores = Chores(ledger, store, self._dispatcher, self._runner, advert, outbox)
+        self._chores = Chores(ledger, store, self._runner, advert, outbox)
         if advert.runs_policy:
             # Before any lease is taken: a long import starves the thread that renews them.
             from rollq.pipeline.models.devices import use_threads
@@ -102,7 +104,6 @@ class Worker:
         """
         name = self._advert.worker
         consumer = self._create_consumer()
-        celery_signals.worker_ready.connect(self._replace_signal_handlers)
         logger.info("Worker %s serves %s.", name, ", ".join(self._advert.stages))
         tick = tick_seconds(self._runner.lease_seconds)
         # A thread each, so that neither a slow store nor a slow MLflow delays a lease.
@@ -115,8 +116,7 @@ class Worker:
             Repeating(self._chores.measure, tick),
         ]
         if health_file:
-            # It goes on through an outage and a last checkpoint, which a restart would not help.
-            Repeating(health_file.touch, HEALTH_SECONDS)
+            Repeating(lambda: self._show_health(health_file), HEALTH_SECONDS)
         try:
             consumer.start()
         finally:
@@ -126,37 +126,18 @@ class Worker:
                     chore.stop(wait_seconds=THREAD_STOP_SECONDS)
                 self._hand_back_job()
                 heartbeat.stop(wait_seconds=THREAD_STOP_SECONDS)
-                self._ledger.withdraw(name)
+                self._ledger.roster.withdraw(name)
             self._runner.jobs.free(lambda job_id: True)
         return EXIT_BROKEN_GPU if self._gpu_is_broken else int(consumer.exitcode or 0)
-
-    def wake(self, job_id: str) -> None:
-        """Tells the workers of the job's units that are ready."""
-        self._dispatcher.dispatch(job_id)
-
-    def unshared_stages(self, state: JobState) -> list[Stage]:
-        """Returns the stages that only this worker serves, with the model that it trains."""
-        advert = self._advert
-        others = [other for other in self._ledger.live_workers() if other.worker != advert.worker]
-        return [
-            stage
-            for stage in LOADING_STAGES
-            if advert.ranks == 1
-            and stage in advert.stages
-            and stage not in state.vllm_stages
-            and not any(other.serves(state, stage) for other in others)
-        ]
 
     def _create_consumer(self) -> Any:
         """Returns Celery's worker, set to take the messages of this worker's stages."""
         name = self._advert.worker
-        stages = self._advert.stages
-        queues = {queue_name(stage, name) for stage in stages}
-        if has_vllm():
-            queues.update(queue_name(stage, name, vllm=True) for stage in stages)
+        self._watchdog.handle_signal()
+        celery_signals.worker_ready.connect(self._replace_signal_handlers)
         return self._app.Worker(
             hostname=f"rollq@{name}",
-            queues=sorted(queues),
+            queues=queues_of(self._advert),
             # Prefork forbids child processes, and threads forbid signal handlers.
             pool="solo",
             concurrency=1,
@@ -167,20 +148,11 @@ class Worker:
             loglevel="WARNING",
         )
 
-    def _run_unit(self, job_id: str, unit: Unit) -> None:
-        """Acts on a message: runs its unit, and wakes workers for the units that follow."""
-        if self._runner.is_leaving:
-            return
-        failures_before = self._runner.failures
-        try:
-            with self._runner.busy:
-                self._chores.tidy()
-            self._run_until_interrupted(job_id, unit)
-            self.wake(job_id)
-        except UnknownJob:
-            logger.info("Dropped a message for %s, which is not in the ledger.", job_id)
-        finally:
-            self._leave_if_gpu_is_broken(unit_failed=self._runner.failures > failures_before)
+    def _between_units(self) -> None:
+        """Frees what is not needed any more, and makes sure of the GPU."""
+        with self._runner.busy:
+            self._chores.tidy()
+        self._leave_if_gpu_is_broken(unit_failed=False)
 
     def _leave_if_gpu_is_broken(self, *, unit_failed: bool) -> bool:
         """Returns whether the GPU has failed. The worker then exits, as it would fail any unit."""
@@ -193,17 +165,6 @@ class Worker:
             self._leave()
         return self._gpu_is_broken
 
-    def _run_until_interrupted(self, job_id: str, unit: Unit) -> None:
-        runner = self._runner
-        try:
-            runner.run(job_id, unit)
-        except Interrupted:
-            logger.info("%s %s was stopped.", job_id, unit.key)
-            if not runner.is_leaving:
-                # Its engine or reward process may still be at the work.
-                with runner.busy:
-                    runner.jobs.free(lambda other: other == job_id)
-
     def _beat(self, idle_seconds: float | None) -> None:
         """Renews the worker's leases and its advert, and leaves if it has idled for too long."""
         runner = self._runner
@@ -214,12 +175,31 @@ class Worker:
         advert.held_job = runner.held_job
         advert.loaded_jobs = runner.jobs.ids
         advert.unit = f"{claim.job_id} {claim.unit.key}" if claim else None
-        self._ledger.advertise(advert, runner.lease_seconds)
+        advert.sick = runner.standing.sick
+        for notice in self._ledger.roster.advertise(advert):
+            self._heed(notice)
         idle_for = self._chores.idle_seconds
         has_idled_too_long = idle_seconds is not None and idle_for > idle_seconds
         if has_idled_too_long and not claim and not runner.is_leaving:
             logger.info("No job for %.0f s, so this worker exits.", idle_for)
             self._leave()
+
+    def _heed(self, notice: Notice) -> None:
+        if isinstance(notice, Drain):
+            logger.info("This worker is drained: it finishes its unit and exits.")
+            self._leave()
+            return
+        if notice.is_sick:
+            self._runner.standing.stand_aside(notice.stage, notice.cause)
+        self._runner.standing.stop_waiting(notice.job_id, notice.stage)
+
+    def _show_health(self, health_file: Path) -> None:
+        """Touches the file unless the worker stands aside.
+
+        It goes on through an outage and a last checkpoint, which a restart would not help.
+        """
+        if not self._runner.standing.sick:
+            health_file.touch()
 
     def _replace_signal_handlers(self, **unused: object) -> None:
         """Takes SIGTERM and SIGINT over from Celery.
@@ -247,6 +227,7 @@ class Worker:
 
     def _refuse_new_work(self) -> None:
         self._runner.is_leaving = True
+        self._advert.is_leaving = True
         self._chores.takes_jobs = False
 
     def _hand_back_job(self) -> None:
@@ -270,17 +251,25 @@ class Worker:
 def _first_advert(stages: Sequence[Stage], nodes: Nodes, store: Store) -> Advert:
     """Returns the advert of a worker that has just started, under a new name."""
     host = socket.gethostname()
+    findings = examine_at_start()
     return Advert(
         worker=f"{host}-{secrets.token_hex(4)}",
         stages=list(stages),
         host=host,
         pid=os.getpid(),
         ranks=nodes.size,
-        has_vllm=has_vllm(),
+        offers=_offers(findings),
         versions=package_versions(),
-        gpu_findings=examine_at_start(),
+        gpu_findings=findings,
         store_id=store.identity(),
     )
+
+
+def _offers(findings: Sequence[Finding]) -> list[str]:
+    """Returns what this worker has of all that a job's stage may require, unless it was faulty."""
+    installed = ["vllm"] if has_vllm() else []
+    faulty = {finding.part for finding in findings if finding.level == "problem"}
+    return [name for name in installed if name not in faulty]
 
 
 def _ranks_on(nodes: Nodes) -> Ranks | None:

@@ -19,7 +19,7 @@ from rollq.schemas.metrics import check_metrics
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch
 from rollq.workers.faults import Corrupt
-from rollq.workers.plan.planner import needs_unpublished, sampling_version, units_of, version_of
+from rollq.workers.plan.planner import entries_of, needs_unpublished, sampling_version, version_of
 from rollq.workers.plan.records import Manifest, Record, StepRecord
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
@@ -205,5 +205,5 @@ class JobWork(contextlib.ExitStack):
 
 def _reports_before(state: JobState, unit: Unit) -> list[Report]:
     """Returns the reports of the units that led up to this update."""
-    entries = [state.units[other] for other in units_of(state, unit.step, unit.kind)]
+    entries = entries_of(state, unit.step, unit.kind).values()
     return [entry.report for entry in entries if entry.report]

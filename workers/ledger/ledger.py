@@ -1,17 +1,15 @@
-"""The ledger's interface, and the ledger of an inline run."""
+"""The ledger's interface, and what every ledger does with a job's document."""
 
-import threading
-import time
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from rollq.workers.plan.planner import live_batches
 from rollq.workers.plan.state import JobState
+from rollq.workers.plan.units import Unit
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Transition = Callable[Concatenate[JobState, float, Arguments], Result]
-# A batch as Arrow IPC.
+# Columns of a batch, as Arrow IPC.
 Payload = bytes | memoryview
 
 
@@ -29,7 +27,10 @@ class Ledger(Protocol):
         """Removes a job."""
 
     def read(self, job_id: str) -> JobState:
-        """Returns a copy of the job's state, or raises UnknownJob."""
+        """Returns a copy of the job's state, or raises UnknownJob.
+
+        Its units may be fetched only when they are first looked at.
+        """
 
     def change(
         self,
@@ -38,13 +39,22 @@ class Ledger(Protocol):
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result:
-        """Applies a transition atomically, and drops the batches that it made needless."""
+        """Applies a transition atomically, and drops the batches that it made needless.
+
+        If the result could not be read back, it raises ValueError and changes nothing.
+        """
+
+    def renew_claim(self, job_id: str, unit: Unit, fence: str, seconds: float) -> bool:
+        """Does as `claiming.renew`, to a lease of that length, and writes no document."""
+
+    def renew_optimiser(self, job_id: str, worker: str, seconds: float) -> bool:
+        """Does as `control.keep_optimiser`, to a lease of that length, and writes no document."""
 
     def write_batch(self, job_id: str, fence: str, payload: Payload) -> None:
         """Keeps a batch under a claim's fence. Nobody reads it unless that claim is committed."""
 
-    def read_batch(self, job_id: str, fence: str) -> Payload:
-        """Returns the batch that was written under this fence."""
+    def read_batch(self, job_id: str, fence: str) -> Payload | None:
+        """Returns the batch that was written under this fence, or None if it has been lost."""
 
     def drop_batch(self, job_id: str, fence: str) -> None:
         """Removes a batch that was not committed."""
@@ -55,49 +65,3 @@ def parse_state(job_id: str, text: str | bytes | None) -> JobState:
     if not text:
         raise UnknownJob(job_id)
     return JobState.parse(text, f"the ledger's entry for {job_id}")
-
-
-class MemoryLedger:
-    """The ledger of an inline run.
-
-    It keeps each state as JSON, so that what would not survive Redis does not survive here either.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._documents: dict[str, str] = {}
-        self._batches: dict[str, Payload] = {}
-
-    def create(self, state: JobState) -> None:
-        self._documents[state.id] = state.model_dump_json()
-
-    def delete(self, job_id: str) -> None:
-        del self._documents[job_id]
-
-    def read(self, job_id: str) -> JobState:
-        return parse_state(job_id, self._documents.get(job_id))
-
-    def change(
-        self,
-        job_id: str,
-        transition: Transition[Arguments, Result],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> Result:
-        with self._lock:
-            state = self.read(job_id)
-            live_before = live_batches(state)
-            result = transition(state, time.time(), *args, **kwargs)
-            self._documents[job_id] = state.model_dump_json()
-            for fence in live_before - live_batches(state):
-                self.drop_batch(job_id, fence)
-            return result
-
-    def write_batch(self, job_id: str, fence: str, payload: Payload) -> None:
-        self._batches[fence] = payload
-
-    def read_batch(self, job_id: str, fence: str) -> Payload:
-        return self._batches[fence]
-
-    def drop_batch(self, job_id: str, fence: str) -> None:
-        self._batches.pop(fence, None)

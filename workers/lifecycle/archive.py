@@ -15,10 +15,10 @@ def archive(ledger: Ledger, job_store: JobStore, job_id: str) -> JobState:
     Any process may call this at any time.
     """
     state = reconcile(ledger, job_store, job_id)
-    for step in range(state.archived_step + 1, state.step + 1):
-        job_store.flush(state.records[step].rollouts.folder)
-        if step <= state.published_step:
-            job_store.write_record(state.records[step])
+    for record in ledger.change(job_id, committing.unarchived_records):
+        job_store.flush(record.rollouts.folder)
+        if record.version:
+            job_store.write_record(record)
     for evaluation in state.evaluations.values():
         job_store.write_evaluation(evaluation)
     ledger.change(job_id, committing.mark_archived, state.published_step, state.evaluated_step)

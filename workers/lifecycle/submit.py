@@ -88,7 +88,7 @@ def _first_state(job: Job, job_id: str) -> JobState:
         sampling_rounds=job.algorithm.sampling_rounds,
         eval_every=job.eval.every if job.eval else 0,
         eval_batches=job.for_evaluation().batches_per_step if job.eval else 0,
-        vllm_stages=list(job.vllm_stages),
+        requires={stage: ["vllm"] for stage in job.vllm_stages},
         checkpoint=job.checkpoint,
         unit=job.unit,
         stop=job.stop,

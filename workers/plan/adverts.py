@@ -1,23 +1,42 @@
-"""The advert by which a worker makes itself known to the others."""
+"""What workers say about themselves, and to each other."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from pydantic import BaseModel
 
 from rollq.schemas.findings import Finding
 from rollq.schemas.job import Stage
 from rollq.schemas.sections.section import EngineName
-from rollq.workers.plan.state import JobState
 
 
-class Advert(BaseModel):
-    """What a worker says about itself at every tick. One whose advert runs out counts as gone."""
+class Member(BaseModel):
+    """The part of a worker's advert that seldom changes, and that every other worker knows."""
 
     worker: str
     stages: list[Stage]
+    # What it has that a stage of a job may require, such as "vllm".
+    offers: list[str] = []
+    default_engine: EngineName = "transformers"
+    # The stages in which it stands aside, each with the error that other workers did not meet.
+    sick: dict[Stage, str] = {}
+
+    @property
+    def runs_policy(self) -> bool:
+        """Whether any of the worker's stages needs the policy."""
+        return self.stages != ["reward"]
+
+    def serves(self, stage: Stage, requires: Mapping[Stage, Sequence[str]]) -> bool:
+        """Returns whether the worker has what it takes for this stage of a job."""
+        return stage in self.stages and set(requires.get(stage, ())) <= set(self.offers)
+
+
+class Advert(Member):
+    """What a worker says about itself at every tick. One whose advert runs out counts as gone."""
+
     host: str = ""
     pid: int = 0
     ranks: int = 1
-    has_vllm: bool = False
-    default_engine: EngineName = "transformers"
     versions: dict[str, str] = {}
     # What it found at its start about driver, CUDA, kernels and vLLM. Empty without a GPU.
     gpu_findings: list[Finding] = []
@@ -27,16 +46,26 @@ class Advert(BaseModel):
     held_job: str | None = None
     loaded_jobs: list[str] = []
     unit: str | None = None
+    is_leaving: bool = False
     # The latest reading of its system metrics.
     usage: dict[str, float] = {}
-    expires: float = 0.0
 
-    @property
-    def runs_policy(self) -> bool:
-        """Whether any of the worker's stages needs the policy."""
-        return self.stages != ["reward"]
 
-    def serves(self, state: JobState, stage: Stage) -> bool:
-        """Returns whether the worker can run this stage of the job."""
-        needs_vllm = stage in state.vllm_stages
-        return stage in self.stages and (self.has_vllm or not needs_vllm)
+class Verdict(BaseModel):
+    """Word to a worker that another has now done a unit at which it failed."""
+
+    kind: Literal["verdict"] = "verdict"
+    job_id: str
+    stage: Stage
+    cause: str
+    # False if the other met the same trouble.
+    is_sick: bool
+
+
+class Drain(BaseModel):
+    """Word to a worker that it is to finish its unit, hand its job back and exit."""
+
+    kind: Literal["drain"] = "drain"
+
+
+Notice = Verdict | Drain

@@ -4,34 +4,15 @@ Each claim has a fence, a random id that its worker shows in every later transit
 So a worker that was given up for dead can change nothing once another has claimed its unit.
 """
 
-from rollq.workers.plan.control import (
-    end,
-    holds_optimiser,
-    move_on,
-    note,
-    note_outage,
-    pause_for,
-    release_optimiser,
-)
+from rollq.workers.plan.control import holds_optimiser, move_on, note_outage, release_optimiser
+from rollq.workers.plan.failing import lose_worker
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, Lease, is_free
-from rollq.workers.plan.planner import needs_unpublished, ready_units, version_of
-from rollq.workers.plan.silence import allow_for_silence, mark_seen
+from rollq.workers.plan.planner import claimed, openings, samplings_wanted, version_of
 from rollq.workers.plan.state import JobState
-from rollq.workers.plan.units import Unit, UnitState
+from rollq.workers.plan.units import Lane, Unit
 
 # A unit that has waited this long has found no idle worker.
 UNWANTED_SECONDS = 0.5
-
-
-def claimed(state: JobState, unit: Unit, fence: str) -> UnitState | None:
-    """Returns the unit's entry if its claim has this fence.
-
-    A fence stays valid, even past its lease, until another claim replaces it.
-    """
-    entry = state.units.get(unit)
-    if entry and entry.lease and entry.lease.fence == fence:
-        return entry
-    return None
 
 
 def claim(
@@ -45,48 +26,42 @@ def claim(
     """Leases the unit to the worker if it is ready and free, and returns whether it did."""
     if claimed(state, unit, fence):
         return True
-    if unit not in ready_units(state):
-        return False
-    allow_for_silence(state, now)
-    entry = state.units[unit]
-    if not is_free(entry.lease, now):
-        return False
-    is_for_holder = unit.stage == "update" or needs_unpublished(state, unit)
-    if is_for_holder and not holds_optimiser(state, worker):
+    entry = state.units.get(unit)
+    if not entry or entry.output or not _is_open_to(state, unit, worker):
         return False
     if entry.lease:
-        cause = "its worker died. If it was killed for memory, lower the micro-batch sizes."
-        give_up(state, now, unit, entry.lease.fence, cause, retry=True)
+        if not is_free(entry.lease, now):
+            entry.lease.has_lapsed = False  # Its worker is back.
+            return False
+        lose_worker(state, now, unit, entry.lease.fence)
         if state.has_ended:
             return False
     expires = now + lease_seconds
     entry.lease = Lease(worker=worker, fence=fence, expires=expires, seconds=lease_seconds)
-    entry.wait_seconds = now - entry.ready_at
-    mark_seen(state, now)
+    # The job's time in the queue counts for no unit.
+    entry.wait_seconds = now - max(entry.ready_at, state.running_since)
     return True
 
 
-def claim_alike(
-    state: JobState,
-    now: float,
-    like: Unit,
-    worker: str,
-    fence: str,
-    lease_seconds: float = DEFAULT_LEASE_SECONDS,
-) -> Unit | None:
-    """Claims one more unit of that stage, kind and version, for an engine with room to spare."""
-    for unit in ready_units(state):
-        if claimed(state, unit, fence):
-            return unit
-        is_candidate = _are_alike(state, unit, like) and _is_unwanted(state.units[unit], now)
-        if is_candidate and claim(state, now, unit, worker, fence, lease_seconds):
-            return unit
+def find_alike(state: JobState, now: float, like: Unit, worker: str) -> Unit | None:
+    """Returns a unit of that stage, kind and version that no idle worker has taken, if any.
+
+    It is for an engine with room to spare.
+    """
+    for kind, step in samplings_wanted(state):
+        same_version = version_of(state, like._replace(step=step)) == version_of(state, like)
+        if kind != like.kind or not same_version:
+            continue
+        unit = state.units.first_waiting(Lane.of_step(like.stage, step, kind))
+        if unit and _is_open_to(state, unit, worker):
+            waited = now - state.units[unit].ready_at
+            if waited >= UNWANTED_SECONDS:
+                return unit
     return None
 
 
 def renew(state: JobState, now: float, unit: Unit, fence: str) -> bool:
     """Renews the lease of a claim, and returns whether the claim is still valid."""
-    allow_for_silence(state, now)
     entry = claimed(state, unit, fence)
     if not entry or not entry.lease:
         return False
@@ -94,28 +69,18 @@ def renew(state: JobState, now: float, unit: Unit, fence: str) -> bool:
     return True
 
 
-def give_up(
-    state: JobState, now: float, unit: Unit, fence: str, cause: str, *, retry: bool, trace: str = ""
-) -> None:
-    """Ends an attempt that failed, and with it the job, unless another attempt might succeed."""
-    entry = claimed(state, unit, fence)
-    if not entry or not entry.lease:
-        return
-    if retry:
-        note(state, now, f"{unit.key} failed on {entry.lease.worker}: {cause}\n{trace}".strip())
-    entry.lease = None
-    entry.dispatched_at = None
-    entry.retries += 1
-    if not retry or entry.retries >= state.unit.attempts:
-        attempts = f" after {entry.retries} attempts" if retry else ""
-        end(state, now, "failed", f"{_subject(unit)} stopped in {unit.stage}{attempts}: {cause}")
+def notice_lapses(state: JobState, now: float) -> None:
+    """Offers to other workers whatever has a lease that has run out. One worker does so each tick.
+
+    Its own worker keeps it until another has taken it.
+    """
+    if state.holder:
+        state.holder.has_lapsed = is_free(state.holder, now)
+    for unit in state.units.lapsed(now):
+        entry = state.units.get(unit)
+        if entry and entry.lease:
+            entry.lease.has_lapsed = is_free(entry.lease, now)
     move_on(state, now)
-
-
-def pause_at(state: JobState, now: float, unit: Unit, fence: str, cause: str) -> None:
-    """Ends an attempt that met trouble which the user must see to, and pauses the job."""
-    if claimed(state, unit, fence):
-        pause_for(state, now, cause)
 
 
 def hand_back(
@@ -127,10 +92,7 @@ def hand_back(
         return
     worker = entry.lease.worker
     entry.lease = None
-    entry.dispatched_at = None
     if outage:
-        # So that it is dispatched again only after the wait for a lost message.
-        entry.dispatched_at = now
         note_outage(state, now, worker, outage)
         if unit.stage == "update":
             # The holder may be the only worker that is cut off.
@@ -138,25 +100,9 @@ def hand_back(
     move_on(state, now)
 
 
-def _are_alike(state: JobState, unit: Unit, other: Unit) -> bool:
-    return (
-        unit.stage == other.stage
-        and unit.kind == other.kind
-        and version_of(state, unit) == version_of(state, other)
+def _is_open_to(state: JobState, unit: Unit, worker: str) -> bool:
+    is_holder = holds_optimiser(state, worker)
+    return any(
+        opening.lane.has(unit) and (is_holder or not opening.holder_only)
+        for opening in openings(state)
     )
-
-
-def _is_unwanted(entry: UnitState, now: float) -> bool:
-    """Returns whether a unit is unclaimed, and no idle worker can be about to take its message."""
-    if entry.lease:
-        return False
-    return entry.dispatched_at is None or now - entry.dispatched_at >= UNWANTED_SECONDS
-
-
-def _subject(unit: Unit) -> str:
-    """Returns what the unit is a part of, in the words with which an error begins."""
-    if unit.kind == "train":
-        return f"Step {unit.step}"
-    if unit.kind == "eval":
-        return f"The evaluation of step {unit.step}"
-    return f"The {unit.kind} of step {unit.step}"

@@ -3,21 +3,21 @@
 Each commit returns whether the ledger has that very result, so a repeat gives the same answer.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rollq.pipeline.metrics.symptoms import watch
 from rollq.schemas.job import Stage
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report
 from rollq.schemas.sections.recovery import AUTO_MINUTES, AUTO_SHARE
-from rollq.workers.plan.claiming import claimed
 from rollq.workers.plan.control import move_on, note
 from rollq.workers.plan.costs import cost_metrics, evaluation_costs
-from rollq.workers.plan.planner import sampling_version
+from rollq.workers.plan.entering import enter
+from rollq.workers.plan.planner import claimed, entries_of, sampling_version
 from rollq.workers.plan.records import Checkpoint, Delta, Manifest, Record, StepRecord
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.stopping import apply_stop_rules
-from rollq.workers.plan.units import Span, Unit
+from rollq.workers.plan.units import Kind, Span, Unit
 
 # How many of the latest checkpoints are kept, besides the permanent ones.
 ROLLING_CHECKPOINTS = 2
@@ -28,6 +28,8 @@ def commit_batch(state: JobState, now: float, unit: Unit, fence: str, report: Re
     if claimed(state, unit, fence):
         _end_attempt(state, now, unit, report)
         state.units[unit].output = fence
+        if unit.following:
+            enter(state, now, unit.following)
         _after_commit(state, now, report.warnings)
     return unit in state.units and state.units[unit].output == fence
 
@@ -46,18 +48,17 @@ def commit_step(
     if claimed(state, update, record.fence):
         _end_attempt(state, now, update, report)
         metrics = record.metrics | cost_metrics(state, step, tokens, now)
-        additions = {"metrics": metrics, "ended_at": now, "spans": state.spans}
+        additions = {"metrics": metrics, "ended_at": now}
         state.records[step] = record.model_copy(update=additions)
         state.step = step
         state.progressed_at = now
-        state.spans = []
         state.unshared = list(unshared)
         state.checkpoint_due = _checkpoint_is_due(state, now)
         warnings = report.warnings | _watch_for_symptoms(state, metrics)
         apply_stop_rules(state, now, metrics)
-        _drop_units(state, lambda unit: unit.kind == "train" and unit.step == step)
+        _drop_units(state, step, "train")
         # A checkpoint that was begun for a pause is of no use once the job has gone on.
-        _drop_units(state, lambda unit: unit.kind == "checkpoint")
+        _drop_units(state, step - 1, "checkpoint")
         _after_commit(state, now, warnings)
     return step in state.records and state.records[step].fence == record.fence
 
@@ -87,7 +88,7 @@ def commit_version(
         record.delta = delta
         record.metrics = record.metrics | costs
         apply_stop_rules(state, now, costs)
-        _drop_units(state, lambda unit: unit.kind == "version")
+        _drop_units(state, trained.step, "version")
         _after_commit(state, now, report.warnings)
     return record.version == version
 
@@ -105,7 +106,7 @@ def commit_evaluation(state: JobState, now: float, record: Record, report: Repor
             if mean is not None and _beats_the_best(state, mean):
                 state.best = step, mean
             apply_stop_rules(state, now, metrics)
-        _drop_units(state, lambda unit: unit.kind == "eval")
+        _drop_units(state, step, "eval")
         _after_commit(state, now, report.warnings)
     return step in state.evaluations and state.evaluations[step].fence == record.fence
 
@@ -133,7 +134,7 @@ def commit_checkpoint(
         state.checkpointed_at = now
         # A new holder first has to catch up, which the next checkpoint will not cost.
         state.checkpoint_seconds = report.seconds - report.load_seconds
-        _drop_units(state, lambda other: other.kind == "checkpoint")
+        _drop_units(state, unit.step, "checkpoint")
         _after_commit(state, now, report.warnings)
     return unit.step in state.checkpoints and state.checkpoints[unit.step].manifest == manifest
 
@@ -155,27 +156,50 @@ def mark_archived(state: JobState, now: float, step: int, evaluated_step: int = 
     for record in state.records.values():
         if record.step <= state.archived_step:
             record.spans = []
+    state.units.drop_spans(up_to=state.archived_step)
+
+
+def unarchived_records(state: JobState, now: float) -> list[StepRecord]:
+    """Returns the records that the store does not have yet, each with its spans."""
+    records = [state.records[step] for step in range(state.archived_step + 1, state.step + 1)]
+    return [
+        # Only a record of format 1 has spans of its own.
+        record.model_copy(update={"spans": record.spans + state.units.spans_of(record.step)})
+        for record in records
+    ]
 
 
 def _end_attempt(state: JobState, now: float, unit: Unit, report: Report) -> None:
     """Ends the lease of a unit that succeeded, and keeps its report and its span."""
     entry = state.units[unit]
     assert entry.lease
-    span = Span(unit, entry.lease.worker, start=round(now - report.seconds, 3), end=round(now, 3))
-    state.spans = [*state.spans, span]
+    worker = entry.lease.worker
+    span = Span(unit, worker, start=round(now - report.seconds, 3), end=round(now, 3))
+    state.units.add_span(state.step + 1, span)
     entry.lease = None
     entry.report = report
+    # Neither a failure at this unit nor an earlier one of this worker speaks against the job now.
+    state.votes = [
+        vote
+        for vote in state.votes
+        if vote.unit != unit and (vote.worker, vote.unit.stage) != (worker, unit.stage)
+    ]
 
 
-def _drop_units(state: JobState, is_finished: Callable[[Unit], bool]) -> None:
-    state.units = {unit: entry for unit, entry in state.units.items() if not is_finished(unit)}
+def _drop_units(state: JobState, step: int, kind: Kind) -> None:
+    """Forgets a step's units of one kind, with their batches and failures."""
+    for unit in entries_of(state, step, kind):
+        del state.units[unit]
+    state.samplings = [s for s in state.samplings if (s.step, s.kind) != (step, kind)]
+    state.votes = [v for v in state.votes if (v.unit.step, v.unit.kind) != (step, kind)]
 
 
 def _after_commit(state: JobState, now: float, warnings: dict[str, str]) -> None:
     """Keeps the first warning of each kind, ends any outage, and moves the job on."""
-    for kind in warnings.keys() - state.warnings.keys():
-        note(state, now, f"Warning: {warnings[kind]}")
-    state.warnings = warnings | state.warnings
+    for kind, text in warnings.items():
+        if kind not in state.warnings:
+            note(state, now, f"Warning: {text}")
+            state.warnings[kind] = text
     state.outage = None
     move_on(state, now)
 

@@ -1,10 +1,10 @@
 """The transitions of a job as a whole: who holds its optimiser, and whether it runs."""
 
+from rollq.workers.plan.entering import enter_ready_units
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, Lease, is_free
-from rollq.workers.plan.planner import awaits_checkpoint, awaits_evaluation, ready_units
-from rollq.workers.plan.silence import allow_for_silence, mark_seen
+from rollq.workers.plan.planner import awaits_checkpoint, awaits_evaluation
 from rollq.workers.plan.state import Ending, Event, JobState, Runtime, State
-from rollq.workers.plan.units import Unit, UnitState
+from rollq.workers.plan.units import Unit
 
 MAX_EVENTS = 50
 MAX_EVENT_LENGTH = 3000
@@ -39,7 +39,6 @@ def take_optimiser(
 
     The first worker to take the optimiser starts the job, and its `runtime` is kept for good.
     """
-    allow_for_silence(state, now)
     if holds_optimiser(state, worker):
         return True
     if not state.is_active or not is_free(state.holder, now):
@@ -47,8 +46,8 @@ def take_optimiser(
     if state.runtime is None:
         state.runtime = runtime
         state.checkpointed_at = now
-        if runtime.engine == "vllm" and "generate" not in state.vllm_stages:
-            state.vllm_stages = [*state.vllm_stages, "generate"]
+        if runtime.engine == "vllm":
+            state.requires["generate"] = sorted({*state.requires.get("generate", []), "vllm"})
     if state.holder:
         note(state, now, f"{state.holder.worker} stopped answering.")
     if state.state == "queued":
@@ -57,14 +56,12 @@ def take_optimiser(
     state.holder = Lease(worker=worker, expires=now + lease_seconds, seconds=lease_seconds)
     state.yielding = False
     state.unshared = []
-    mark_seen(state, now)
     move_on(state, now)
     return True
 
 
 def keep_optimiser(state: JobState, now: float, worker: str) -> bool:
     """Renews the worker's lease on the optimiser, and returns whether it still holds it."""
-    allow_for_silence(state, now)
     if state.holder is None or state.holder.worker != worker:
         return False
     state.holder.expires = now + state.holder.seconds
@@ -88,7 +85,6 @@ def release_optimiser(state: JobState, now: float, worker: str) -> None:
     for unit, entry in state.units.items():
         if unit.stage == "update":
             entry.lease = None
-            entry.dispatched_at = None
     # It counts as a change even if the job stays paused, so that the store hears of its checkpoint.
     new_state = "queued" if state.state == "running" else state.state
     _become(state, new_state, state.error)
@@ -119,7 +115,7 @@ def pause_for(state: JobState, now: float, cause: str) -> None:
     note(state, now, f"Paused: {cause}")
     _become(state, "paused", cause)
     state.yielding = state.holder is not None
-    state.units = {}
+    drop_all_units(state)
     move_on(state, now)
 
 
@@ -154,7 +150,7 @@ def end(state: JobState, now: float, ending: Ending, error: str | None = None) -
     _become(state, ending, error)
     state.holder = None
     state.yielding = False
-    state.units = {}
+    drop_all_units(state)
 
 
 def move_on(state: JobState, now: float) -> None:
@@ -168,9 +164,14 @@ def move_on(state: JobState, now: float) -> None:
         is_holder_gone = is_free(state.holder, now)
         if is_holder_gone or not _has_work_to_save(state, now):
             release_optimiser(state, now, state.holder.worker)
-    for unit in ready_units(state):
-        if unit not in state.units:
-            state.units[unit] = UnitState(ready_at=now)
+    enter_ready_units(state, now)
+
+
+def drop_all_units(state: JobState) -> None:
+    """Forgets every unfinished step's units, batches and failures."""
+    state.units.clear()
+    state.samplings = []
+    state.votes = []
 
 
 def _is_done(state: JobState) -> bool:
@@ -189,10 +190,8 @@ def _has_work_to_save(state: JobState, now: float) -> bool:
 def _start_running(state: JobState, now: float) -> None:
     """Takes the job out of the queue. Its time there counts for no step and no unit."""
     _become(state, "running")
+    state.running_since = now
     state.progressed_at = now
-    for entry in state.units.values():
-        entry.ready_at = now
-        entry.dispatched_at = None
 
 
 def _become(state: JobState, new_state: State, error: str | None = None) -> None:

@@ -4,12 +4,14 @@ The worker that takes a lease says how long it is, and the lease remembers that.
 not agree on the length.
 """
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SerializationInfo, field_serializer
 
 # The length of a lease, unless its worker's settings say otherwise.
 DEFAULT_LEASE_SECONDS = 10.0
 TICKS_PER_LEASE = 10
 LONGEST_TICK_SECONDS = 1.0
+# The context in which a ledger serialises leases whose ends it keeps apart, where they are renewed.
+WITHOUT_EXPIRY = "without expiry"
 
 
 class Fenced(BaseModel):
@@ -27,6 +29,12 @@ class Lease(Fenced):
     fence: str = Field("", alias="token")
     # How long it lasts after each renewal.
     seconds: float = DEFAULT_LEASE_SECONDS
+    # Set once it has been seen to run out, so that other workers come to take it.
+    has_lapsed: bool = False
+
+    @field_serializer("expires")
+    def _store_expiry(self, expires: float, info: SerializationInfo) -> float:
+        return 0.0 if info.context == WITHOUT_EXPIRY else expires
 
 
 def is_free(lease: Lease | None, now: float) -> bool:

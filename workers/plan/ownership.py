@@ -21,7 +21,7 @@ def close_run(state: JobState, now: float, ending: Ending, error: str) -> None:
 
     A job that is paused or has ended stays so.
     """
-    state.units = {}
+    control.drop_all_units(state)
     state.holder = None
     state.yielding = False
     if state.is_active:

@@ -1,20 +1,17 @@
 """Works out which units of a job can run. These are pure functions of its state."""
 
-from rollq.schemas.job import Stage
+from typing import NamedTuple
+
 from rollq.schemas.metrics import LOADING_STAGES
-from rollq.workers.plan.state import JobState
-from rollq.workers.plan.units import Kind, Unit
+from rollq.workers.plan.state import JobState, Sampling
+from rollq.workers.plan.units import BATCH_STAGES, Kind, Lane, Unit, UnitState
 
-# The stages that each batch goes through, in order, before the update unit of its kind.
-BATCH_STAGES: dict[Kind, tuple[Stage, ...]] = {
-    "train": ("generate", "reward", "logprob"),
-    "eval": ("generate", "reward"),
-    "version": (),
-    "checkpoint": (),
-}
 
-# What the units of one batch have in common: their kind, step and batch number.
-BatchId = tuple[Kind, int, int]
+class Opening(NamedTuple):
+    """A lane whose units may be claimed now, once they are in the job's table."""
+
+    lane: Lane
+    holder_only: bool
 
 
 def sampling_version(state: JobState, step: int) -> int:
@@ -50,118 +47,84 @@ def needs_unpublished(state: JobState, unit: Unit) -> bool:
     return unit.stage in LOADING_STAGES and version_of(state, unit) > state.published_step
 
 
-def inputs_of(state: JobState, unit: Unit) -> list[Unit]:
-    """Returns the units whose batches this one reads."""
+def claimed(state: JobState, unit: Unit, fence: str) -> UnitState | None:
+    """Returns the unit's entry if its claim has this fence.
+
+    A fence stays valid, even past its lease, until another claim replaces it.
+    """
+    entry = state.units.get(unit)
+    if entry and entry.lease and entry.lease.fence == fence:
+        return entry
+    return None
+
+
+def sampling_of(state: JobState, step: int, kind: Kind) -> Sampling | None:
+    """Returns the batches that a step or its evaluation has begun, if it has begun any."""
+    return next((s for s in state.samplings if (s.step, s.kind) == (step, kind)), None)
+
+
+def inputs_of(state: JobState, unit: Unit) -> list[list[Unit]]:
+    """Returns, for each batch that the unit reads, the units that have written its columns."""
     stages = BATCH_STAGES[unit.kind]
     if unit.stage == "update":
-        batches = range(_batch_count(state, unit.step, unit.kind))
-        return [unit._replace(stage=stages[-1], batch=batch) for batch in batches]
-    position = stages.index(unit.stage)
-    if position == 0:
+        sampling = sampling_of(state, unit.step, unit.kind)
+        batches = range(sampling.batches if sampling else 0)
+    else:
+        stages = stages[: stages.index(unit.stage)]
+        batches = range(unit.batch, unit.batch + 1) if stages else range(0)
+    return [[Unit(stage, unit.step, batch, unit.kind) for stage in stages] for batch in batches]
+
+
+def entries_of(state: JobState, step: int, kind: Kind = "train") -> dict[Unit, UnitState]:
+    """Returns a step's units of one kind, batch by batch. It reads the whole table."""
+    units = [unit for unit in state.units if (unit.step, unit.kind) == (step, kind)]
+    return {unit: state.units[unit] for unit in sorted(units, key=lambda unit: unit.batch)}
+
+
+def samplings_wanted(state: JobState) -> list[tuple[Kind, int]]:
+    """Returns the evaluation and the steps whose batches may run, oldest first."""
+    if state.state != "running" or state.yielding:
         return []
-    return [unit._replace(stage=stages[position - 1])]
-
-
-def units_of(state: JobState, step: int, kind: Kind = "train") -> list[Unit]:
-    """Returns a step's units of one kind, batch by batch, and then its update.
-
-    Dynamic sampling may add more batches later.
-    """
-    batches = range(_batch_count(state, step, kind))
-    units = [Unit(stage, step, batch, kind) for batch in batches for stage in BATCH_STAGES[kind]]
-    return [*units, Unit("update", step, 0, kind)]
-
-
-def ready_units(state: JobState) -> list[Unit]:
-    """Returns the uncommitted units whose inputs exist, claimed or not, oldest step first."""
-    if state.yielding:
-        return _saving_units(state)
-    if state.state != "running":
-        return []
-    # These are of the latest version, so they delay the next update but not its sampling.
-    before_update = _saving_units(state) + _evaluation_units(state)
-    units = before_update + _training_units(state, may_update=not before_update)
-    return [
-        unit
-        for unit in _with_their_inputs(state, units)
-        if unit.stage in state.unshared or not needs_unpublished(state, unit)
-    ]
-
-
-def live_batches(state: JobState) -> set[str]:
-    """Returns the fences of the committed batches that some unit has yet to read."""
-    latest: dict[BatchId, str] = {}
-    for unit, entry in state.units.items():
-        if entry.output:
-            # Units enter the state in stage order, so a later stage replaces an earlier one.
-            latest[unit.kind, unit.step, unit.batch] = entry.output
-    return set(latest.values())
-
-
-def _saving_units(state: JobState) -> list[Unit]:
-    """Returns the unit, if one is due, that writes the latest version or else its checkpoint."""
-    if awaits_version(state):
-        return units_of(state, state.step, "version")
-    if awaits_checkpoint(state):
-        return units_of(state, state.step, "checkpoint")
-    return []
-
-
-def _evaluation_units(state: JobState) -> list[Unit]:
-    """Returns the units of the latest version's evaluation, if one is due."""
-    if not awaits_evaluation(state):
-        return []
-    units = units_of(state, state.step, "eval")
-    if awaits_version(state):
-        # Its result may make this version the best, which must then be in the store.
-        return [unit for unit in units if unit.stage != "update"]
-    return units
-
-
-def _training_units(state: JobState, *, may_update: bool) -> list[Unit]:
-    """Returns the units of the steps that can be sampled, with no update but the next."""
     next_step = state.step + 1
     # Later steps are sampled by versions that do not exist yet.
     last_step = min(state.last_step, next_step + state.staleness)
-    return [
-        unit
-        for step in range(next_step, last_step + 1)
-        for unit in units_of(state, step)
-        if unit.stage != "update" or (may_update and step == next_step)
-    ]
+    wanted: list[tuple[Kind, int]] = [("eval", state.step)] if awaits_evaluation(state) else []
+    return wanted + [("train", step) for step in range(next_step, last_step + 1)]
 
 
-def _with_their_inputs(state: JobState, units: list[Unit]) -> list[Unit]:
-    """Returns those of the units that are uncommitted, and whose inputs are all committed."""
-    committed = {unit for unit, entry in state.units.items() if entry.output}
-    ready = []
-    batches_seen: set[BatchId] = set()
-    for unit in units:
-        if unit.stage == "update":
-            if committed.issuperset(inputs_of(state, unit)):
-                ready.append(unit)
-        elif unit not in committed:
-            # A batch's units are listed in their order, so only the first one left is ready.
-            batch_id = unit.kind, unit.step, unit.batch
-            if batch_id not in batches_seen:
-                batches_seen.add(batch_id)
-                ready.append(unit)
-    return ready
+def updates_wanted(state: JobState) -> list[Unit]:
+    """Returns the update units that may run once they have their batches."""
+    if state.state != "running" and not state.yielding:
+        return []
+    if awaits_version(state):
+        # An evaluation may make this version the best, which must then be in the store.
+        return [Unit("update", state.step, kind="version")]
+    # These are of the latest version, so they delay the next update but not its sampling.
+    before_next = []
+    if awaits_checkpoint(state):
+        before_next.append(Unit("update", state.step, kind="checkpoint"))
+    if state.yielding:
+        return before_next
+    if awaits_evaluation(state):
+        before_next.append(Unit("update", state.step, kind="eval"))
+    if before_next or state.step >= state.last_step:
+        return before_next
+    return [Unit("update", state.step + 1)]
 
 
-def _batch_count(state: JobState, step: int, kind: Kind) -> int:
-    """Returns how many batches of this kind the step is known to have.
+def openings(state: JobState) -> list[Opening]:
+    """Returns the lanes in which workers may claim units. It does not read the table."""
+    found = [Opening(Lane.of_unit(unit), holder_only=True) for unit in updates_wanted(state)]
+    for kind, step in samplings_wanted(state):
+        for stage in BATCH_STAGES[kind]:
+            holder_only = needs_unpublished(state, Unit(stage, step, 0, kind))
+            if stage in state.unshared or not holder_only:
+                found.append(Opening(Lane.of_step(stage, step, kind), holder_only))
+    return found
 
-    Dynamic sampling adds a round only once all earlier ones are scored, so timing has no say.
-    """
-    if kind != "train":
-        return state.eval_batches if kind == "eval" else 0
-    for rounds in range(1, state.sampling_rounds):
-        batches = rounds * state.batches_per_step
-        entries = [state.units.get(Unit("reward", step, batch)) for batch in range(batches)]
-        reports = [entry.report for entry in entries if entry and entry.report]
-        is_all_scored = len(reports) == batches
-        informative_groups = sum(report.informative_groups for report in reports)
-        if not is_all_scored or informative_groups >= state.prompts_per_step:
-            return batches
-    return state.sampling_rounds * state.batches_per_step
+
+def ready_units(state: JobState) -> list[Unit]:
+    """Returns the uncommitted units that may run, claimed or not, in their order."""
+    lanes = [opening.lane for opening in openings(state)]
+    ready = [unit for unit in state.units.unfinished() if any(lane.has(unit) for lane in lanes)]
+    return sorted(ready, key=lambda unit: unit.order)

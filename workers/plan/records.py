@@ -1,6 +1,7 @@
 """The records of what a job has written to the store: steps, evaluations and checkpoints."""
 
-from typing import Self
+import json
+from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
@@ -27,13 +28,21 @@ class Stored(BaseModel):
     @classmethod
     def parse(cls, text: str | bytes, origin: str) -> Self:
         """Reads the document, and names its `origin` in the error if it is corrupt or too new."""
+        current = cls.model_fields["format"].default
         try:
             number = _Format.model_validate_json(text).format
-            if number > FORMAT:
+            if number > current:
                 raise RollqError(f"{origin} has format {number}. Upgrade rollq to read it.")
+            if number < current:
+                return cls.model_validate(cls.upgrade(json.loads(text)))
             return cls.model_validate_json(text)
-        except ValueError as error:
+        except (ValueError, KeyError) as error:
             raise Corrupt(f"{origin} is corrupt. Restore it from a backup.") from error
+
+    @classmethod
+    def upgrade(cls, document: dict[str, Any]) -> dict[str, Any]:
+        """Returns today's fields for a document of an earlier format."""
+        return document
 
 
 class Manifest(BaseModel):
@@ -67,7 +76,7 @@ class StepRecord(Record):
     # None until it is published. That can only be so for the last finished step.
     version: Manifest | None = None
     delta: Delta | None = None
-    # The units that ended since the step before. The ledger drops them once the store has them.
+    # The units that ended since the step before. They are added when it goes to the store.
     spans: list[Span] = []
     # The job's length then, on which the learning rate depended. A replay must use the same.
     planned_steps: int = 0

@@ -1,50 +1,89 @@
-"""Decides which job runs next. These are pure functions of jobs' states and workers' adverts."""
+"""Decides which job and which unit run next. These are pure functions of listings and adverts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.sections.section import EngineName
-from rollq.workers.plan.adverts import Advert
-from rollq.workers.plan.leases import is_free
-from rollq.workers.plan.state import JobState
+from rollq.workers.plan.adverts import Member
+from rollq.workers.plan.listings import Listing
+from rollq.workers.plan.units import Lane
 
 
-def rank(state: JobState) -> tuple[int, float]:
+class Choice(NamedTuple):
+    """Lanes of one job, of which a worker would take the first waiting unit."""
+
+    job_id: str
+    lanes: list[Lane]
+
+
+def rank(job: Listing) -> tuple[int, float]:
     """Returns the key that sorts jobs best first: by priority, and then by age."""
-    return -state.priority, state.submitted_at
+    return -job.priority, job.submitted_at
 
 
-def unserved(state: JobState, workers: Sequence[Advert]) -> list[Stage]:
-    """Returns the stages of the job that none of the workers can run."""
-    return [stage for stage in STAGES if not any(worker.serves(state, stage) for worker in workers)]
+def unserved(requires: Mapping[Stage, Sequence[str]], workers: Sequence[Member]) -> list[Stage]:
+    """Returns the stages of a job that none of the workers can run."""
+    return [s for s in STAGES if not any(worker.serves(s, requires) for worker in workers)]
 
 
-def startable(jobs: Sequence[JobState], workers: Sequence[Advert], now: float) -> list[JobState]:
+def startable(jobs: Sequence[Listing], workers: Sequence[Member]) -> list[Listing]:
     """Returns the jobs that want a holder, best first.
 
     A job that these workers could not run is left out, as it must not delay the rest.
     """
-    wanting = [job for job in jobs if job.is_active and is_free(job.holder, now)]
-    return sorted((job for job in wanting if not unserved(job, workers)), key=rank)
+    wanting = [job for job in jobs if job.wants_holder]
+    return sorted((job for job in wanting if not unserved(job.requires, workers)), key=rank)
 
 
-def must_yield(
-    worker: str, jobs: Sequence[JobState], workers: Sequence[Advert], now: float
-) -> JobState | None:
+def must_yield(worker: str, jobs: Sequence[Listing], workers: Sequence[Member]) -> Listing | None:
     """Returns the job of a higher priority for which this worker is to give up its own, if any."""
-    held = [job for job in jobs if not is_free(job.holder, now) and not job.yielding]
-    holders = {job.holder.worker for job in held if job.holder}
-    spare = [other for other in workers if "update" in other.stages and other.worker not in holders]
+    held = [job for job in jobs if job.holder and not job.wants_holder and not job.yielding]
+    holders = {job.holder for job in held}
+    updaters = [other for other in workers if "update" in other.stages]
+    spare = [u for u in updaters if u.worker not in holders and "update" not in u.sick]
     # The best of the jobs that no updater is coming free for displaces the worst that runs.
-    left_waiting = startable(jobs, workers, now)[len(spare) :]
+    left_waiting = startable(jobs, workers)[len(spare) :]
     best_first = sorted(held, key=rank)
     for waiting, running in zip(left_waiting, reversed(best_first), strict=False):
-        if running.holder and running.holder.worker == worker:
+        if running.holder == worker:
             return waiting if waiting.priority > running.priority else None
     return None
 
 
-def default_engine_of(workers: Sequence[Advert]) -> EngineName:
+def choices(
+    worker: Member, jobs: Sequence[Listing], may_run: Callable[[str, Stage], bool]
+) -> list[Choice]:
+    """Returns where the worker is to look for its next unit, best first.
+
+    Units that have failed elsewhere come first, as their job waits to hear whose fault that was.
+    Then jobs go by priority, and among equals the one whose last step ended longest ago leads.
+    """
+    second_tries = []
+    first_tries = []
+    for job in sorted(jobs, key=lambda job: (-job.priority, job.progressed_at)):
+        lanes = [lane for lane in _open_lanes(worker, job) if may_run(job.id, lane.stage)]
+        own_failures = {unit.stage for unit, name in job.failed if name == worker.worker}
+        failed_elsewhere = [
+            Lane.of_unit(unit)
+            for unit, _name in job.failed
+            if unit.stage not in own_failures and any(lane.has(unit) for lane in lanes)
+        ]
+        second_tries.append(Choice(job.id, failed_elsewhere))
+        first_tries.append(Choice(job.id, lanes))
+    return [choice for choice in [*second_tries, *first_tries] if choice.lanes]
+
+
+def default_engine_of(workers: Sequence[Member]) -> EngineName:
     """Returns the engine that `auto` means in this pool: vLLM, if any sampler prefers it."""
     preferred = {worker.default_engine for worker in workers if "generate" in worker.stages}
     return "vllm" if "vllm" in preferred else "transformers"
+
+
+def _open_lanes(worker: Member, job: Listing) -> list[Lane]:
+    is_holder = job.holder == worker.worker
+    return [
+        lane
+        for lane, holder_only in job.openings
+        if worker.serves(lane.stage, job.requires) and (is_holder or not holder_only)
+    ]

@@ -3,39 +3,22 @@
 # Pydantic copies mutable defaults, but ruff cannot see that `Stored` is one of its models.
 # ruff: noqa: RUF012
 
-import functools
-import re
-from typing import Annotated, Literal, cast, get_args
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, TypeAdapter, field_serializer
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from rollq.pipeline.metrics.symptoms import History
-from rollq.schemas.job import STAGES, Stage
+from rollq.schemas.job import Stage
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.section import Dtype, EngineName
 from rollq.schemas.sections.watching import StopRule, Symptom
 from rollq.workers.plan.leases import Lease
 from rollq.workers.plan.records import Checkpoint, Record, StepRecord, Stored
-from rollq.workers.plan.units import Kind, Span, Unit, UnitState
+from rollq.workers.plan.units import Kind, Span, Unit, Units
+from rollq.workers.plan.upgrading import upgraded
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 State = Literal["queued", "running", "paused", Ending]
-
-_STORED_UNITS = TypeAdapter(dict[str, UnitState])
-_STORED_KEY = re.compile(rf"({'|'.join(get_args(Kind))})?(\d+)\.(\d+)\.({'|'.join(STAGES)})")
-
-
-# Cached, as the ledger reads the same keys again at every change.
-@functools.lru_cache(maxsize=2**14)
-def _unit_of_key(key: str | Unit) -> Unit:
-    """Returns the unit that is stored under this key. Nothing else takes a key apart."""
-    if isinstance(key, Unit):
-        return key
-    match = _STORED_KEY.fullmatch(key)
-    if not match:
-        raise ValueError(f"{key!r} is not the key of a unit")
-    kind, step, batch, stage = match.groups()
-    return Unit(cast(Stage, stage), int(step), int(batch), cast(Kind, kind or "train"))
 
 
 class Runtime(BaseModel):
@@ -64,6 +47,26 @@ class Event(BaseModel):
     text: str
 
 
+class Sampling(BaseModel):
+    """The batches that a step or an evaluation has begun."""
+
+    kind: Kind
+    step: int
+    batches: int = 0
+    # False while dynamic sampling may add a round.
+    is_complete: bool = False
+
+
+class Vote(BaseModel):
+    """A worker's failure that is not yet known to be the worker's or the job's."""
+
+    worker: str
+    unit: Unit
+    cause: str
+    # The worker's machine, if the worker has done other units of this stage of the job.
+    proven_host: str | None = None
+
+
 class Tracking(BaseModel):
     """How far MLflow has got with a job. What the job has committed beyond that is its outbox."""
 
@@ -86,6 +89,7 @@ class JobState(Stored):
     # By default a NaN in `history` would be written as null, which could not be read back.
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
+    format: int = 2
     id: str
     name: str
     priority: int = 0
@@ -106,7 +110,8 @@ class JobState(Stored):
     # 0 for a job without evaluation.
     eval_every: int = 0
     eval_batches: int = 0
-    vllm_stages: list[Stage] = []
+    # What a worker must offer to run each stage.
+    requires: dict[Stage, list[str]] = {}
     checkpoint: CheckpointConfig = CheckpointConfig()
     unit: UnitConfig = UnitConfig()
     stop: list[StopRule] = []
@@ -119,7 +124,7 @@ class JobState(Stored):
     changes: int = 0
     restores: int = 0
     error: str | None = None
-    # Why the latest attempt could not reach the store, until one does.
+    # Why the latest attempt could not reach a server, until one commits.
     outage: str | None = None
     warnings: dict[str, str] = {}
     # The first and the latest values of the metrics that warnings go by.
@@ -130,25 +135,25 @@ class JobState(Stored):
     stopped: str | None = None
     events: list[Event] = []
     runtime: Runtime | None = None
-    # When the job last started, or else when its latest step ended.
+    # When the job last left the queue, and that or the end of its latest step.
+    running_since: float = 0.0
     progressed_at: float = 0.0
-    # When any worker last looked at it.
-    seen_at: float = 0.0
 
     # The worker that holds the optimiser, and whether it is to checkpoint and let go.
     holder: Lease | None = None
     yielding: bool = False
     # The stages that only the holder serves, from its memory. They need not wait for a version.
     unshared: list[Stage] = []
-    # The last finished step, and the units that have become ready and are still needed.
+    # The last finished step.
     step: int = 0
-    units: dict[Annotated[Unit, PlainValidator(_unit_of_key)], UnitState] = {}
+    # The ledger keeps these apart from the document, and the store does not keep them.
+    units: InstanceOf[Units] = Field(default_factory=Units, exclude=True)
+    samplings: list[Sampling] = []
+    votes: list[Vote] = []
     # The latest finished steps: those whose version is still needed or whose record is not stored.
     records: dict[int, StepRecord] = {}
     # The last step whose record is in the store.
     archived_step: int = 0
-    # The spans of the units that ended since the last finished step.
-    spans: list[Span] = []
     # The latest evaluation, and earlier ones whose record is not stored.
     evaluations: dict[int, Record] = {}
     # The trained step with the highest eval/reward_mean, whose version is kept, and that mean.
@@ -160,14 +165,14 @@ class JobState(Stored):
     checkpoint_seconds: float = 0.0
     tracking: Tracking = Tracking()
 
-    @field_serializer("units")
-    def _store_units(self, units: dict[Unit, UnitState]) -> object:
-        """Writes each unit under its key, without the fields that have their defaults.
+    @classmethod
+    def upgrade(cls, document: dict[str, Any]) -> dict[str, Any]:
+        return upgraded(document)
 
-        The whole document is sent at every change, and most of it is the units.
-        """
-        by_key = {unit.key: entry for unit, entry in units.items()}
-        return _STORED_UNITS.dump_python(by_key, exclude_defaults=True, by_alias=True)
+    @property
+    def spans(self) -> list[Span]:
+        """The spans of the units that ended since the last finished step."""
+        return self.units.spans_of(self.step + 1)
 
     @property
     def evaluated_step(self) -> int:

@@ -17,6 +17,10 @@ def examine_workers(
     `store_ids` is None if this machine cannot read the store.
     """
     yield _examine_stages(workers)
+    for worker in workers:
+        for stage, cause in worker.sick.items():
+            text = f"{worker.worker} stands aside, as it fails in {stage} where others succeed"
+            yield Finding("problem", "workers", f"{text}: {cause}")
     hosts = {worker.host for worker in workers}
     if len(hosts) > 1 and not settings.tracking_uri:
         text = "Each machine logs to its own database. Set MLFLOW_TRACKING_URI on all."

@@ -10,7 +10,7 @@ import signal, sys, time
 from types import SimpleNamespace
 from rollq.workers.daemon import watchdog
 from rollq.workers.execution.claims import Claim
-from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.plan.leases import Lease
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit, UnitState

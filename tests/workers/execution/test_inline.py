@@ -10,7 +10,7 @@ from rollq.pipeline.stages.logprob import LogprobStage
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job
 from rollq.workers.execution.runner import Runner
-from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.lifecycle.submit import store_job
 from rollq.workers.plan.units import Unit
 from rollq.workers.store.job_store import JobStore

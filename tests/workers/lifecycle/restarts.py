@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rollq.schemas.job_file import load_job, with_overrides
 from rollq.workers.execution.inline import run_inline
-from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.submit import store_job
 from rollq.workers.plan import control

@@ -2,7 +2,7 @@
 
 import itertools
 
-from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.lifecycle.archive import archive
 from tests.drivers import drive, submit_inline
 from tests.tiny import write_job

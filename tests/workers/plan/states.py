@@ -1,9 +1,7 @@
 """Makes a job's state and drives it through its transitions, with no worker and no ledger."""
 
-import math
-
 from rollq.schemas.report import Report
-from rollq.workers.plan import claiming, committing, control, dispatching
+from rollq.workers.plan import claiming, committing, control
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 from rollq.workers.plan.planner import ready_units
 from rollq.workers.plan.records import Manifest, Record, StepRecord
@@ -14,18 +12,16 @@ RUNTIME = Runtime(dtype="float32", engine="transformers")
 
 def started(steps=2, batches=1, staleness=0, lease_seconds=DEFAULT_LEASE_SECONDS, **fields):
     """Returns the state of a job whose optimiser the worker `w` took at time 0."""
-    # Seen in the future, so that no time in a test counts as silence.
-    fields = {"id": "j", "name": "j", "seen_at": 1e12} | fields
+    fields = {"id": "j", "name": "j"} | fields
     state = JobState(steps=steps, batches_per_step=batches, staleness=staleness, **fields)
     assert ready_units(state) == []
     assert control.take_optimiser(state, 0, "w", RUNTIME, lease_seconds)
     return state
 
 
-def dispatch(state, now, lost_after=math.inf):
-    """Returns the units that get a message, if every one that is `lost_after` old is lost."""
-    first = dispatching.dispatch(state, now, lost_after)
-    return dispatching.dispatch_again(state, now, first.overdue).due + first.due
+def waiting_units(state):
+    """Returns the units that may run and need a worker."""
+    return [unit for unit in ready_units(state) if state.units[unit].is_waiting]
 
 
 def run_up_to(state, last):

@@ -46,15 +46,3 @@ def test_a_lease_lasts_as_long_as_its_own_worker_said(own, other):
     for now, is_over in [(own + 0.4, False), (own + 0.5, True)]:
         assert claiming.claim(state, now, GENERATE, "v", "second", other) == is_over
         assert control.take_optimiser(state, now, "v", RUNTIME, other) == is_over
-
-
-@pytest.mark.parametrize(("own", "other"), list(itertools.product(LENGTHS, repeat=2)))
-def test_a_lease_outlasts_silence_and_then_runs_out_whoever_looks(own, other):
-    state = started(lease_seconds=own, seen_at=0)
-    back_at = 1000
-    now = back_at
-    while not control.take_optimiser(state, now, "v", RUNTIME, other):
-        now += tick_seconds(other)
-        assert now - back_at <= own + 3
-    # Its worker had more than half a lease in which to renew it.
-    assert now - back_at > own / 2

@@ -1,16 +1,20 @@
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.leases import Lease
+from rollq.workers.plan.listings import listing_of
 from rollq.workers.plan.scheduling import default_engine_of, must_yield, startable
 from rollq.workers.plan.state import JobState
 
 STAGES = ["generate", "reward", "logprob", "update"]
 
 
-def job(name, priority=0, age=0, holder=None, **fields):
+def job(name, priority=0, age=0, holder=None, has_lapsed=False, **fields):
     fields |= {"steps": 1, "batches_per_step": 1, "staleness": 0, "submitted_at": -age}
     if holder:
-        fields |= {"holder": Lease(worker=holder, expires=1), "state": "running"}
-    return JobState(id=name, name=name, priority=priority, **fields)
+        fields |= {
+            "holder": Lease(worker=holder, expires=1, has_lapsed=has_lapsed),
+            "state": "running",
+        }
+    return listing_of(JobState(id=name, name=name, priority=priority, **fields))
 
 
 def workers(names, **fields):
@@ -18,15 +22,16 @@ def workers(names, **fields):
 
 
 def yielding(jobs, names):
-    found = {name: must_yield(name, jobs, workers(names), 0) for name in names}
+    found = {name: must_yield(name, jobs, workers(names)) for name in names}
     return {name: other.id for name, other in found.items() if other}
 
 
 def test_jobs_start_by_priority_then_age_and_one_that_cannot_run_is_passed_over():
     jobs = [job("new"), job("old", age=9), job("urgent", 1), job("held", 5, holder="a")]
-    jobs += [job("vllm", 9, vllm_stages=["generate"]), job("paused", 9, state="paused")]
-    assert [j.id for j in startable(jobs, workers("a"), 0)] == ["urgent", "old", "new"]
-    later = startable(jobs, workers("a", has_vllm=True), 2)
+    jobs += [job("vllm", 9, requires={"generate": ["vllm"]}), job("paused", 9, state="paused")]
+    assert [j.id for j in startable(jobs, workers("a"))] == ["urgent", "old", "new"]
+    jobs[3] = job("held", 5, holder="a", has_lapsed=True)
+    later = startable(jobs, workers("a", offers=["vllm"]))
     assert [j.id for j in later] == ["vllm", "held", "urgent", "old", "new"]
 
 

@@ -1,29 +1,43 @@
-"""Whatever happens to a job, and in any order, every step commits once and the job can finish."""
+"""Whatever happens to a job, and in any order, every step commits once and the job can finish.
 
+It runs on both ledgers, and each change there must do just what the transition does in memory.
+"""
+
+import copy
 import itertools
 import sys
 from typing import NamedTuple
 
-from hypothesis import settings
+import pytest
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from rollq.schemas.report import Report
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
-from rollq.workers.plan import claiming, committing, control, dispatching, restoring
+from rollq.workers.plan import claiming, committing, control, failing, restoring
 from rollq.workers.plan.leases import is_free
-from rollq.workers.plan.planner import inputs_of, live_batches, ready_units, version_of
+from rollq.workers.plan.planner import inputs_of, openings, ready_units, version_of
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
-from tests.workers.plan.states import RUNTIME, commit, started
+from tests.workers.ledger.clocked import ClockedMemory, ClockedRedis, contents, snapshot
+from tests.workers.plan.states import RUNTIME, commit, started, waiting_units
 
 STEPS = [1, 2, 3, 4]
+# Shrinking a failure would take many minutes.
+PHASES = [Phase.generate]
 # The two workers disagree on the length of a lease.
 DEFAULT_LEASE_SECONDS = {"w": 10, "v": 3}
-OVERDUE_SECONDS = 3
 
 workers = st.sampled_from(list(DEFAULT_LEASE_SECONDS))
-# Which of the messages, claims or copies a rule picks, counted from the latest.
+# Which of the units, claims or copies a rule picks, counted from the latest.
 picks = st.integers(0, 5)
 outages = st.sampled_from([None, "the store is away"])
 faults = st.sampled_from([None, "the disk is full"])
@@ -47,9 +61,9 @@ class Claim(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """The job's document at some time, with the commits that had been accepted by then."""
+    """The job's state at some time, with the commits that had been accepted by then."""
 
-    document: str
+    state: JobState
     committed: list[Unit]
 
 
@@ -57,8 +71,11 @@ def informative_groups(step, batch):
     return (step + batch) % 2
 
 
-def progress(state):
-    return state.restores, state.step, state.published_step
+def has_lost_something(state, stored):
+    if state.restores != stored.restores:
+        return state.restores < stored.restores
+    counts = ("step", "published_step", "changes")
+    return any(getattr(state, count) < getattr(stored, count) for count in counts)
 
 
 def take(items, pick):
@@ -66,13 +83,19 @@ def take(items, pick):
 
 
 class Job(RuleBasedStateMachine):
-    """A job of four steps, with two workers, a broker and a ledger that all let it down."""
+    """A job of four steps, with two workers and a ledger that all let it down."""
 
     state = None
 
+    def __init__(self, clocked):
+        super().__init__()
+        self.clocked = clocked
+        self.ledger = clocked.ledger
+        clocked.reset()
+
     @initialize(staleness=st.integers(0, 2), batches=st.integers(1, 3), rounds=st.integers(1, 3))
     def submit(self, staleness, batches, rounds):
-        self.state = started(
+        state = started(
             steps=len(STEPS),
             batches=batches,
             staleness=staleness,
@@ -82,11 +105,11 @@ class Job(RuleBasedStateMachine):
             eval_batches=2,
             unit=UnitConfig(attempts=10**6),
             checkpoint=CheckpointConfig(every=2),
-            seen_at=0,
         )
         self.now = 0.0
+        self.ledger.create(state)
+        self.state = snapshot(self.ledger)
         self.fences = map(str, itertools.count())
-        self.messages = []
         # What the workers believe they are doing, which the ledger may have taken from them.
         self.claims = []
         # The units whose results count, in order.
@@ -97,29 +120,22 @@ class Job(RuleBasedStateMachine):
     # The ledger.
 
     def change(self, transition, *args, **kwargs):
-        """Applies a transition twice, as if the first reply was lost, with JSON in between."""
-        result = transition(self.state, self.now, *args, **kwargs)
-        document = self.pass_through_json()
-        assert transition(self.state, self.now, *args, **kwargs) == result
-        assert self.state.model_dump_json() == document
+        """Applies a transition twice, as if the first reply was lost, and once more in memory."""
+        expected = copy.deepcopy(self.state)
+        result = transition(expected, self.now, *args, **kwargs)
+        for _ in range(2):
+            assert self.ledger.change("j", transition, *args, **kwargs) == result
+        self.state = snapshot(self.ledger)
+        assert contents(self.state) == contents(expected)
         return result
 
-    def change_dispatch(self, transition, *args):
-        """Applies a dispatch twice. The repeat must change nothing, and so send nothing."""
-        outcome = transition(self.state, self.now, *args)
-        document = self.pass_through_json()
-        assert transition(self.state, self.now, *args).due == []
-        assert self.state.model_dump_json() == document
-        return outcome
-
-    def pass_through_json(self):
-        """Replaces the state with what is read back from its document, and returns that."""
-        document = self.state.model_dump_json()
-        self.state = JobState.model_validate_json(document)
-        return document
+    def pass_time(self, seconds):
+        self.now += seconds
+        self.clocked.set_time(self.now)
+        self.state = snapshot(self.ledger)
 
     def copy(self):
-        return Copy(self.state.model_dump_json(), list(self.committed))
+        return Copy(copy.deepcopy(self.state), list(self.committed))
 
     def forget_unfinished_batches(self):
         """Strikes off the batches that the job is meant to sample again."""
@@ -136,22 +152,14 @@ class Job(RuleBasedStateMachine):
         entry = self.state.units.get(claim.unit)
         return bool(entry and entry.lease and entry.lease.fence == claim.fence)
 
-    def dispatch(self):
-        """Returns the units that get a message. One is lost if the broker does not have it."""
-        first = self.change_dispatch(dispatching.dispatch, OVERDUE_SECONDS)
-        lost = [message for message in first.overdue if message.unit not in self.messages]
-        if not lost:
-            return first.due
-        return self.change_dispatch(dispatching.dispatch_again, lost).due + first.due
-
     def claim(self, unit, worker):
         """Returns the worker's claim on the unit, or None if it is refused."""
         claim = Claim(unit, worker, next(self.fences))
         if not self.change(claiming.claim, *claim, DEFAULT_LEASE_SECONDS[worker]):
             return None
         state = self.state
-        outputs = {state.units[source].output for source in inputs_of(state, unit)}
-        assert outputs <= live_batches(state)
+        for writer in itertools.chain(*inputs_of(state, unit)):
+            assert self.ledger.read_batch("j", state.units[writer].output) == writer.key.encode()
         version = version_of(state, unit)
         if unit.stage == "update":
             assert state.holder.worker == worker
@@ -165,6 +173,8 @@ class Job(RuleBasedStateMachine):
         unit = claim.unit
         was_valid = self.is_valid(claim)
         report = Report(informative_groups=informative_groups(unit.step, unit.batch))
+        if was_valid and unit.stage != "update":
+            self.ledger.write_batch("j", claim.fence, unit.key.encode())
         is_accepted = self.change(commit, unit, claim.fence, report)
         if is_accepted:
             self.committed.append(unit)
@@ -172,12 +182,11 @@ class Job(RuleBasedStateMachine):
         assert is_accepted == was_valid or (is_accepted and unit.kind == "version")
 
     def work_a_round(self, worker):
-        """Has a healthy worker run each unit that has a message."""
+        """Has a healthy worker run each unit that waits."""
         self.take_optimiser(worker)
         self.change(control.keep_optimiser, worker)
-        messages = self.messages + self.dispatch()
-        self.messages = []
-        for unit in messages:
+        self.change(claiming.notice_lapses)
+        for unit in waiting_units(self.state):
             claim = self.claim(unit, worker)
             if claim:
                 self.commit(claim)
@@ -197,18 +206,13 @@ class Job(RuleBasedStateMachine):
         """Gets the job on, so that the faults also meet its later steps."""
         for _ in range(rounds):
             self.work_a_round(self.state.holder.worker if self.state.holder else "w")
-            self.now += 0.25
+            self.pass_time(0.25)
 
-    @rule(copies=st.lists(st.integers(0, 2), min_size=1, max_size=3))
-    def send_messages(self, copies):
-        """Dispatches through a broker that loses some messages and repeats others."""
-        for unit, count in zip(self.dispatch(), itertools.cycle(copies)):
-            self.messages += [unit] * count
-
-    @precondition(lambda self: self.messages)
+    @precondition(lambda self: self.state.units)
     @rule(pick=picks, worker=workers)
-    def receive_message(self, pick, worker):
-        self.start(take(self.messages, pick), worker)
+    def start_any_unit(self, pick, worker):
+        """Tries a unit that may well be claimed, committed or not due, as a slow worker might."""
+        self.start(take(sorted(self.state.units), pick), worker)
 
     @rule(worker=workers)
     def start_all_that_is_ready(self, worker):
@@ -230,14 +234,19 @@ class Job(RuleBasedStateMachine):
 
     @rule(worker=workers)
     def renew(self, worker):
-        full_lease = self.now + DEFAULT_LEASE_SECONDS[worker]
-        if self.change(control.keep_optimiser, worker):
-            assert (self.state.holder.worker, self.state.holder.expires) == (worker, full_lease)
-        for claim in self.claims:
-            if claim.worker == worker:
-                assert self.change(claiming.renew, claim.unit, claim.fence) == self.is_valid(claim)
-                if self.is_valid(claim):
-                    assert self.state.units[claim.unit].lease.expires == full_lease
+        seconds = DEFAULT_LEASE_SECONDS[worker]
+        full_lease = pytest.approx(self.now + seconds)
+        is_holder = control.holds_optimiser(self.state, worker)
+        assert self.ledger.renew_optimiser("j", worker, seconds) == is_holder
+        own = [claim for claim in self.claims if claim.worker == worker]
+        for claim in own:
+            is_renewed = self.ledger.renew_claim("j", claim.unit, claim.fence, seconds)
+            assert is_renewed == self.is_valid(claim)
+        self.state = snapshot(self.ledger)
+        if is_holder:
+            assert self.state.holder.expires == full_lease
+        for claim in filter(self.is_valid, own):
+            assert self.state.units[claim.unit].lease.expires == full_lease
 
     @rule()
     def archive(self):
@@ -249,19 +258,19 @@ class Job(RuleBasedStateMachine):
     def wait(self, seconds):
         """Lets time pass in which the job is looked at, and no lease is renewed."""
         for _ in range(seconds):
-            self.now += 1
-            self.messages += self.dispatch()
+            self.pass_time(1)
+            self.change(claiming.notice_lapses)
 
-    @rule(seconds=st.sampled_from([20, 1000]))
+    @precondition(lambda self: self.clocked.is_shared)
+    @rule(seconds=st.sampled_from([20, 1000, -3600]))
     def fall_silent(self, seconds):
-        """Lets time pass in which no worker gets through, which must cost none its lease."""
-        # Up to three seconds may go by before silence is noticed.
-        safe_until = self.now + 4
+        """Lets time pass in which no worker gets through, or sets the clock. No lease may end."""
+        safe_until = self.now + 1
         leases = {unit: entry.lease for unit, entry in self.state.units.items()}
         safe = {unit: lease for unit, lease in leases.items() if not is_free(lease, safe_until)}
         holder = self.state.holder
         is_holder_safe = not is_free(holder, safe_until)
-        self.now += seconds
+        self.pass_time(seconds)
         if is_holder_safe:
             assert not self.change(control.take_optimiser, "newcomer", RUNTIME)
         for unit, lease in safe.items():
@@ -273,22 +282,33 @@ class Job(RuleBasedStateMachine):
         take(self.claims, pick)
 
     @precondition(lambda self: self.claims)
-    @rule(pick=picks)
-    def fail(self, pick):
+    @rule(pick=picks, able=st.sampled_from([[], ["w", "v"]]))
+    def fail(self, pick, able):
         claim = take(self.claims, pick)
-        self.change(claiming.give_up, claim.unit, claim.fence, "a test", retry=True)
+        failure = failing.Failure(claim.worker, "a test")
+        self.change(failing.give_up, claim.unit, claim.fence, failure, able)
         assert not self.is_valid(claim)
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks)
+    def find_a_batch_lost(self, pick):
+        claim = take(self.claims, pick)
+        inputs = inputs_of(self.state, claim.unit)
+        if self.is_valid(claim) and inputs:
+            writers = inputs[-1]
+            self.change(failing.sample_again, claim.unit, claim.fence, [writers[0].batch])
+            self.committed = [unit for unit in self.committed if unit not in writers]
 
     @precondition(lambda self: self.claims)
     @rule(pick=picks, outage=outages)
     def hand_back(self, pick, outage):
         claim = take(self.claims, pick)
         unit = claim.unit
-        before = self.state.model_copy(deep=True)
+        before = copy.deepcopy(self.state)
         was_valid = self.is_valid(claim)
         self.change(claiming.hand_back, unit, claim.fence, outage)
         if not was_valid:
-            assert self.state == before
+            assert contents(self.state) == contents(before)
             return
         assert self.state.units[unit].lease is None
         assert self.state.units[unit].retries == before.units[unit].retries
@@ -300,11 +320,11 @@ class Job(RuleBasedStateMachine):
     @rule(fault=faults)
     def pause(self, fault):
         was_active = self.state.is_active
-        batches = live_batches(self.state)
+        batches = self.state.units.outputs()
         self.change(control.pause, fault)
         assert not self.state.is_active
         if not self.state.has_ended:
-            assert live_batches(self.state) == batches
+            assert self.state.units.outputs() == batches
         if was_active and fault:
             assert (self.state.holder, self.state.error) == (None, fault)
 
@@ -313,10 +333,11 @@ class Job(RuleBasedStateMachine):
     def pause_for_a_failing_reward(self, pick):
         claim = take(self.claims, pick)
         may_pause = self.is_valid(claim) and (self.state.is_active or self.state.yielding)
-        self.change(claiming.pause_at, claim.unit, claim.fence, "the reward fails")
+        failure = failing.Failure(claim.worker, "the reward fails", "pause")
+        self.change(failing.give_up, claim.unit, claim.fence, failure)
         if may_pause:
             assert not self.state.is_active
-            assert not live_batches(self.state)
+            assert not self.state.units.outputs()
             self.forget_unfinished_batches()
 
     @precondition(lambda self: self.state.holder)
@@ -348,17 +369,22 @@ class Job(RuleBasedStateMachine):
         """Takes the ledger back to an earlier copy, while the store has the present state."""
         stored = self.state
         earlier = self.copies[-1 - pick % len(self.copies)]
-        self.state = JobState.model_validate_json(earlier.document)
-        is_behind = progress(self.state) < progress(stored)
+        self.ledger.delete("j")
+        for unit, entry in earlier.state.units.items():
+            if entry.output:
+                self.ledger.write_batch("j", entry.output, unit.key.encode())
+        self.ledger.create(copy.deepcopy(earlier.state))
+        self.state = snapshot(self.ledger)
+        is_behind = has_lost_something(self.state, stored)
         self.change(restoring.restore, stored)
         if is_behind:
             assert (self.state.step, self.state.restores) == (stored.step, stored.restores + 1)
-            assert (self.state.holder, self.state.units) == (None, {})
+            assert (self.state.holder, dict(self.state.units)) == (None, {})
             self.forget_unfinished_batches()
         else:
-            assert self.state.model_dump_json() == earlier.document
+            assert contents(self.state) == contents(earlier.state)
             self.committed = list(earlier.committed)
-            self.copies = self.copies[: self.copies.index(earlier) + 1]
+            self.copies = self.copies[: len(self.copies) - pick % len(self.copies)]
 
     # Trouble in the middle of a chosen unit, which chance alone would seldom arrange.
 
@@ -402,7 +428,7 @@ class Job(RuleBasedStateMachine):
     def compete_while_a_version_is_published(self, worker):
         if self.work_until_running(("update", "version")):
             self.start_all_that_is_ready(worker)
-            self.now += 1
+            self.pass_time(1)
             self.renew(worker)
             self.finish(0)
 
@@ -422,6 +448,13 @@ class Job(RuleBasedStateMachine):
         if self.state.state != "running" or self.state.yielding:
             assert {unit.kind for unit in ready_units(self.state)} <= {"version", "checkpoint"}
 
+    @invariant()
+    def the_ledger_has_the_committed_batches_and_finds_the_waiting_units(self):
+        assert self.clocked.batches() == self.state.units.outputs()
+        lanes = [opening.lane for opening in openings(self.state)]
+        found = self.ledger.change("j", lambda job, now: list(map(job.units.first_waiting, lanes)))
+        assert found == [self.state.units.first_waiting(lane) for lane in lanes]
+
     def teardown(self):
         """Has one healthy worker finish the job, and checks all that was committed."""
         if self.state is None or sys.exception():
@@ -431,8 +464,8 @@ class Job(RuleBasedStateMachine):
             if self.state.has_ended:
                 break
             self.work_a_round("w")
-            self.now += 1
-        assert (self.state.state, live_batches(self.state)) == ("succeeded", set())
+            self.pass_time(1)
+        assert (self.state.state, self.state.units.outputs()) == ("succeeded", set())
         self.nothing_commits_twice()
         assert self.steps_updated("train") == STEPS
         assert self.steps_updated("version") == STEPS
@@ -458,5 +491,13 @@ class Job(RuleBasedStateMachine):
         return batches
 
 
-TestJob = Job.TestCase
-TestJob.settings = settings(max_examples=50, stateful_step_count=30)
+def test_in_memory():
+    clocked = ClockedMemory()
+    quick = settings(max_examples=40, stateful_step_count=30, phases=PHASES)
+    run_state_machine_as_test(lambda: Job(clocked), settings=quick)
+
+
+def test_in_redis(redis_url, monkeypatch):
+    clocked = ClockedRedis(redis_url, monkeypatch)
+    quick = settings(max_examples=15, stateful_step_count=30, phases=PHASES)
+    run_state_machine_as_test(lambda: Job(clocked), settings=quick)

@@ -1,12 +1,12 @@
 """The planner and the ledger's rules, on states alone."""
 
 from rollq.schemas.report import Report
-from rollq.workers.plan import claiming, control, dispatching
+from rollq.workers.plan import claiming, control, failing
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 from rollq.workers.plan.planner import ready_units, sampling_version
 from rollq.workers.plan.state import Runtime
 from rollq.workers.plan.units import Unit
-from tests.workers.plan.states import RUNTIME, commit, dispatch, run_up_to, started
+from tests.workers.plan.states import RUNTIME, commit, run_up_to, started, waiting_units
 
 GENERATE = Unit("generate", 1)
 UPDATE = Unit("update", 1)
@@ -51,12 +51,13 @@ def test_a_version_is_still_accepted_once_its_job_is_cancelled():
 
 def test_an_engine_takes_further_units_of_its_version_that_no_idle_worker_took():
     state = started(steps=5, batches=2, staleness=1)
-    dispatch(state, 0)
     claiming.claim(state, 0, GENERATE, "w", "first")
-    assert claiming.claim_alike(state, 0.1, GENERATE, "w", "early") is None
-    taken = [claiming.claim_alike(state, 1, GENERATE, "w", fence) for fence in "aabcd"]
-    places = [unit and (unit.step, unit.batch) for unit in taken]
-    assert places == [(1, 1), (1, 1), (2, 0), (2, 1), None]
+    assert claiming.find_alike(state, 0.1, GENERATE, "w") is None
+    places = []
+    while unit := claiming.find_alike(state, 1, GENERATE, "w"):
+        assert claiming.claim(state, 1, unit, "w", unit.key)
+        places.append((unit.step, unit.batch))
+    assert places == [(1, 1), (2, 0), (2, 1)]
 
 
 def test_a_leased_unit_cannot_be_claimed_until_its_renewals_stop():
@@ -88,21 +89,13 @@ def test_a_unit_that_keeps_killing_its_worker_fails_the_job():
     assert "generate after 5 attempts: its worker died" in state.error
 
 
-def test_a_unit_is_dispatched_once_and_again_only_if_its_message_is_lost():
-    state = started()
-    dispatched = [dispatch(state, now, lost_after=5) for now in (0, 3, 6)]
-    assert dispatched == [[GENERATE], [], [GENERATE]]
-    claiming.claim(state, 6, GENERATE, "w", "x")
-    assert dispatch(state, 7, lost_after=0) == []
-
-
 def test_costs_are_merged_over_a_steps_units():
     state = started(batches=2)
     for batch, (wait, seconds, memory) in enumerate([(1, 1.0, 30), (4, 5.0, 20)]):
         unit = Unit("generate", 1, batch)
         report = Report(seconds=seconds, peak_memory_mb=memory, oom_splits=1)
         claiming.claim(state, wait, unit, "w", "raises")
-        claiming.give_up(state, wait, unit, "raises", "boom", retry=True)
+        failing.give_up(state, wait, unit, "raises", failing.Failure("w", "boom"))
         claiming.claim(state, wait, unit, "w", unit.key)
         commit(state, 0, unit, unit.key, report)
     run_up_to(state, UPDATE)
@@ -115,23 +108,24 @@ def test_costs_are_merged_over_a_steps_units():
 
 
 def test_an_outage_or_a_hand_back_is_no_attempt():
-    state = started(seen_at=0)
-    claiming.claim(state, 0, GENERATE, "w", "first")
-    assert not claiming.claim(state, 1000, GENERATE, "other", "x")
-    assert not control.take_optimiser(state, 1000, "other", RUNTIME)
-    claiming.hand_back(state, 1000, GENERATE, "first")
-    assert claiming.claim(state, 1000, GENERATE, "other", "x")
-    assert state.units[GENERATE].retries == 0
-    taken = [control.take_optimiser(state, now, "other", RUNTIME) for now in range(1001, 1011)]
-    assert taken == [False] * 6 + [True] * 4
-
-
-def test_a_dead_workers_unit_is_dispatched_at_once_however_long_the_queue():
     state = started()
-    dispatch(state, 0)
+    for outage in (None, "the store is away"):
+        assert claiming.claim(state, 0, GENERATE, "w", "first")
+        claiming.hand_back(state, 0, GENERATE, "first", outage)
+    assert claiming.claim(state, 0, GENERATE, "other", "x")
+    assert (state.units[GENERATE].retries, state.outage) == (0, "w: the store is away")
+
+
+def test_a_silent_workers_unit_is_offered_to_others_and_is_its_own_until_one_takes_it():
+    state = started()
     claiming.claim(state, 0, GENERATE, "w", "x")
-    assert dispatch(state, LATER) == [GENERATE]
-    assert dispatch(state, LATER + 1) == []
+    claiming.notice_lapses(state, LATER - 2)
+    assert (waiting_units(state), state.holder.has_lapsed) == ([], False)
+    claiming.notice_lapses(state, LATER)
+    assert (waiting_units(state), state.holder.has_lapsed) == ([GENERATE], True)
+    assert claiming.renew(state, LATER, GENERATE, "x")
+    assert not claiming.claim(state, LATER, GENERATE, "other", "y")
+    assert waiting_units(state) == []
 
 
 def test_a_pause_lets_the_update_finish_and_then_only_checkpoints():
@@ -148,15 +142,3 @@ def test_a_pause_lets_the_update_finish_and_then_only_checkpoints():
     claiming.claim(state, 0, checkpoint, "w", "c")
     commit(state, 0, checkpoint, "c")
     assert (state.state, state.holder, list(state.checkpoints)) == ("paused", None, [1])
-
-
-def test_a_lost_message_is_sent_again_by_one_worker_and_only_if_its_unit_still_waits():
-    state = started(batches=2)
-    other = Unit("generate", 1, 1)
-    assert dispatch(state, 0) == [GENERATE, other]
-    outcome = dispatching.dispatch(state, 4, overdue_seconds=3)
-    assert outcome.due == []
-    assert [message.age_seconds for message in outcome.overdue] == [4, 4]
-    claiming.claim(state, 4.1, other, "w", "x")
-    assert dispatching.dispatch_again(state, 4.2, outcome.overdue).due == [GENERATE]
-    assert dispatching.dispatch_again(state, 4.3, outcome.overdue).due == []

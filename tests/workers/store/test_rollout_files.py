@@ -15,7 +15,7 @@ from rollq.pipeline.system.messages import pack
 from rollq.schemas.errors import RollqError
 from rollq.schemas.rollouts import exported_schema, from_ipc, to_ipc
 from rollq.workers.faults import Corrupt, Outage
-from rollq.workers.ledger.ledger import MemoryLedger
+from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.lifecycle.export import export_job
 from rollq.workers.store import rollout_file
 from rollq.workers.store.job_store import JobStore

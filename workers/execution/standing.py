@@ -1,0 +1,96 @@
+"""What a worker remembers of its own failures: which work it leaves alone, and for how long."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from rollq.schemas.job import Stage
+
+logger = logging.getLogger(__name__)
+
+
+class Waits(NamedTuple):
+    """A wait that doubles with each failure in a row, in ticks."""
+
+    first: float
+    longest: float
+
+    def after(self, failures: int) -> float:
+        return min(self.first * 2.0 ** min(failures - 1, 30), self.longest)
+
+
+# For a service, or before a retry that no other worker could do better.
+BEFORE_RETRY = Waits(first=1, longest=8)
+# While other workers try. Their verdict ends it early.
+FOR_OTHERS = Waits(first=10, longest=60)
+# In a whole stage, of every job, once another worker has done what this one could not.
+ASIDE = Waits(first=10, longest=600)
+
+
+class Standing:
+    """A worker's waits after its failures, and the stages in which it has proved to be sick."""
+
+    def __init__(self, tick_seconds: float) -> None:
+        self._tick_seconds = tick_seconds
+        self._lock = threading.Lock()
+        # By job and stage, or with no job for the whole stage.
+        self._waits_until: dict[tuple[str | None, Stage], float] = {}
+        self._failures: Counter[tuple[str | None, Stage, Waits]] = Counter()
+        # The error for which it last stood aside in each stage, until it succeeds there.
+        self._illnesses: dict[Stage, str] = {}
+        self._proven: set[tuple[str, Stage]] = set()
+
+    @property
+    def sick(self) -> dict[Stage, str]:
+        """The stages in which the worker stands aside now, each with the reason."""
+        with self._lock:
+            illnesses = self._illnesses.items()
+            return {stage: cause for stage, cause in illnesses if self._is_waiting(None, stage)}
+
+    def may_run(self, job_id: str, stage: Stage) -> bool:
+        return not self._is_waiting(job_id, stage) and not self._is_waiting(None, stage)
+
+    def is_proven(self, job_id: str, stage: Stage) -> bool:
+        """Returns whether the worker has done a unit of this stage of the job."""
+        return (job_id, stage) in self._proven
+
+    def illness(self, stage: Stage) -> str | None:
+        """Returns the error for which the worker stood aside, unless it has succeeded since."""
+        return self._illnesses.get(stage)
+
+    def wait(self, job_id: str | None, stage: Stage, waits: Waits) -> float:
+        """Leaves this stage of the job alone for a while, and returns the seconds."""
+        with self._lock:
+            self._failures[job_id, stage, waits] += 1
+            seconds = waits.after(self._failures[job_id, stage, waits]) * self._tick_seconds
+            self._waits_until[job_id, stage] = time.monotonic() + seconds
+        return seconds
+
+    def stop_waiting(self, job_id: str, stage: Stage) -> None:
+        self._waits_until.pop((job_id, stage), None)
+
+    def stand_aside(self, stage: Stage, cause: str) -> None:
+        """Leaves this stage of every job alone, for longer each time until it succeeds."""
+        if stage in self.sick:
+            return
+        seconds = self.wait(None, stage, ASIDE)
+        with self._lock:
+            self._illnesses[stage] = cause
+        logger.error(
+            "This worker fails in %s where others succeed, so it stands aside for %.0f s: %s",
+            *(stage, seconds, cause),
+        )
+
+    def note_success(self, job_id: str, stage: Stage) -> None:
+        with self._lock:
+            self._proven.add((job_id, stage))
+            self._illnesses.pop(stage, None)
+            self._waits_until.pop((None, stage), None)
+            self._failures.pop((None, stage, ASIDE), None)
+            for waits in (BEFORE_RETRY, FOR_OTHERS):
+                self._failures.pop((job_id, stage, waits), None)
+
+    def _is_waiting(self, job_id: str | None, stage: Stage) -> bool:
+        return time.monotonic() < self._waits_until.get((job_id, stage), 0.0)

@@ -1,0 +1,60 @@
+"""The summary of a job that every worker reads at every tick, in place of its whole state."""
+
+from pydantic import BaseModel
+
+from rollq.schemas.job import Stage
+from rollq.workers.plan.planner import Opening, openings
+from rollq.workers.plan.state import JobState, State
+from rollq.workers.plan.units import Unit
+
+
+class Listing(BaseModel):
+    """What a worker needs of a job to choose its work. Its size does not depend on the job's."""
+
+    id: str
+    state: State
+    priority: int
+    submitted_at: float
+    running_since: float
+    progressed_at: float
+    requires: dict[Stage, list[str]]
+    holder: str | None
+    wants_holder: bool
+    yielding: bool
+    openings: list[Opening]
+    # The units that have failed and want another worker's try, with the workers that failed.
+    failed: list[tuple[Unit, str]]
+    # It only grows, unless the ledger has gone back.
+    progress: tuple[int, int, int]
+    published_step: int
+    is_archived: bool
+    is_logged: bool
+    has_logging_error: bool
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the job is queued or running."""
+        return self.state in ("queued", "running")
+
+
+def listing_of(state: JobState) -> Listing:
+    holder = state.holder
+    return Listing(
+        id=state.id,
+        state=state.state,
+        priority=state.priority,
+        submitted_at=state.submitted_at,
+        running_since=state.running_since,
+        progressed_at=state.progressed_at,
+        requires=state.requires,
+        holder=holder.worker if holder else None,
+        wants_holder=state.is_active and (holder is None or holder.has_lapsed),
+        yielding=state.yielding,
+        openings=openings(state),
+        failed=[(vote.unit, vote.worker) for vote in state.votes],
+        progress=(state.restores, state.step, state.published_step),
+        published_step=state.published_step,
+        is_archived=state.archived_step >= state.published_step,
+        is_logged=state.is_logged,
+        has_logging_error=bool(state.tracking.error),
+    )
