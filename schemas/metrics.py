@@ -59,7 +59,7 @@ ALWAYS = {
     "the ratio is of a token's probability to that in `logprobs`. At `train.staleness` 0 it is "
     "rounding error.",
     "update/skipped": "Share of the step's optimiser updates that were not made, because no token "
-    "was left in the loss or the loss or gradient was not finite.",
+    "was left in the loss, or a log-prob, the loss or the gradient was not finite.",
 }
 
 # Logged for each reward.

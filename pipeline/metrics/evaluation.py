@@ -6,6 +6,7 @@ from statistics import fmean
 
 import pyarrow as pa
 
+from rollq.pipeline.metrics.finite import only_finite
 from rollq.pipeline.metrics.statistics import values_of
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
@@ -32,7 +33,8 @@ def evaluation_metrics(rollouts: pa.Table, job: Job) -> Metrics:
     to_average["response_len_mean"] = values_of(rollouts, "response_ids")
     finish_reasons = rollouts["finish_reason"].to_pylist()
     to_average["truncated_fraction"] = [reason == "length" for reason in finish_reasons]
-    return {f"eval/{name}": fmean(some) if some else None for name, some in to_average.items()}
+    means = {f"eval/{name}": fmean(some) if some else None for name, some in to_average.items()}
+    return only_finite(means)
 
 
 def _passes_by_group(rollouts: pa.Table, job: Job) -> list[list[bool]]:

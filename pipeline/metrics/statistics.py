@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from rollq.pipeline.metrics.finite import FORWARD_COLUMNS, is_finite, only_finite
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report, RewardFailures
@@ -27,11 +28,12 @@ HUGE_DETAIL = 1e300
 
 def rollout_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> Metrics:
     """Computes a step's `generate/`, `reward/` and `logprob/` metrics."""
-    return {
+    metrics = {
         **_generate_metrics(rollouts),
         **_reward_metrics(rollouts, job, reports),
-        **_logprob_metrics(rollouts),
+        **_logprob_metrics(_with_finite_logprobs(rollouts)),
     }
+    return only_finite(metrics)
 
 
 def details_of(rollouts: pa.Table, reward_name: str) -> dict[str, list[Any]]:
@@ -125,8 +127,19 @@ def _detail_means(rollouts: pa.Table, reward_name: str) -> Metrics:
     return metrics
 
 
+def _with_finite_logprobs(rollouts: pa.Table) -> pa.Table:
+    """Leaves out each rollout for which a forward pass gave NaN or infinity."""
+    keep = np.all([is_finite(rollouts, column) for column in FORWARD_COLUMNS], axis=0)
+    return rollouts if keep.all() else rollouts.filter(keep)
+
+
 def _logprob_metrics(rollouts: pa.Table) -> Metrics:
     """Computes the `logprob/` metrics, with one float64 for each token at a time."""
+    if not len(rollouts):
+        names = ["entropy", "sampler_gap_mean", "sampler_gap_max"]
+        if "ref_logprobs" in rollouts.column_names:
+            names += ["response_kl", "kl"]
+        return {f"logprob/{name}": None for name in names}
     tokens = int(lengths_of(rollouts["logprobs"]).sum())
     entropy = float(joined(arrays_of(rollouts["entropy"]), tokens).mean())
     gaps = joined(map(np.abs, _log_ratios(rollouts, "sampler_logprobs")), tokens)

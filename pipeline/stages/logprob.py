@@ -23,6 +23,11 @@ from rollq.schemas.token_columns import arrays_of
 LOGPROB = 0
 ENTROPY = 1
 
+NONE_FINITE = (
+    "none of a batch's log-probs is finite. Check the GPU with `rollq doctor`, or lower "
+    "train.learning_rate."
+)
+
 
 class LogprobStage:
     """The stage that adds log-probs and entropy, and the reference's log-probs if needed."""
@@ -64,4 +69,9 @@ class LogprobStage:
             scores = policy.score(some, self._job.generate.temperature, entropy=with_entropy)
             return torch.stack([column for column in scores if column is not None], dim=1)
 
-        return per_token(compute, rollouts, policy, self._budget)
+        rows = per_token(compute, rollouts, policy, self._budget)
+        # A few only cost their step's update. A worker that gives nothing else would cost them all.
+        # It is no RollqError, as another attempt may well succeed.
+        if not any(row[:, LOGPROB].isfinite().any() for row in rows):
+            raise FloatingPointError(NONE_FINITE)
+        return rows

@@ -24,6 +24,8 @@ from rollq.pipeline.algorithms.samples import (
     samples_of,
     widened,
 )
+from rollq.pipeline.algorithms.spoilt import leave_out_if_spoilt
+from rollq.pipeline.metrics.finite import only_finite
 from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.pipeline.models.devices import resolve_micro_batch_tokens
 from rollq.pipeline.models.optimiser import Optimiser, schedule_factor
@@ -131,16 +133,22 @@ class UpdateStage:
         if self.can_checkpoint_activations and self._needs_checkpointing(samples):
             self._checkpointing.turn_on_by_estimate()
         self._estimate_values(samples)
+        spoilt_warning = leave_out_if_spoilt(rollouts, samples)
         report.metrics |= self.algorithm.prepare(samples) or {}
         factor = schedule_factor(schedule, step)
         # In bfloat16 this model rounds unlike the logprob stage's, by more than some algorithms
         # clip at. While it still is the version that sampled, its own log-probs are the old ones.
         rebase = self._policy.dtype != torch.float32 and sampled_by == step - 1
-        updates = self._train(list(self._minibatches(samples, step)), factor, rebase=rebase)
+        if spoilt_warning:
+            report.warnings["skipped_spoilt"] = spoilt_warning
+            updates = []
+        else:
+            updates = self._train(list(self._minibatches(samples, step)), factor, rebase=rebase)
 
         report.oom_splits = self._budget.take_splits()
         report.metrics |= self._summarise(updates)
         report.metrics["update/learning_rate"] = train.learning_rate * factor
+        report.metrics = only_finite(report.metrics)
         if self._checkpointing.notice:
             # In every step, as the one that turned it on may be a replay, which reports nothing.
             report.warnings["activation_checkpointing"] = self._checkpointing.notice
@@ -287,5 +295,5 @@ class UpdateStage:
             "update/grad_norm": fmean([update.grad_norm for update in made]) if made else 0.0,
             "update/clip_ratio": means["clip_ratio_low"] + means["clip_ratio_high"],
             "update/first_ratio_gap": max(first_gaps, default=0.0),
-            "update/skipped": 1 - len(made) / len(updates),
+            "update/skipped": 1 - len(made) / max(1, len(updates)),
         }
