@@ -59,7 +59,7 @@ class Settings:
 
 
 def cache_folder() -> Path:
-    """Returns the folder in which the workers of this machine keep versions."""
+    """Returns the folder in which this machine keeps versions, and large files on their way."""
     return Path(os.environ.get("ROLLQ_CACHE") or _home() / "cache").expanduser().resolve()
 
 

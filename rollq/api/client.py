@@ -11,9 +11,18 @@ from typing import Literal
 import pyarrow as pa
 
 from rollq.api.draining import drain_workers
-from rollq.api.lookup import Found, Lookup
-from rollq.api.resuming import steps_to_resume
-from rollq.api.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
+from rollq.api.leftovers import delete_killed_submits, is_killed_submit
+from rollq.api.lookup import Found, Lookup, one_at_a_time
+from rollq.api.removing import remove_job
+from rollq.api.resuming import requeue, steps_to_resume
+from rollq.api.status import (
+    JobStatus,
+    LogLine,
+    WorkerStatus,
+    status_of,
+    this_process,
+    worker_status,
+)
 from rollq.api.summaries import summarise, summarise_evaluation
 from rollq.examples import job_file
 from rollq.pipeline.engines.choice import check_vllm
@@ -23,11 +32,11 @@ from rollq.schemas.job_file import load_job, with_overrides
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import Ledger
 from rollq.workers.ledger.redis_keys import ALL
-from rollq.workers.lifecycle.archive import archive, reconcile
+from rollq.workers.lifecycle.archive import archive
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.export import export_job
-from rollq.workers.lifecycle.submit import store_job
-from rollq.workers.plan import control, ownership
+from rollq.workers.lifecycle.submit import check_priority, store_job
+from rollq.workers.plan import control
 from rollq.workers.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -68,6 +77,7 @@ class Client:
         ledger = self._lookup.ledger
         has_vllm = any("vllm" in worker.offers for worker in ledger.live_workers())
         check_vllm(submitted, on_a_worker=has_vllm)
+        delete_killed_submits(self._lookup)
         state = store_job(
             submitted,
             self._lookup.store,
@@ -75,6 +85,7 @@ class Client:
             branch=branch,
             enqueue=ledger.create,
             overrides=overrides,
+            submitter=this_process(),
         )
         return state.id
 
@@ -104,19 +115,8 @@ class Client:
 
     def logs(self, job_id: str, steps: int = 100) -> list[LogLine]:
         """Lists what happened to the job on any worker, with a line for each of its last steps."""
-        found = self._lookup.find(job_id, needs_redis=False)
-        state = found.state
-        lines = [LogLine(event.time, event.text) for event in state.events]
-        first_step = max(state.first_step, state.step - steps) + 1
-        for step in range(first_step, state.step + 1):
-            record = found.job_store.read_record(state, step)
-            lines.append(LogLine(record.ended_at, f"step {step}  {summarise(record.metrics)}"))
-        # The evaluation of the version that the first of these steps started from is shown too.
-        starting_version = first_step - 1
-        for evaluation in found.job_store.read_evaluations(state, after=starting_version - 1):
-            text = summarise_evaluation({"step": evaluation.step, **evaluation.metrics})
-            lines.append(LogLine(evaluation.ended_at, f"eval {text}"))
-        return sorted(lines, key=lambda line: line.time)
+        with self._lookup.job(job_id, needs_redis=False) as found:
+            return _log_of(found, steps)
 
     def wait(self, job_id: str, timeout: float | None = None) -> JobStatus:
         """Returns the job's status once it has ended or is paused, or raises TimeoutError."""
@@ -134,58 +134,62 @@ class Client:
 
         Its worker first finishes any update that it is on.
         """
-        found = self._find_to_stop(job_id, "paused")
-        if found.ledger is None:
-            raise InputError(f"{job_id} is in no Redis. Set ROLLQ_REDIS_URL, or run `rollq up`.")
-        found.ledger.change(job_id, control.pause)
-        try:
-            if wait:
-                _wait_for_hand_back(found.ledger, job_id)
-        except Outage:
-            # A private Redis goes away once its job is paused.
-            if not found.state.owner:
-                raise
-        return self._archive_and_get_status(found)
+        with self._lookup.job(job_id) as found:
+            _check_can_stop(found, "paused")
+            if found.ledger is None:
+                raise InputError(
+                    f"{job_id} is in no Redis. Set ROLLQ_REDIS_URL, or run `rollq up`."
+                )
+            found.ledger.change(job_id, control.pause)
+            try:
+                if wait:
+                    _wait_for_hand_back(found.ledger, job_id)
+            except Outage:
+                # A private Redis goes away once its job is paused.
+                if not found.state.owner:
+                    raise
+            return self._archive_and_get_status(found)
 
     def resume(self, job_id: str, steps: int | None = None, *, force: bool = False) -> JobStatus:
         """Queues a job again where it stopped, to run to `steps` in all if that is given."""
-        found = self._lookup.find(job_id)
-        ledger = self._lookup.ledger
-        length = steps_to_resume(found, steps, force=force)
-        if found.ledger:
-            reconcile(ledger, found.job_store, job_id)
-            ledger.change(job_id, control.resume, length)
-        else:
-            state = ownership.taken_over(found.state, time.time(), length, owner=None)
-            ledger.delete(job_id)
-            ledger.create(state)
-            found.job_store.write_state(state)
-        return self._archive_and_get_status(Found(found.state, found.job_store, ledger))
+        with one_at_a_time(job_id), self._lookup.job(job_id) as found:
+            ledger = self._lookup.ledger
+            requeue(found, ledger, steps_to_resume(found, steps, force=force))
+            return self._archive_and_get_status(Found(found.state, found.job_store, ledger))
+
+    def set_priority(self, job_id: str, priority: int) -> JobStatus:
+        """Gives a job of the queue another priority, from -100 to 100."""
+        check_priority(priority)
+        with self._lookup.job(job_id) as found:
+            if found.is_in_a_run:
+                raise InputError(f"{job_id} has its `rollq run` to itself, and waits for no job.")
+            ledger = self._lookup.ledger
+            if found.ledger is None:
+                raise InputError(f"{job_id} is not in the queue. `rollq resume` puts it there.")
+            ledger.change(job_id, control.set_priority, priority)
+            return self._archive_and_get_status(found)
 
     def cancel(self, job_id: str) -> JobStatus:
         """Stops the job at once. It can still be resumed or exported."""
-        found = self._find_to_stop(job_id, "cancelled")
-        if found.ledger:
-            found.ledger.change(job_id, control.end, "cancelled")
-        elif found.state.owner or found.is_lost:
-            control.end(found.state, time.time(), "cancelled")
-            found.job_store.write_state(found.state)
-        else:
-            # The job is in a queue that the settings do not name, so this raises.
-            self._lookup.settings.require_redis_url()
-        return self._archive_and_get_status(found)
+        with self._lookup.job(job_id) as found:
+            _check_can_stop(found, "cancelled")
+            if found.ledger:
+                found.ledger.change(job_id, control.end, "cancelled")
+            elif found.state.owner or found.is_lost:
+                control.end(found.state, time.time(), "cancelled")
+                found.job_store.write_state(found.state)
+            else:
+                # The job is in a queue that the settings do not name, so this raises.
+                self._lookup.settings.require_redis_url()
+            return self._archive_and_get_status(found)
 
     def remove(self, job_id: str) -> None:
         """Deletes the job from the ledger and the store, but not its run from MLflow."""
-        lookup = self._lookup
-        job_store = lookup.job_store(job_id)
-        status = self._status_if_readable(job_id)
-        if status and (status.is_active or status.worker):
-            raise InputError(f"{job_id} is {status.state}. Run `rollq cancel {job_id}` first.")
-        if lookup.settings.redis_url:
-            lookup.ledger.delete(job_id)
-        job_store.delete()
-        shutil.rmtree(lookup.settings.home / "logs" / job_id, ignore_errors=True)
+        remove_job(self._lookup, job_id)
+
+    def size(self, job_id: str) -> int:
+        """Returns how many bytes the job takes in the store."""
+        return self._lookup.job_store(job_id).size()
 
     def export(
         self,
@@ -199,28 +203,28 @@ class Client:
 
         The step is the last by default, and "best" is the one with the highest eval/reward_mean.
         """
-        found = self._lookup.find(job_id, needs_redis=False)
         tries = 0
         while True:
             tries += 1
-            try:
-                return export_job(
-                    found.job_store, found.state, Path(folder), adapter_only=adapter_only, step=step
-                )
-            except (Corrupt, FileNotFoundError, shutil.Error):
-                # A running job may have moved on, and deleted that version.
-                kept_before = found.state.kept_steps
-                found = self._lookup.find(job_id, needs_redis=False)
-                if found.state.kept_steps == kept_before or tries == EXPORT_TRIES:
-                    raise
+            with self._lookup.job(job_id, needs_redis=False) as found:
+                state = found.state
+                try:
+                    return export_job(
+                        found.job_store, state, Path(folder), adapter_only=adapter_only, step=step
+                    )
+                except (Corrupt, FileNotFoundError, shutil.Error):
+                    # A running job may have moved on, and deleted that version.
+                    kept_now = self._lookup.find(job_id, needs_redis=False).state.kept_steps
+                    if kept_now == state.kept_steps or tries == EXPORT_TRIES:
+                        raise
 
     def rollouts(
         self, job_id: str, step: int | None = None, *, evaluation: bool = False
     ) -> pa.Table:
         """Reads the rollouts of a finished step or of its evaluation, by default the latest."""
-        found = self._lookup.find(job_id, needs_redis=False)
-        record = found.evaluation_record(step) if evaluation else found.step_record(step)
-        return found.job_store.read_rollouts(record)
+        with self._lookup.job(job_id, needs_redis=False) as found:
+            record = found.evaluation_record(step) if evaluation else found.step_record(step)
+            return found.job_store.read_rollouts(record)
 
     def _branch(self, origin: str, *, new_files: bool) -> Branch:
         """Finds the checkpoint that ID@STEP names."""
@@ -229,15 +233,6 @@ class Client:
             raise InputError(f"--from: write ID@STEP, such as job-1a2b3c4d@50, not '{origin}'.")
         found = self._lookup.find(job_id)
         return Branch(found.job_store, found.state, int(step), new_files=new_files)
-
-    def _find_to_stop(self, job_id: str, outcome: str) -> Found:
-        """Finds a job that is to be paused or cancelled, and raises if it cannot be from here."""
-        found = self._lookup.find(job_id)
-        if found.state.has_ended and found.state.state != outcome:
-            raise InputError(f"{job_id} cannot be {outcome}: its state is {found.state.state}.")
-        if found.is_in_a_run and not found.ledger:
-            raise InputError(f"{job_id} can only be stopped by Ctrl-C in its `rollq run`.")
-        return found
 
     def _archive_and_get_status(self, found: Found) -> JobStatus:
         """Copies a change to the store, as no worker may be there to, and returns the status."""
@@ -253,7 +248,34 @@ class Client:
         except RollqError as error:
             if "state.json" in self._lookup.store.names_in(f"jobs/{job_id}"):
                 logger.warning("%s", error)
+            elif is_killed_submit(self._lookup, job_id):
+                logger.warning("The submit of %s was killed. `rollq prune` frees its room.", job_id)
             return None
+
+
+def _check_can_stop(found: Found, outcome: str) -> None:
+    """Raises if a job cannot be paused or cancelled from here."""
+    state = found.state
+    if state.has_ended and state.state != outcome:
+        raise InputError(f"{state.id} cannot be {outcome}: its state is {state.state}.")
+    if found.is_in_a_run and not found.ledger:
+        raise InputError(f"{state.id} can only be stopped by Ctrl-C in its `rollq run`.")
+
+
+def _log_of(found: Found, steps: int) -> list[LogLine]:
+    """Lists a job's events, its last steps and their evaluations, oldest first."""
+    state = found.state
+    lines = [LogLine(event.time, event.text) for event in state.events]
+    first_step = max(state.first_step, state.step - steps) + 1
+    for step in range(first_step, state.step + 1):
+        record = found.job_store.read_record(state, step)
+        lines.append(LogLine(record.ended_at, f"step {step}  {summarise(record.metrics)}"))
+    # The evaluation of the version that the first of these steps started from is shown too.
+    starting_version = first_step - 1
+    for evaluation in found.job_store.read_evaluations(state, after=starting_version - 1):
+        text = summarise_evaluation({"step": evaluation.step, **evaluation.metrics})
+        lines.append(LogLine(evaluation.ended_at, f"eval {text}"))
+    return sorted(lines, key=lambda line: line.time)
 
 
 def _wait_for_hand_back(ledger: Ledger, job_id: str) -> None:

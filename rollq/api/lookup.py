@@ -1,8 +1,15 @@
 """Finds the truest state of a job: in the shared Redis, in a private one, or in the store."""
 
+import contextlib
 import functools
+import os
 import re
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
 
 from rollq.api.status import JobStatus, is_gone, is_here, status_of
 from rollq.schemas.errors import InputError, RollqError, suggest
@@ -15,6 +22,7 @@ from rollq.workers.plan.state import JobState, Owner
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
+from rollq.workers.store.submissions import Submissions
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,7 @@ class Lookup:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = Store(settings.store_url)
+        self.submissions = Submissions(self.store)
 
     @functools.cached_property
     def ledger(self) -> RedisLedger:
@@ -87,12 +96,24 @@ class Lookup:
     def job_store(self, job_id: str) -> JobStore:
         """Returns a job's part of the store, or raises if there is no such job."""
         job_store = JobStore(self.store, job_id)
-        is_well_formed = re.fullmatch(r"[\w-]+", job_id)
-        if is_well_formed and (job_store.exists() or self._state_in_ledger(job_id)):
+        if _is_well_formed(job_id) and (job_store.exists() or self.state_in_ledger(job_id)):
             return job_store
         known = self.store.names_in("jobs")
         fix = suggest(job_id, known) if known else "Check ROLLQ_HOME and ROLLQ_STORE."
         raise InputError(f"there is no job '{job_id}' in the store. {fix}")
+
+    @contextlib.contextmanager
+    def job(self, job_id: str, *, needs_redis: bool = True) -> Iterator[Found]:
+        """Yields what `find` finds, and says so if the block fails because the job is removed."""
+        found = self.find(job_id, needs_redis=needs_redis)
+        try:
+            yield found
+        except UnknownJob:
+            raise InputError(f"{job_id} was removed or resumed elsewhere meanwhile.") from None
+        except (Corrupt, Outage, OSError):
+            if self._has_no_documents(found.job_store):
+                raise InputError(f"{job_id} was removed meanwhile.") from None
+            raise
 
     def find(self, job_id: str, *, needs_redis: bool = True) -> Found:
         """Finds a job's latest state, in the ledger that has the job or else in the store.
@@ -103,10 +124,15 @@ class Lookup:
         try:
             stored = job_store.read_state()
         except (Corrupt, Outage):
-            state = self._state_in_ledger(job_id)
-            if state is None:
-                raise
-            return Found(state, job_store, self.ledger)
+            state = self.state_in_ledger(job_id)
+            if state:
+                return Found(state, job_store, self.ledger)
+            if self._has_no_documents(job_store) or self.submissions.read(job_id):
+                raise InputError(
+                    f"{job_id} is being submitted or removed, or the command that did so was "
+                    f"killed. `rollq rm {job_id}` deletes what is there."
+                ) from None
+            raise
         in_store = Found(stored, job_store)
         if stored.owner:
             return _in_private_ledger(in_store, stored.owner) or in_store
@@ -123,7 +149,7 @@ class Lookup:
         latest = stored if is_ahead(stored, state) else state
         return Found(latest, job_store, self.ledger)
 
-    def _state_in_ledger(self, job_id: str) -> JobState | None:
+    def state_in_ledger(self, job_id: str) -> JobState | None:
         """Reads the job from the shared Redis, if there is one and it has the job."""
         if not self.settings.redis_url:
             return None
@@ -131,6 +157,24 @@ class Lookup:
             return self.ledger.read(job_id)
         except UnknownJob:
             return None
+
+    def _has_no_documents(self, job_store: JobStore) -> bool:
+        """Says whether the store answers, and has neither the job's job.json nor its state."""
+        with contextlib.suppress(Outage):
+            return not {"job.json", "state.json"} & set(job_store.names())
+        return False
+
+
+@contextlib.contextmanager
+def one_at_a_time(job_id: str) -> Iterator[None]:
+    """Makes this machine's commands take turns to resume or remove a job."""
+    name = job_id if _is_well_formed(job_id) else "none"
+    with FileLock(Path(tempfile.gettempdir(), f"rollq-job-{name}-{os.getuid()}.lock")):
+        yield
+
+
+def _is_well_formed(job_id: str) -> bool:
+    return re.fullmatch(r"[\w-]{1,60}", job_id) is not None
 
 
 def _in_private_ledger(in_store: Found, owner: Owner) -> Found | None:

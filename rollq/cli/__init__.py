@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import rollq
-from rollq.cli import jobs, machine, results, workers
+from rollq.cli import jobs, machine, operating, results, workers
 from rollq.local.console import say
 from rollq.pipeline.system.allocators import tune_allocators
 from rollq.schemas.errors import InputError, RollqError
@@ -20,7 +20,10 @@ PANELS = {
     "On this machine": machine.COMMANDS,
     "Jobs": jobs.COMMANDS,
     "Results": results.COMMANDS,
+    "Operating a pool": operating.COMMANDS,
 }
+# Without this, a negative number would be taken for an option.
+CONTEXT_SETTINGS: dict[object, dict[str, bool]] = {jobs.priority: {"ignore_unknown_options": True}}
 
 app = typer.Typer(
     help="A job queue for online RL training of language models. Try: rollq run example:arithmetic",
@@ -29,7 +32,7 @@ app = typer.Typer(
 )
 for panel, commands in PANELS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(rich_help_panel=panel, context_settings=CONTEXT_SETTINGS.get(command))(command)
 app.add_typer(workers.app, name="worker", rich_help_panel="Workers")
 
 

@@ -1,12 +1,15 @@
 """The commands that submit, show and control jobs."""
 
+import dataclasses
 import datetime
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.filesize import decimal
 
+from rollq.cli.completion import job_ids
 from rollq.cli.results import export
 from rollq.cli.shared import (
     AsJson,
@@ -20,12 +23,13 @@ from rollq.cli.shared import (
     exit_unless_succeeded,
     finish_run,
     print_json,
+    raise_all,
     treat_termination_as_interrupt,
 )
-from rollq.cli.terminal import show_status, show_table
+from rollq.cli.terminal import shorten_repeats, show_status, show_table
 from rollq.local.console import results, say
 from rollq.local.progress import ProgressDisplay
-from rollq.schemas.errors import InputError
+from rollq.schemas.errors import InputError, RollqError
 
 if TYPE_CHECKING:
     from rollq.api.client import Client
@@ -68,6 +72,7 @@ def submit(
         # JOB was left out, so the first override landed in its place.
         overrides = [job, *overrides]
         job = None
+    treat_termination_as_interrupt()
     client = _client()
     job_id = client.submit(job, overrides, priority=priority, branch_from=branch_from)
     say(job_id, console=results)
@@ -78,9 +83,21 @@ def submit(
             say(f"warning: {warning}", "yellow")
 
 
-def jobs(as_json: AsJson = False) -> None:
+def jobs(
+    as_json: AsJson = False,
+    sizes: Annotated[
+        bool,
+        typer.Option(
+            "--sizes", help="Also show the room that each job takes, which walks the whole store."
+        ),
+    ] = False,
+) -> None:
     """List every job with its state and progress, oldest first."""
-    statuses = _client().jobs()
+    client = _client()
+    statuses = client.jobs()
+    if sizes:
+        _show_sizes(client, statuses, as_json=as_json)
+        return
     if as_json:
         print_json(statuses)
         return
@@ -124,8 +141,10 @@ def logs(
     ] = 100,
 ) -> None:
     """Show a job's events, steps and evaluations, from every worker that it ran on."""
-    for line in _client().logs(job_id, steps):
-        say(f"{_clock(line.time)}  {line.text}", console=results)
+    lines = _client().logs(job_id, steps)
+    texts = shorten_repeats(line.text for line in lines)
+    for line, text in zip(lines, texts, strict=True):
+        say(f"{_clock(line.time)}  {text}", console=results)
 
 
 def pause(job_id: JobId) -> None:
@@ -192,19 +211,75 @@ def cancel(job_id: JobId) -> None:
     _say_state(_client().cancel(job_id))
 
 
-def rm(job_id: JobId) -> None:
-    """Delete a stopped job, with its weights and rollouts. Its MLflow run stays."""
-    _client().remove(job_id)
-    say(f"Removed {job_id}.")
+def priority(
+    job_id: JobId,
+    number: Annotated[
+        int,
+        typer.Argument(
+            metavar="N",
+            help="The job's new priority, from -100 to 100. A higher one starts first, and may "
+            "take a lower one's worker.",
+        ),
+    ],
+) -> None:
+    """Change the priority of a job in the queue, whether it waits or runs."""
+    changed = _client().set_priority(job_id, number)
+    say(f"{changed.id} is {changed.state}, with priority {changed.priority}.")
 
 
-COMMANDS = (submit, jobs, status, logs, pause, resume, cancel, rm)
+def rm(
+    job_id: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="ID...",
+            help="The ids of the jobs, as `rollq jobs` lists them.",
+            autocompletion=job_ids,
+        ),
+    ],
+) -> None:
+    """Delete stopped jobs, with their weights and rollouts. Their MLflow runs stay."""
+    client = _client()
+    errors: list[RollqError] = []
+    for each_id in dict.fromkeys(job_id):
+        try:
+            client.remove(each_id)
+            say(f"Removed {each_id}.")
+        except RollqError as error:
+            errors.append(error)
+    raise_all(errors)
+
+
+COMMANDS = (submit, jobs, status, logs, pause, resume, cancel, priority, rm)
 
 
 def _client() -> "Client":
     from rollq.api.client import Client
 
     return Client()
+
+
+def _show_sizes(client: "Client", statuses: list["JobStatus"], *, as_json: bool) -> None:
+    """Prints the jobs with the room that each takes in the store."""
+    from rollq.pipeline.system.parallel import in_parallel
+
+    def size_of(job: "JobStatus") -> int:
+        try:
+            return client.size(job.id)
+        except InputError:
+            return 0  # It has just been removed.
+
+    sizes = in_parallel(size_of, statuses)
+    sized = list(zip(statuses, sizes, strict=True))
+    if as_json:
+        print_json([dataclasses.asdict(job) | {"bytes": size} for job, size in sized])
+        return
+    rows = [
+        (job.id, job.state, f"{job.step}/{job.steps}", _clock(job.submitted_at), decimal(size))
+        for job, size in sized
+    ]
+    show_table(("id", "state", "step", "submitted", "size"), rows, "There are no jobs.")
+    if rows:
+        say(f"Together they take {decimal(sum(sizes))}.")
 
 
 def _steps_in(override: str, job_id: str) -> int:

@@ -91,9 +91,11 @@ def check(
     # Imported after the job has loaded, so that a misspelt key does not wait seconds for torch.
     from rollq.pipeline.preflight.dry_run.memory import find_machine
     from rollq.pipeline.preflight.dry_run.survey import survey
+    from rollq.workers.store.scratch import scratch_folder
 
     machine = find_machine(gpus, round(gpu_memory * 1e9) if gpu_memory else None)
-    found = survey(loaded, call_rewards=not no_trials, machine=machine)
+    with scratch_folder() as scratch:
+        found = survey(loaded, call_rewards=not no_trials, machine=machine, scratch=scratch)
     if as_json:
         print_json(found)
     else:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rollq.cli.shared import AsJson, JobId, print_json
+from rollq.cli.shared import AsJson, JobId, print_json, treat_termination_as_interrupt
 from rollq.local.console import say
 from rollq.schemas.errors import InputError
 
@@ -93,6 +93,7 @@ def export(
 
     if best and step is not None:
         raise InputError("--best and --step each name a step. Choose one.")
+    treat_termination_as_interrupt()
     exported_step = Client().export(
         job_id, folder, step="best" if best else step, adapter_only=adapter_only
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -81,6 +82,14 @@ def exit_unless_succeeded(status: "JobStatus") -> None:
     raise RollqError(message)
 
 
+def raise_all(errors: Sequence[RollqError]) -> None:
+    """Shows the errors of a command that went on after each, and ends it with the last."""
+    for error in errors[:-1]:
+        say(f"error: {error}", "red")
+    if errors:
+        raise errors[-1]
+
+
 def finish_run(status: "JobStatus", out: Path | None) -> None:
     """Says how a job that ran on this machine ended, and where its results are."""
     exit_unless_succeeded(status)
@@ -92,7 +101,14 @@ def finish_run(status: "JobStatus", out: Path | None) -> None:
 
 def treat_termination_as_interrupt() -> None:
     """Makes SIGTERM and SIGHUP act as Ctrl-C does, so that a command stops what it started."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    handlers = {signal.SIGTERM: signal.default_int_handler, signal.SIGHUP: _interrupt_once}
+    for number, handler in handlers.items():
         # Under nohup SIGHUP is ignored, and must stay so.
         if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, handler)
+
+
+def _interrupt_once(number: int, frame: object) -> None:
+    """Acts as one Ctrl-C, although a closed terminal's SIGHUP comes from shell and kernel."""
+    signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt

@@ -1,6 +1,7 @@
 """Prints a job's status, and tables, as the commands show them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rollq.api.summaries import summarise, summarise_evaluation
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from rollq.api.status import JobStatus
 
 MAX_CELL_WIDTH = 80
+FAILURE = re.compile(r"(?P<summary>\S+ failed on [^\n]*)\n(?P<trace>.+)", re.DOTALL)
 
 
 def show_status(status: "JobStatus") -> None:
@@ -55,6 +57,23 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[object]], if_empty
         padded = [text.ljust(width) for text, width in zip(row, widths, strict=True)]
         lines.append("  ".join(padded).rstrip())
     print(printable(redact("\n".join(lines))))
+
+
+def shorten_repeats(texts: Iterable[str]) -> Iterator[str]:
+    """Yields a job's events, each without its traceback if an earlier one had the same."""
+    shown: list[str] = []
+    for text in texts:
+        failure = FAILURE.fullmatch(text)
+        if not failure:
+            yield text
+            continue
+        trace = failure["trace"]
+        # Long events are cut, each at another place in the traceback.
+        if any(trace.startswith(earlier) or earlier.startswith(trace) for earlier in shown):
+            yield f"{failure['summary']} (the same traceback as above)"
+        else:
+            shown.append(trace)
+            yield text
 
 
 def _cell_text(cell: object) -> str:

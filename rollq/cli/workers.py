@@ -126,7 +126,10 @@ def list_workers(as_json: AsJson = False) -> None:
 @app.command()
 def drain(
     name: Annotated[
-        str, typer.Argument(help="A worker's id, or a machine's name for all of its workers.")
+        str,
+        typer.Argument(
+            metavar="NAME", help="A worker's id, or a machine's name for all of its workers."
+        ),
     ],
     wait: Annotated[
         bool, typer.Option("--wait", help="Return only once those workers have exited.")

@@ -16,13 +16,15 @@ from rollq.pipeline.system.gpus import visible_gpus
 from rollq.schemas.errors import RollqError, describe
 from rollq.workers.background import Repeating
 from rollq.workers.execution.inline import run_inline
-from rollq.workers.ledger.ledger import Ledger
+from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.plan import ownership
 from rollq.workers.plan.leases import is_free
+from rollq.workers.plan.restoring import restore
 from rollq.workers.plan.state import Ending, JobState
+from rollq.workers.plan.units import Units
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
@@ -175,18 +177,29 @@ class LocalRun:
         # A second Ctrl-C must not leave processes running.
         with _ignoring_ctrl_c():
             self._stack.stop_workers()
-            with contextlib.suppress(RollqError):
-                self._state = self._ledger.read(job_id)
-            ownership.close_run(self._state, time.time(), ending, error)
-            # From here on no other process is left, and Redis may be what failed.
-            self._ledger = MemoryLedger()
-            self._ledger.create(self._state)
+            self._move_into_memory()
+            self._ledger.change(job_id, ownership.close_run, ending, error)
+            self._state = self._ledger.read(job_id)
             # With no room even for this, a resume starts from the store's last step.
             with contextlib.suppress(OSError, RollqError):
                 archive(self._ledger, self._job_store, job_id)
         with contextlib.suppress(OSError, RollqError):
             outbox = Outbox(self._ledger, self._store, self._settings, "run")
             outbox.drain(job_id, alone=True)
+
+    def _move_into_memory(self) -> None:
+        """Moves the job into a ledger in memory, as no worker is left and Redis may have failed."""
+        job_id = self._state.id
+        memory = MemoryLedger()
+        try:
+            memory.create(self._ledger.read(job_id))
+        except (RollqError, UnknownJob):
+            # The units of the last reading would be fetched from that Redis.
+            memory.create(self._state.model_copy(update={"units": Units()}))
+            # The workers may have stored more since. Read later, it would undo the job's ending.
+            with contextlib.suppress(OSError, RollqError):
+                memory.change(job_id, restore, self._job_store.read_state())
+        self._ledger = memory
 
 
 def _is_being_logged(state: JobState) -> bool:

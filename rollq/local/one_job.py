@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rollq.api.lookup import Found, Lookup
+from rollq.api.leftovers import delete_killed_submits
+from rollq.api.lookup import Found, Lookup, one_at_a_time
 from rollq.api.resuming import steps_to_resume
 from rollq.api.status import JobStatus, status_of, this_process
 from rollq.examples import job_file
@@ -40,6 +41,7 @@ def run(
     check_keys(submitted)
 
     def submit() -> JobState:
+        delete_killed_submits(lookup)
         return store_job(submitted, lookup.store, owner=this_process(), overrides=overrides)
 
     return _train(lookup, submit, out=out, inline=inline, ui=ui, threads=threads)
@@ -57,25 +59,31 @@ def resume(
 ) -> JobStatus:
     """Trains a job that has stopped, as `run` does, and to `steps` in all if that is given."""
     lookup = Lookup(Settings.from_environment())
-    found = lookup.find(job_id)
-    length = steps_to_resume(found, steps, force=force)
-    _check_not_in_a_queue(found, force=force)
-    job = found.job_store.read_job(found.state)
+    with lookup.job(job_id) as found:
+        _steps_to_resume_here(found, steps, force=force)
+        job = found.job_store.read_job(found.state)
     check_vllm(job)
     check_keys(job)
 
     def take_over() -> JobState:
-        state = ownership.taken_over(found.state, time.time(), length, this_process())
-        found.job_store.write_state(state)
-        if found.ledger:
-            found.ledger.delete(job_id)
-        return state
+        # It is looked up again, as another command may have come first since.
+        with one_at_a_time(job_id), lookup.job(job_id) as found:
+            length = _steps_to_resume_here(found, steps, force=force)
+            state = ownership.taken_over(found.state, time.time(), length, this_process())
+            found.job_store.write_state(state)
+            if found.ledger:
+                found.ledger.delete(job_id)
+            return state
 
     return _train(lookup, take_over, out=out, inline=inline, ui=ui, threads=threads)
 
 
-def _check_not_in_a_queue(found: Found, *, force: bool) -> None:
-    """Refuses a job that a queue is running, or without `force` one that a queue may be running."""
+def _steps_to_resume_here(found: Found, steps: int | None, *, force: bool) -> int:
+    """Returns the job's length once it is resumed, or raises if it cannot be on this machine.
+
+    It refuses a job that a queue is running, or without `force` one that a queue may be running.
+    """
+    length = steps_to_resume(found, steps, force=force)
     state = found.state
     if found.ledger and (state.is_active or state.holder):
         raise InputError(f"{state.id} is in the queue. Pause it first, to train it here.")
@@ -85,6 +93,7 @@ def _check_not_in_a_queue(found: Found, *, force: bool) -> None:
             f"{state.id} is in a queue that may be running it. Set ROLLQ_REDIS_URL or start "
             "`rollq up`; if that queue is gone, resume it here with --force."
         )
+    return length
 
 
 def _train(

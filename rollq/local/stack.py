@@ -16,10 +16,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from rollq.local.console import say
+from rollq.local.log_files import ROTATION_SECONDS, last_line, rotate
 from rollq.local.placement import Place
 from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
 from rollq.schemas.errors import InputError, RollqError
+from rollq.workers.background import Repeating
 from rollq.workers.settings import Settings
+from rollq.workers.store.scratch import scratch_folder
 
 UI_PORT = 5000
 # Asks the system for a port that is free.
@@ -81,8 +84,14 @@ class _Service:
 
     def failure(self) -> RollqError:
         """Makes the error that says that the process stopped, with the last line of its log."""
-        last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return RollqError(f"{self.name} stopped: {last_line} Its log is {self.log}.")
+        return RollqError(f"{self.name} stopped: {last_line(self.log)} Its log is {self.log}.")
+
+    def cause_of_death(self) -> str:
+        assert self.process
+        status = self.process.returncode
+        if status < 0:
+            return f"was killed by signal {-status}"
+        return f"exited with status {status}"
 
 
 def find_redis_server() -> str | None:
@@ -112,14 +121,15 @@ class Stack(contextlib.ExitStack):
 
         Only this user can reach it: it has a socket in a private folder, and no port.
         """
-        scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rollq-")))
         # The same path at every start if it fits, so that other workers find it again.
         if data and len(os.fsencode(data)) < MAX_SOCKET_FOLDER:
             socket_path = str(data / "redis.sock")
         else:
-            socket_path = str(scratch / "redis.sock")
+            short_folder = self.enter_context(tempfile.TemporaryDirectory(prefix="rollq-"))
+            socket_path = str(Path(short_folder, "redis.sock"))
+        data = data or self.enter_context(scratch_folder())
         listening = ["--port", "0", "--unixsocket", socket_path]
-        saving = ["--save", "", "--appendonly", "yes", "--dir", str(data or scratch)]
+        saving = ["--save", "", "--appendonly", "yes", "--dir", str(data)]
         redis = _Service(
             "redis",
             [program, *listening, *saving],
@@ -193,6 +203,8 @@ class Stack(contextlib.ExitStack):
                 service.deaths += 1
                 if service.deaths > MAX_DEATHS:
                     raise service.failure()
+                death = f"{service.name} {service.cause_of_death()}"
+                say(f"{death}, and is started again. Its log is {service.log}.", "yellow")
                 service.start()
 
     def forget_deaths(self) -> None:
@@ -237,6 +249,8 @@ class Stack(contextlib.ExitStack):
                 f"ROLLQ_HOME: {error}. Set it to a folder that you can write."
             ) from None
         self._services.append(service)
+        rotation = Repeating(lambda: rotate(service.log), ROTATION_SECONDS)
+        self.callback(rotation.stop)
         self.callback(service.stop)
         service.start()
 

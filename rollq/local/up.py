@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Iterator
 
 from filelock import FileLock, Timeout
 
+from rollq.api.census import Census
 from rollq.local.console import say
 from rollq.local.placement import place_workers
 from rollq.local.stack import Stack, find_redis_server
@@ -24,6 +26,24 @@ from rollq.workers.tracking.mlflow_setup import experiments_link
 
 # Deaths that are further apart than this are not those of a process that cannot start.
 HEALTHY_SECONDS = 120
+POLL_SECONDS = 0.5
+
+
+class JobNews:
+    """Tells of each job that ends or pauses from now on."""
+
+    def __init__(self, census: Census) -> None:
+        self._census = census
+        self._known = census.read()
+
+    def tell(self) -> None:
+        """Prints a line for each job that has stopped since the last call."""
+        latest = self._census.read()
+        for job_id, job in latest.items():
+            if not job.is_active and job != self._known.get(job_id):
+                text = f"{job_id} {job.state} at step {job.step} of {job.steps}. {job.error or ''}"
+                say(text.strip(), "green" if job.state == "succeeded" else "yellow")
+        self._known = latest
 
 
 def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> None:
@@ -44,6 +64,7 @@ def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> Non
         url_file.write_text(url, encoding="utf-8")
         cleanup.callback(url_file.unlink, missing_ok=True)
         _catch_up(url, Store(settings.store_url))
+        news = JobNews(Census(RedisLedger(url)))
         places = place_workers([gpu.name for gpu in visible_gpus()], gpus_per_sampler)
         stack.start_workers(url, places, threads, logs="up")
         serves_ui = ui and not settings.tracking_uri
@@ -53,8 +74,10 @@ def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> Non
         if charts_url:
             say(f"charts: {experiments_link(charts_url)}")
         try:
-            _supervise(stack)
+            _supervise(stack, news)
         except KeyboardInterrupt:
+            # Closing the terminal now must not skip the checkpoint.
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
             say("Writing a checkpoint, if a job is running. Ctrl-C again skips it.")
             with contextlib.suppress(KeyboardInterrupt):
                 stack.stop_workers(gracefully=True)
@@ -89,12 +112,15 @@ def _catch_up(url: str, store: Store) -> None:
                 ledger.delete(state.id)
 
 
-def _supervise(stack: Stack) -> None:
-    """Restarts the processes that die, for ever, unless one dies too often."""
+def _supervise(stack: Stack, news: JobNews) -> None:
+    """Restarts the processes that die, unless one dies too often, and tells of jobs that stop."""
     counting_since = time.monotonic()
     while True:
         if time.monotonic() - counting_since > HEALTHY_SECONDS:
             counting_since = time.monotonic()
             stack.forget_deaths()
         stack.restart_dead()
-        time.sleep(0.5)
+        # If Redis has died, the next round starts it again.
+        with contextlib.suppress(RollqError):
+            news.tell()
+        time.sleep(POLL_SECONDS)

@@ -43,6 +43,7 @@ from rollq.workers.plan.leases import tick_seconds
 from rollq.workers.plan.units import Unit
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.scratch import scratch_folder
 from rollq.workers.store.store import Store
 from rollq.workers.tracking.outbox import Outbox
 
@@ -280,4 +281,4 @@ def _ranks_on(nodes: Nodes) -> Ranks | None:
     from rollq.pipeline.training.ranks.launch import check_devices, listen
 
     check_devices(nodes)
-    return functools.partial(RankGroup, listen(nodes), nodes)
+    return functools.partial(RankGroup, listen(nodes), nodes, scratch_folder=scratch_folder)

@@ -51,6 +51,7 @@ class Branch:
         self._parent = parent
         self._step = step
         self._new_files = new_files
+        self.parent_id = parent.id
         self.parent_job = parent_store.read_job(parent)
 
     def gather(self, job: Job, folder: Path) -> Job:

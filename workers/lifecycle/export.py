@@ -1,8 +1,9 @@
 """Writes a job's results as ordinary files."""
 
+import contextlib
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +17,7 @@ from rollq.workers.plan.records import Record
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.rollout_file import PART_ROW_BYTES, write_parts
+from rollq.workers.store.scratch import scratch_folder
 
 PARTS = ("model", "adapter", "rollouts", "eval", "metrics.jsonl", "job.yaml")
 
@@ -51,9 +53,7 @@ def export_job(
     job = job_store.read_job(state)
     if adapter_only and not job.lora:
         raise InputError(f"{state.id} trained all weights, and has no adapter. Export it whole.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".rollq-") as name:
-        scratch = Path(name)
+    with _staging_in(folder) as scratch:
         write_model(job_store, state, last, scratch, adapter_only=adapter_only)
         steps = range(state.first_step + 1, last + 1)
         records = [job_store.read_record(state, number) for number in steps]
@@ -65,6 +65,18 @@ def export_job(
         for part in list(scratch.iterdir()):
             part.rename(folder / part.name)
     return last
+
+
+@contextlib.contextmanager
+def _staging_in(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder within the export's, so that each part only has to be renamed."""
+    hidden = folder / ".rollq-export"
+    try:
+        with scratch_folder(hidden) as scratch:
+            yield scratch
+    finally:
+        with contextlib.suppress(OSError):
+            hidden.rmdir()
 
 
 def _export_rollouts(job_store: JobStore, records: Sequence[Record], target: Path) -> None:

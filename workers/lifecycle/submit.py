@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.gather import gather_inputs
-from rollq.schemas.errors import InputError
+from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.redaction import redact
 from rollq.workers.lifecycle.branch import Branch
@@ -16,6 +16,7 @@ from rollq.workers.plan.control import note
 from rollq.workers.plan.state import JobState, Owner
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
+from rollq.workers.store.submissions import Submission, Submissions
 
 MAX_PRIORITY = 100
 MAX_OVERRIDE_LENGTH = 200
@@ -30,15 +31,20 @@ def store_job(
     branch: Branch | None = None,
     enqueue: Callable[[JobState], None] = lambda state: None,
     overrides: Sequence[str] = (),
+    submitter: Owner | None = None,
 ) -> JobState:
     """Stores a job with its inputs, gives its first state to `enqueue`, and returns that state.
 
-    Nothing is left in the store unless `enqueue` too succeeds.
+    Nothing is left in the store unless `enqueue` too succeeds. In case this process is killed, a
+    note names it meanwhile, as `submitter` or `owner` describes it.
     """
-    if abs(priority) > MAX_PRIORITY:
-        raise InputError(f"priority: choose from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
+    check_priority(priority)
     job_id = _new_id(job.name)
     job_store = JobStore(store, job_id)
+    submissions = Submissions(store)
+    submission = Submission(
+        process=submitter or owner, parent_id=branch.parent_id if branch else None
+    )
     notes: dict[str, str] = {}
 
     def gather(folder: Path) -> Job:
@@ -47,7 +53,7 @@ def store_job(
         return resolved
 
     try:
-        with job_store.creating():
+        with submissions.noting(job_id, submission), job_store.creating():
             resolved = job_store.write_job(gather)
             state = _first_state(resolved, job_id)
             state.owner = owner
@@ -58,14 +64,21 @@ def store_job(
                 branch.start(state, job_store)
             origin = f", as a branch of {state.parent}" if branch else ""
             note(state, state.submitted_at, f"Submitted{origin}.")
+            if not submissions.read(job_id):
+                raise RollqError(f"{job_id} was removed while it was submitted. Submit it again.")
             job_store.write_state(state)
             enqueue(state)
     except OSError as error:
         raise InputError(
             f"cannot copy the job into the store: {error}. Check the permissions and the free "
-            "space, or set ROLLQ_STORE to another place."
+            "space, or set ROLLQ_STORE or ROLLQ_CACHE to another place."
         ) from None
     return state
+
+
+def check_priority(priority: int) -> None:
+    if abs(priority) > MAX_PRIORITY:
+        raise InputError(f"priority: choose from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
 
 
 def _new_id(name: str) -> str:

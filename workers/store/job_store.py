@@ -1,6 +1,8 @@
 """Reads and writes one job's files in the store. docs/architecture.md shows the layout."""
 
 import contextlib
+import functools
+import logging
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -10,13 +12,16 @@ import pyarrow as pa
 
 from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
+from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.plan.records import Manifest, Record, StepRecord, Stored
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.manifests import find_damage, manifest_of
 from rollq.workers.store.rollout_file import RolloutFile, write_rollout_file
-from rollq.workers.store.store import Store
+from rollq.workers.store.store import CannotDelete, Store
+
+logger = logging.getLogger(__name__)
 
 ROLLOUTS_FILE = "rollouts.parquet"
 
@@ -50,7 +55,7 @@ class JobStore:
         try:
             yield
         except BaseException:
-            with contextlib.suppress(Outage, OSError):
+            with contextlib.suppress(RollqError, OSError):
                 self.delete()
             raise
 
@@ -64,10 +69,23 @@ class JobStore:
         return job
 
     def exists(self) -> bool:
-        return bool(self._store.names_in(self._root))
+        return bool(self.names())
 
-    def delete(self) -> None:
-        self._store.delete(self._root)
+    def names(self) -> list[str]:
+        """Lists the job's documents and kinds of folder, such as job.json and versions."""
+        return self._store.names_in(self._root)
+
+    def size(self, part: str = "") -> int:
+        """Adds up the bytes of the job's files, or of a part of them."""
+        return self._store.size(self._path(part))
+
+    def modified_at(self) -> float:
+        """Returns when any of the job's files was last written, in seconds since 1970."""
+        return self._store.modified_at(self._root)
+
+    def delete(self, part: str = "") -> None:
+        """Deletes the job's files, or a part of them."""
+        self._store.delete(self._path(part))
 
     def read_job(self, state: JobState) -> Job:
         """Reads the job as submitted, with its present length and what `auto` has come to mean."""
@@ -190,13 +208,26 @@ class JobStore:
     def flush(self, folder: str) -> None:
         self._store.flush(f"{self._root}/{folder}")
 
-    def delete_folders(self, kind: str, up_to: int, keep: Collection[str]) -> None:
-        """Deletes the folders of that kind up to and including a step, except those in `keep`."""
+    def folders(self, kind: str) -> dict[str, int]:
+        """Returns the step of each folder of that kind, whether or not it was committed."""
+        steps = {}
         for name in self._store.names_in(f"{self._root}/{kind}"):
             step = name.partition("-")[0]
-            folder = f"{kind}/{name}"
-            if step.isdecimal() and int(step) <= up_to and folder not in keep:
-                self._store.delete(f"{self._root}/{folder}")
+            if step.isdecimal():
+                steps[f"{kind}/{name}"] = int(step)
+        return steps
+
+    def delete_folders(self, kind: str, up_to: int, keep: Collection[str]) -> None:
+        """Deletes the folders of that kind up to and including a step, except those in `keep`.
+
+        A store that cannot delete only costs room, so that is a warning.
+        """
+        try:
+            for folder, step in self.folders(kind).items():
+                if step <= up_to and folder not in keep:
+                    self.delete(folder)
+        except CannotDelete:
+            _warn_once_of_kept_folders(self.job_id, kind)
 
     def upload(self, source: Path, folder: str) -> None:
         self._store.upload(source, f"{self._root}/{folder}")
@@ -233,6 +264,9 @@ class JobStore:
             with self.open(manifest):
                 raise
 
+    def _path(self, part: str) -> str:
+        return f"{self._root}/{part}" if part else self._root
+
     def _read_input(self, name: str, start: int, end: int) -> bytes:
         path = f"{self._root}/inputs/{name}"
         try:
@@ -255,3 +289,12 @@ class JobStore:
                 f"there is no {origin}. Give every worker and client the same ROLLQ_STORE."
             ) from None
         return schema.parse(text, origin)
+
+
+@functools.cache
+def _warn_once_of_kept_folders(job_id: str, kind: str) -> None:
+    logger.warning(
+        "The store cannot delete, so the old %s of %s stay there. `rollq doctor` says why.",
+        kind,
+        job_id,
+    )

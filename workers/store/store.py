@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -16,6 +15,14 @@ from fsspec.spec import AbstractBufferedFile
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.workers.faults import STORE_FULL, NoRoom, Outage, is_disk_full
+from rollq.workers.store.scratch import scratch_folder
+
+# Another process may add a file to a folder while it is being deleted.
+DELETE_TRIES = 3
+
+
+class CannotDelete(RollqError):
+    """The store answers, but keeps what it was told to delete."""
 
 
 class Store:
@@ -92,10 +99,34 @@ class Store:
         names = {path.rstrip("/").rpartition("/")[2] for path in paths}
         return sorted(name for name in names if not name.startswith("."))
 
+    def size(self, path: str) -> int:
+        """Adds up the bytes of a file, or of every file in a folder. It walks the whole folder."""
+        return sum(self._files(path).values())
+
+    def modified_at(self, path: str) -> float:
+        """Returns when a file, or any in a folder, was last written, in seconds since 1970.
+
+        That is 0 if there is no file.
+        """
+
+        def modified(file: str) -> float:
+            with contextlib.suppress(FileNotFoundError), self._reaching():
+                return float(self._fs.modified(file).timestamp())
+            return 0.0
+
+        return max(in_parallel(modified, self._files(path)), default=0.0)
+
     def delete(self, path: str) -> None:
-        """Deletes a file or a whole folder, if it exists."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._reaching():
-            self._fs.rm(self._full(path), recursive=True)
+        """Deletes a file or a whole folder if it exists, or raises `CannotDelete`."""
+        for _ in range(DELETE_TRIES):
+            cause = self._try_to_delete(path)
+            if cause is None:
+                return
+        self.identities()  # Raises an `Outage` if the cause is that the store is away.
+        raise CannotDelete(
+            f"the store cannot delete {path}: {cause}. Allow deleting in ROLLQ_STORE, which on S3 "
+            "takes s3:DeleteObject."
+        )
 
     @contextlib.contextmanager
     def writing(self, folder: str) -> Iterator[Path]:
@@ -106,9 +137,9 @@ class Store:
                 local.mkdir(parents=True)
                 yield local
             return
-        with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-            yield Path(scratch)
-            self.upload(Path(scratch), folder)
+        with scratch_folder() as scratch:
+            yield scratch
+            self.upload(scratch, folder)
 
     @contextlib.contextmanager
     def reading(self, folder: str, names: Iterable[str]) -> Iterator[Path]:
@@ -116,9 +147,9 @@ class Store:
         if self._is_local:
             yield Path(self._full(folder))
             return
-        with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-            self.download(folder, names, Path(scratch))
-            yield Path(scratch)
+        with scratch_folder() as scratch:
+            self.download(folder, names, scratch)
+            yield scratch
 
     def upload(self, source: Path, folder: str) -> None:
         """Copies a folder on this disk into the store.
@@ -150,6 +181,27 @@ class Store:
                 self._fs.get_file(self._full(f"{folder}/{name}"), str(target / name))
 
         in_parallel(get, names)
+
+    def _try_to_delete(self, path: str) -> str | None:
+        """Deletes a file or a folder, and returns why if it is still there."""
+        if self._is_local:
+            # fsspec would stop at the first file that another process has just deleted.
+            shutil.rmtree(self._full(path), ignore_errors=True)
+        try:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                self._fs.rm(self._full(path), recursive=True)
+        except Exception as error:
+            return describe(error)
+        # S3 refuses each file within an answer of success, and s3fs does not look there.
+        return "it reports no error, but keeps the files" if self._files(path) else None
+
+    def _files(self, path: str) -> dict[str, int]:
+        """Returns the size of every file at or below a path, by its full name."""
+        with self._reaching():
+            found = self._fs.find(self._full(path), detail=True)
+            # Asked for a single file, fsspec's own `find` gives no details.
+            entries = {name: entry or self._fs.info(name) for name, entry in found.items()}
+        return {name: entry["size"] for name, entry in entries.items() if entry["type"] == "file"}
 
     @contextlib.contextmanager
     def _creating(self, folder: str) -> Iterator[None]:

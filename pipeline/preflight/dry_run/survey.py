@@ -33,11 +33,17 @@ class Survey:
     fit: Fit
 
 
-def survey(job: Job, *, call_rewards: bool = True, machine: Machine | None = None) -> Survey:
-    """Gathers a job's inputs in a temporary folder, and examines them for a machine or this one."""
+def survey(
+    job: Job,
+    *,
+    call_rewards: bool = True,
+    machine: Machine | None = None,
+    scratch: Path | None = None,
+) -> Survey:
+    """Gathers a job's inputs within `scratch`, and examines them for a machine or this one."""
     if call_rewards:
         check_keys(job)
-    with tempfile.TemporaryDirectory(prefix="rollq-") as name:
+    with tempfile.TemporaryDirectory(prefix="rollq-", dir=scratch) as name:
         folder = Path(name)
         resolved = gather_inputs(job, folder, link_models=True)
         return _examine(

@@ -2,9 +2,11 @@
 
 import json
 import secrets
-import tempfile
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
@@ -41,11 +43,20 @@ BUSY_WITHIN_SECONDS = 2
 class RankGroup:
     """The `Trainer` on several ranks, which sends them commands through the rendezvous."""
 
-    def __init__(self, rendezvous: TCPStore, nodes: Nodes, job_id: str, inputs: Inputs) -> None:
+    def __init__(
+        self,
+        rendezvous: TCPStore,
+        nodes: Nodes,
+        job_id: str,
+        inputs: Inputs,
+        scratch_folder: Callable[[], AbstractContextManager[str | Path]] = TemporaryDirectory,
+    ) -> None:
         self._rendezvous = rendezvous
         self._nodes = nodes
         self._job_id = job_id
         self._inputs = inputs
+        # Makes the folder through which a step's rollouts reach the ranks.
+        self._scratch_folder = scratch_folder
         self._budget = Budget(resolve_micro_batch_tokens(inputs.job.train.micro_batch_tokens))
         # Whether a lack of memory has turned activation checkpointing on.
         self._must_checkpoint_activations = False
@@ -65,9 +76,9 @@ class RankGroup:
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
         # In the order in which the update returns them.
         rollouts = in_order(rollouts)
-        with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
+        with self._scratch_folder() as scratch:
             write_step(rollouts, Path(scratch))
-            ranks_report = Report(**self._call("update", folder=scratch, steps=steps))
+            ranks_report = Report(**self._call("update", folder=str(scratch), steps=steps))
             rollouts = with_outcome(rollouts, self._inputs.job, Path(scratch))
         report.metrics = ranks_report.metrics
         report.peak_memory_mb = ranks_report.peak_memory_mb

@@ -48,7 +48,7 @@ def send(url):
 def test_ledger_and_celery_use_a_redis_with_tls_and_a_password(tls):
     url = "rediss://:p%40ss-word@localhost:{}/0?ssl_ca_certs={}".format(*tls)
     send(url)
-    assert RedisLedger(url).queue_length("rollq.reward") == 1
+    assert RedisLedger(url).board.count_messages(["rollq.reward"]) == [1]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_doctor_says_what_to_change(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter22@127.0.0.1:{free_port()}")
     with redis_server("--appendonly", "no", "--maxmemory-policy", "allkeys-lru") as url:
         odd = Advert(worker="odd", stages=["reward"], store_id="other", versions={"torch": "0.1"})
-        RedisLedger(url).advertise(odd)
+        RedisLedger(url).roster.advertise(odd)
         findings = list(examine(Settings.from_environment(url, str(tmp_path))))
     text = "\n".join(finding.text for finding in findings if finding.level != "ok")
     for fix in (
@@ -142,7 +142,9 @@ def test_doctor_shows_what_each_worker_found_on_its_gpus(tmp_path, own_home, red
     works = Finding("ok", "cuda", "It computes.")
     fails = Finding("problem", "vllm", "Install it again.")
     for name, found in (("a", [works]), ("b", [works, fails]), ("c", [])):
-        RedisLedger(redis_url).advertise(Advert(worker=name, stages=["reward"], gpu_findings=found))
+        RedisLedger(redis_url).roster.advertise(
+            Advert(worker=name, stages=["reward"], gpu_findings=found)
+        )
     findings = examine(Settings.from_environment(redis_url, str(tmp_path)))
     assert [finding for finding in findings if finding.part in ("driver", "cuda", "vllm")] == [
         ("ok", "driver", "This machine: No GPU is visible, so it computes on the CPU."),

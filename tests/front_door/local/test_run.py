@@ -1,5 +1,6 @@
 """`rollq run`, as a user starts it."""
 
+import itertools
 import json
 import re
 
@@ -8,11 +9,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollq import InputError
+from rollq import Client, InputError
+from rollq.api.lookup import Lookup
 from rollq.local import one_job
 from rollq.local.stack import Stack
 from rollq.schemas.job_file import load_job
 from rollq.schemas.metrics import catalogue
+from rollq.schemas.sections.recovery import UnitConfig
+from rollq.workers.plan import control
 from rollq.workers.settings import Settings
 from tests.drivers import train
 from tests.front_door.background import mlflow_status, started
@@ -81,12 +85,39 @@ def test_a_job_that_stops_exits_1_and_its_error_is_shown_as_text(tmp_path, model
         assert "\x1b" not in output
         # An error that is not rollq's own, nor a reward's, is logged with its trace.
         assert "Traceback" not in output or (where, output) == ("update", result.stderr)
+    if where == "update":
+        logs = forked_rollq("logs", job_id).stdout
+        assert logs.count("in share_of_a") == 1
+        assert logs.count("the same traceback as above") == UnitConfig().attempts - 1
 
 
 def test_without_a_redis_server_it_says_so_and_runs_inline(tmp_path, model, monkeypatch, capsys):
     monkeypatch.setattr("shutil.which", lambda *unused, **also_unused: None)
     assert one_job.run(write_job(tmp_path, model), ["train.steps=1"], ui=False).state == "succeeded"
     assert "so the job runs inline" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_store_ahead", [False, True])
+def test_a_run_whose_redis_is_dead_still_ends_its_job(tmp_path, model, monkeypatch, is_store_ahead):
+    turns = itertools.count()
+
+    def lose_redis_and_interrupt(stack):
+        if next(turns) == 0:
+            return  # The run reads its job from Redis once.
+        if is_store_ahead:
+            found = Lookup(Settings.from_environment()).find(Client().jobs()[0].id)
+            control.set_priority(found.state, 0, 7)
+            found.job_store.write_state(found.state)
+        (redis,) = stack._services
+        redis.stop()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Stack, "start_workers", lambda *unused, **also_unused: None)
+    monkeypatch.setattr(Stack, "restart_dead", lose_redis_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        one_job.run(write_job(tmp_path, model), ui=False)
+    (job,) = Client().jobs()
+    assert (job.state, job.priority) == ("cancelled", 7 if is_store_ahead else 0)
 
 
 def test_two_runs_that_start_together_get_a_port_each():
