@@ -41,6 +41,7 @@ def main(
         "stale-learning": overlap.stale_learning,
         "samplers": overlap.samplers,
         "many-workers": many_workers.main,
+        "unit-cost": many_workers.unit_cost,
         "deltas": deltas.main,
         "rounding": rounding.main,
         "long-attention": long_attention.main,

@@ -82,7 +82,7 @@ class StubbedPool(Pool):
         """Watches a job until it is at rest, and returns the least time left on any lease."""
         least = float("inf")
         while True:
-            now = self.ledger.now()
+            now = time.time()
             state = self.ledger.read(job_id)
             if state.has_ended and state.is_at_rest:
                 return least

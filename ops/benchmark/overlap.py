@@ -10,7 +10,7 @@ from ops.benchmark import workloads
 from ops.benchmark.measure import measure, show
 from rollq.pipeline.system.processes import PYTHON
 from rollq.schemas.rollouts import from_ipc
-from rollq.workers.plan.planner import live_batches, ready_units
+from rollq.workers.plan.planner import ready_units
 from tests.processes.pool import Pool
 from tests.processes.services import wait_until
 
@@ -77,7 +77,8 @@ def samplers(folder: Path, repeats: int) -> None:
         wait_until(lambda: time.sleep(1) or is_sampled(job_id), 900)
         state = pool.ledger.read(job_id)
         spans = [span for span in state.spans if span.unit.stage == "generate"]
-        batches = [pool.ledger.read_batch(job_id, fence) for fence in live_batches(state)]
+        fences = [state.units[span.unit].output for span in spans]
+        batches = [pool.ledger.read_batch(job_id, fence) for fence in fences]
         tokens = sum(len(ids) for batch in batches for ids in from_ipc(batch)["response_ids"])
         pool.client.cancel(job_id)
         logprob.send_signal(signal.SIGCONT)

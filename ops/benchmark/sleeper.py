@@ -1,24 +1,32 @@
-"""A real worker whose four stages sleep. It prints when each sleep starts and ends."""
+"""Runs real workers whose four stages sleep, many to a process. It prints the times of each sleep.
 
+Only Celery's consumer is replaced, as that needs a process to itself.
+"""
+
+import contextlib
 import os
 import random
 import sys
+import threading
 import time
 import types
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import typer
+from kombu import Message
 
 from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.rollouts import schema_after
 from rollq.workers.daemon import worker
+from rollq.workers.daemon.celery_app import queues_of
 from rollq.workers.execution import job_work
 from rollq.workers.settings import Settings
 
-SECONDS = {"generate": 10.0, "reward": 1.0, "logprob": 2.0, "update": 12.5}
-ROLLOUTS = 32
-TOKENS = 512
+SECONDS = {"generate": 10.0, "reward": 1.0, "logprob": 2.0, "update": 5.0}
+BATCH = {"rollouts": 32, "tokens": 512}
 
 
 def sleep(stage: str) -> None:
@@ -33,17 +41,19 @@ def sleep(stage: str) -> None:
 
 def made_up(schema: pa.Schema) -> pa.Table:
     """Returns a batch with this schema, of a realistic size and with meaningless values."""
+    rollouts = BATCH["rollouts"]
+    tokens = BATCH["tokens"]
 
     def column(kind: pa.DataType) -> pa.Array:
         if pa.types.is_list(kind):
-            values = pa.array(np.ones(ROLLOUTS * TOKENS)).cast(kind.value_type)
-            return pa.ListArray.from_arrays(np.arange(ROLLOUTS + 1) * TOKENS, values)
-        value = "{}" + " " * TOKENS if pa.types.is_string(kind) else 0
-        return pa.array([value] * ROLLOUTS).cast(kind)
+            values = pa.array(np.ones(rollouts * tokens)).cast(kind.value_type)
+            return pa.ListArray.from_arrays(np.arange(rollouts + 1) * tokens, values)
+        value = "{}" + " " * tokens if pa.types.is_string(kind) else 0
+        return pa.array([value] * rollouts).cast(kind)
 
     batch = pa.table([column(field.type) for field in schema], schema=schema)
     # Version 0 in step 0 would be an evaluation.
-    return batch.set_column(0, schema.field("step"), pa.array([1] * ROLLOUTS, pa.int32()))
+    return batch.set_column(0, schema.field("step"), pa.array([1] * rollouts, pa.int32()))
 
 
 class Stages(JobStages):
@@ -77,8 +87,31 @@ class Trainer(job_work.LocalTrainer):
         return lambda folder: (folder / "model.safetensors").write_bytes(b"none")
 
 
-if __name__ == "__main__":
-    # Without torch, of which 32 copies would take minutes to start.
+class ThreadWorker(worker.Worker):
+    """A worker that takes its messages in a thread, one at a time as Celery does."""
+
+    def _create_consumer(self) -> Any:
+        return types.SimpleNamespace(start=self._consume)
+
+    def _consume(self) -> None:
+        def run_task(body: list[Any], message: Message) -> None:
+            arguments, options, _callbacks = body
+            self._app.tasks[message.headers["task"]].run(*arguments, **options)
+
+        queues = [self._app.amqp.queues[name] for name in queues_of(self._advert)]
+        connection = self._app.connection_for_read()
+        with connection.Consumer(queues, callbacks=[run_task], no_ack=True):
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    connection.drain_events(timeout=1)
+
+
+def main(stages: str, count: int, bare: bool = False) -> None:
+    """With --bare no stage sleeps and a batch has one token, which leaves the ledger's own cost."""
+    if bare:
+        SECONDS.update(dict.fromkeys(SECONDS, 0.0))
+        BATCH.update(rollouts=1, tokens=1)
+    # Without torch, which takes long to import.
     devices = types.SimpleNamespace(
         use_threads=lambda count: None,
         resolve_dtype=str,
@@ -89,5 +122,12 @@ if __name__ == "__main__":
     job_work.JobStages = Stages
     job_work.LocalTrainer = Trainer
     job_work.check_metrics = lambda metrics, job: None
-    stages = sys.argv[1].split(",")
-    worker.Worker(Settings.from_environment(), stages, threads=None, nodes=Nodes()).serve()
+    settings = Settings.from_environment()
+    for _ in range(count):
+        one = ThreadWorker(settings, stages.split(","), threads=None, nodes=Nodes())
+        threading.Thread(target=one.serve, daemon=True).start()
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -54,11 +54,15 @@ class Forked:
 
 
 @contextlib.contextmanager
-def forked(arguments, log, environment=None, stdout=None):
-    """Starts `rollq ARGUMENTS`, with its output in the file `log`, and kills it at the end."""
+def forked(arguments, log, environment=None, stdout=None, prepare=None):
+    """Starts `rollq ARGUMENTS`, with its output in the file `log`, and kills it at the end.
+
+    `prepare` is called in the new process first.
+    """
     Path(log).touch()
     words = [str(argument) for argument in arguments]
-    process = Forked(os.environ | (environment or {}), _run_command, words, stdout or log, log)
+    environment = os.environ | (environment or {})
+    process = Forked(environment, _run_command, words, stdout or log, log, prepare)
     try:
         yield process
     finally:
@@ -119,9 +123,11 @@ def _exit_with_the_test():
     os._exit(1)
 
 
-def _run_command(words, stdout, stderr):
+def _run_command(words, stdout, stderr, prepare):
     from rollq.cli import main
 
+    if prepare:
+        prepare()
     for descriptor, file in ((1, stdout), (2, stderr)):
         os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
     sys.argv = ["rollq", *words]

@@ -195,7 +195,7 @@ class Worker:
         self._runner.standing.stop_waiting(notice.job_id, notice.stage)
 
     def _show_health(self, health_file: Path) -> None:
-        """Touches the file unless the worker stands aside.
+        """Touches the file unless the worker is sick.
 
         It goes on through an outage and a last checkpoint, which a restart would not help.
         """

@@ -156,7 +156,7 @@ class Outcomes:
 
     def _is_old_illness(self, unit: Unit, cause: str) -> bool:
         """Returns whether the worker has stood aside for this very error, which is then its own."""
-        return self._standing.illness(unit.stage) == cause[:MAX_VOTE_LENGTH]
+        return self._standing.sick.get(unit.stage) == cause[:MAX_VOTE_LENGTH]
 
     def _others_may_try(self, state: JobState, unit: Unit) -> bool:
         able = self._peers.able_workers(state, unit.stage)

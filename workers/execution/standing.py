@@ -27,6 +27,8 @@ BEFORE_RETRY = Waits(first=1, longest=8)
 FOR_OTHERS = Waits(first=10, longest=60)
 # In a whole stage, of every job, once another worker has done what this one could not.
 ASIDE = Waits(first=10, longest=600)
+# A worker that gets no unit to prove itself on counts as sick for this long after its wait.
+FORGOTTEN_TICKS = 600
 
 
 class Standing:
@@ -38,16 +40,19 @@ class Standing:
         # By job and stage, or with no job for the whole stage.
         self._waits_until: dict[tuple[str | None, Stage], float] = {}
         self._failures: Counter[tuple[str | None, Stage, Waits]] = Counter()
-        # The error for which it last stood aside in each stage, until it succeeds there.
-        self._illnesses: dict[Stage, str] = {}
+        # The error for which it last stood aside in each stage, and when that is forgotten.
+        self._illnesses: dict[Stage, tuple[str, float]] = {}
         self._proven: set[tuple[str, Stage]] = set()
 
     @property
     def sick(self) -> dict[Stage, str]:
-        """The stages in which the worker stands aside now, each with the reason."""
+        """The stages in which the worker has stood aside lately and not succeeded since, and why.
+
+        A sick worker is tried again whenever its wait is over.
+        """
+        now = time.monotonic()
         with self._lock:
-            illnesses = self._illnesses.items()
-            return {stage: cause for stage, cause in illnesses if self._is_waiting(None, stage)}
+            return {stage: cause for stage, (cause, end) in self._illnesses.items() if now < end}
 
     def may_run(self, job_id: str, stage: Stage) -> bool:
         return not self._is_waiting(job_id, stage) and not self._is_waiting(None, stage)
@@ -55,10 +60,6 @@ class Standing:
     def is_proven(self, job_id: str, stage: Stage) -> bool:
         """Returns whether the worker has done a unit of this stage of the job."""
         return (job_id, stage) in self._proven
-
-    def illness(self, stage: Stage) -> str | None:
-        """Returns the error for which the worker stood aside, unless it has succeeded since."""
-        return self._illnesses.get(stage)
 
     def wait(self, job_id: str | None, stage: Stage, waits: Waits) -> float:
         """Leaves this stage of the job alone for a while, and returns the seconds."""
@@ -73,11 +74,12 @@ class Standing:
 
     def stand_aside(self, stage: Stage, cause: str) -> None:
         """Leaves this stage of every job alone, for longer each time until it succeeds."""
-        if stage in self.sick:
+        if self._is_waiting(None, stage):
             return
         seconds = self.wait(None, stage, ASIDE)
+        forgotten_at = time.monotonic() + seconds + FORGOTTEN_TICKS * self._tick_seconds
         with self._lock:
-            self._illnesses[stage] = cause
+            self._illnesses[stage] = cause, forgotten_at
         logger.error(
             "This worker fails in %s where others succeed, so it stands aside for %.0f s: %s",
             *(stage, seconds, cause),

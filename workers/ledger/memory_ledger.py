@@ -59,7 +59,8 @@ class MemoryLedger:
     def delete(self, job_id: str) -> None:
         with self._lock:
             del self._documents[job_id]
-            del self._units[job_id]
+            for fence in self._units.pop(job_id).outputs():
+                self.drop_batch(job_id, fence)
 
     def read(self, job_id: str) -> JobState:
         with self._lock:

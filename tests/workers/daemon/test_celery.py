@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from rollq.schemas.job import STAGES
-from rollq.workers.daemon.celery_app import create_app, queue_name, task_name
+from rollq.workers.daemon.celery_app import create_app, task_name
 from rollq.workers.plan.units import Unit
 from tests.drivers import train, undisturbed
 from tests.gate import close_gate, open_gate, write_gated_job
@@ -126,10 +126,12 @@ def test_repeated_and_lost_messages_change_nothing(pool, gated_job):
     wait_until(lambda: pool.ledger.read(job_id).step == 2)
     holder = pool.ledger.read(job_id).holder.worker
     for stage in STAGES:
-        for target, step in ((job_id, 1), (job_id, 2), (job_id, 3), ("unknown", 1)):
-            app.send_task(task_name(stage), (target, step, 0), queue=queue_name(stage, holder))
+        queue = f"rollq.update.{holder}" if stage == "update" else f"rollq.{stage}"
+        # Release 0.1.0's messages name a step and a batch.
+        for arguments in ([job_id], [job_id], [job_id, 2, 0], ["unknown"]):
+            app.send_task(task_name(stage), arguments, queue=queue)
     # A worker that is asleep on a queue pops the first message and loses it when it is killed.
-    wait_until(lambda: not pool.ledger.queue_length("rollq.logprob"))
+    wait_until(lambda: pool.ledger.board.count_messages(["rollq.logprob"]) == [0])
     pool.workers["logprob"].send_signal(signal.SIGSTOP)
     open_gate(gated_job)
     wait_until(lambda: Unit("logprob", 3) in pool.ledger.read(job_id).units)

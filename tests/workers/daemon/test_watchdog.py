@@ -7,9 +7,9 @@ import pytest
 
 PROGRAM = """
 import signal, sys, time
-from types import SimpleNamespace
 from rollq.workers.daemon import watchdog
 from rollq.workers.execution.claims import Claim
+from rollq.workers.execution.runner import Runner
 from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.plan.leases import Lease
 from rollq.workers.plan.state import JobState
@@ -24,7 +24,7 @@ ledger = MemoryLedger()
 ledger.create(state)
 
 claim = Claim("j", unit, "t", timeout_seconds=0.1, is_computing=how == "running")
-runner = SimpleNamespace(held_job=None, lease_seconds=10, claims=[], publishing=None)
+runner = Runner(ledger, None, "w")
 if claim.is_computing:
     runner.claims = [claim]
 else:

@@ -66,5 +66,5 @@ def contents(state):
         state.model_dump(context=WITHOUT_EXPIRY),
         {unit: entry.model_dump(context=WITHOUT_EXPIRY) for unit, entry in state.units.items()},
         {name: round(lease.expires, 3) for name, lease in leases.items() if lease},
-        sorted(state.spans),
+        set(state.spans),
     )

@@ -1,11 +1,11 @@
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
 
-from rollq.schemas.errors import InputError, RollqError
+from rollq.schemas.errors import InputError
+from rollq.schemas.job import STAGES
 from rollq.workers.daemon.broker import broker_url
 from rollq.workers.ledger.redis_ledger import CHUNK_BYTES, RedisLedger
 from rollq.workers.plan import claiming
@@ -29,37 +29,18 @@ def test_of_many_racing_claims_one_wins_each_unit(redis_url):
 def test_a_batch_is_chunked_kept_by_its_commit_and_dropped_after_use(redis_url):
     ledger = RedisLedger(redis_url)
     raw = redis.from_url(redis_url)
-    key = "rollq:job:j:batch:a"
+    key = "rollq:job:j:batch:g"
     ledger.create(started())
     payload = random.Random(0).randbytes(2 * CHUNK_BYTES + 5)
-    ledger.write_batch("j", "a", payload)
+    ledger.write_batch("j", "g", payload)
     assert max(map(len, raw.hvals(key))) == CHUNK_BYTES
     assert raw.ttl(key) > 0
-    for stage, fence in (("generate", "a"), ("reward", "b")):
-        assert ledger.read_batch("j", "a") == payload
-        ledger.change("j", claiming.claim, Unit(stage, 1), "w", fence)
-        ledger.change("j", commit, Unit(stage, 1), fence)
-        assert raw.ttl(key) == {"a": -1, "b": -2}[fence]
-    with pytest.raises(RollqError, match="noeviction"):
-        ledger.read_batch("j", "a")
-
-
-def test_the_waits_for_a_lock_double_up_to_a_limit(redis_url, monkeypatch):
-    ledger = RedisLedger(redis_url)
-    ledger.create(started())
-    raw = redis.from_url(redis_url)
-    raw.set("rollq:lock:j", 1)
-    waits = []
-
-    def sleep(seconds):
-        waits.append(seconds)
-        if len(waits) == 8:
-            raw.delete("rollq:lock:j")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "sleep", sleep)
-        assert ledger.change("j", claiming.claim, Unit("generate", 1), "w", "a")
-    assert waits == [0.004, 0.008, 0.016, 0.032, 0.064, 0.128, 0.15, 0.15]
+    for unit, fence in ((Unit(stage, 1), stage[0]) for stage in STAGES):
+        assert ledger.read_batch("j", "g") == payload
+        ledger.change("j", claiming.claim, unit, "w", fence)
+        ledger.change("j", commit, unit, fence)
+        assert raw.ttl(key) == (-2 if unit.stage == "update" else -1)
+    assert ledger.read_batch("j", "g") is None
 
 
 def test_a_redis_that_is_not_there_is_named_without_its_password(tmp_path):

@@ -1,0 +1,89 @@
+"""A pool whose workers a test can make sick, and NaNs that come at the same places in any run."""
+
+import contextlib
+import errno
+import functools
+import math
+import os
+import time
+from unittest import mock
+
+from rollq.pipeline.stages.job_stages import JobStages
+from rollq.schemas.rollouts import with_columns
+from rollq.schemas.token_columns import arrays_of
+from rollq.workers.execution.job_work import JobWork
+from tests.processes.forking import forked
+from tests.processes.pool import QuickPool
+from tests.processes.services import worker_arguments
+
+# What a sick worker raises in every unit, by the name of its ailment.
+ERRORS = {
+    "cuda": RuntimeError("CUDA error: an illegal memory access was encountered"),
+    "disk": OSError(errno.EROFS, "Read-only file system"),
+    "package": ModuleNotFoundError("No module named 'flash_attn'"),
+    "memory": MemoryError("no room for a tensor"),
+}
+# A worker with this ailment waits in its unit until it gets another or is cured.
+STALLING = "stalling"
+
+
+class AilingPool(QuickPool):
+    """A pool in which a worker is sick for as long as a file of its process id names an ailment.
+
+    An ailment strikes in every call of a stage, or with `at_loading` when a job is loaded. Steps
+    that are a multiple of `nan_every` get a NaN log-prob.
+    """
+
+    def __init__(self, folder, with_mlflow_server=False, at_loading=False, nan_every=None):
+        super().__init__(folder, with_mlflow_server)
+        self._ailments = folder / "ailments"
+        self._ailments.mkdir()
+        self._prepare = functools.partial(_patch_worker, self._ailments, at_loading, nan_every)
+
+    def afflict(self, process, ailment):
+        draft = self._ailments / "draft"
+        draft.write_text(ailment)
+        draft.replace(self._ailments / str(process.pid))
+
+    def cure(self, process):
+        (self._ailments / str(process.pid)).unlink()
+
+    def advert_of(self, process):
+        return next((w for w in self.ledger.live_workers() if w.pid == process.pid), None)
+
+    def _worker(self, stages, arguments):
+        words = worker_arguments(stages, *arguments)
+        return forked(words, self.log.name, self.environment, prepare=self._prepare)
+
+
+def nan_logprobs(every):
+    """Returns a patch by which each step that is a multiple of `every` gets one NaN log-prob."""
+    logprob = JobStages.logprob
+
+    def with_nan(stages, batch, *arguments):
+        batch = logprob(stages, batch, *arguments)
+        if batch["step"][0].as_py() % every or batch["group"][0].as_py():
+            return batch
+        rows = [row.copy() for row in arrays_of(batch["logprobs"])]
+        rows[0][0] = math.nan
+        return with_columns(batch, "logprob", stages.inputs.job, {"logprobs": rows})
+
+    return mock.patch.object(JobStages, "logprob", with_nan)
+
+
+def _patch_worker(ailments, at_loading, nan_every):
+    for name in ["__init__"] if at_loading else ["run_stage", "train_step"]:
+        setattr(JobWork, name, _ailing(getattr(JobWork, name), ailments / str(os.getpid())))
+    if nan_every:
+        nan_logprobs(nan_every).start()
+
+
+def _ailing(method, file):
+    def call(*arguments, **options):
+        with contextlib.suppress(FileNotFoundError):
+            while (ailment := file.read_text()) == STALLING:
+                time.sleep(0.05)
+            raise ERRORS[ailment].with_traceback(None)
+        return method(*arguments, **options)
+
+    return call
