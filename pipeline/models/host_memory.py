@@ -1,7 +1,8 @@
 """Decides whether tensors that leave the GPU for a while wait in pinned memory."""
 
-import psutil
 import torch
+
+from rollq.pipeline.system.cgroups import host_memory
 
 # torch rounds each pinned block up to a power of two.
 MOST_ROUNDING = 2
@@ -16,4 +17,4 @@ def may_pin() -> bool:
     needed = MOST_ROUNDING * torch.cuda.memory_allocated()
     # torch keeps the blocks that it has pinned before, and uses them again.
     pinned = int(torch.cuda.host_memory_stats().get("allocated_bytes.current", 0))
-    return needed <= MOST_PINNED_SHARE * (int(psutil.virtual_memory().available) + pinned)
+    return needed <= MOST_PINNED_SHARE * (host_memory().available + pinned)

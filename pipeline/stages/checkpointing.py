@@ -1,12 +1,11 @@
 """Turns the update's activation checkpointing on, when the job asks for it or memory does."""
 
-import psutil
-
 from rollq.pipeline.models.devices import gpu_bytes
 from rollq.pipeline.models.footprint.passes import Footprint, usable_bytes
 from rollq.pipeline.models.footprint.sizes import measure
 from rollq.pipeline.models.layers import checkpoint_activations
 from rollq.pipeline.models.policy import Policy
+from rollq.pipeline.system.cgroups import host_memory
 from rollq.pipeline.system.memory import CHECKPOINTING_AFTER_FAILURE
 from rollq.schemas.job import Job
 
@@ -38,7 +37,7 @@ class Checkpointing:
     def is_needed(self, tokens: int, bytes_beside: float) -> bool:
         """Estimates whether a micro-batch of so many tokens is too large to run without it."""
         needed = self._footprint.update_bytes(tokens, self._ranks(), checkpointing=False)
-        device_bytes = self._gpu_bytes or psutil.virtual_memory().total
+        device_bytes = self._gpu_bytes or host_memory().total
         return needed + bytes_beside > usable_bytes(device_bytes)
 
     def turn_on_by_estimate(self) -> None:

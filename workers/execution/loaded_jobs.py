@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import psutil
 
+from rollq.pipeline.system.cgroups import host_memory
 from rollq.pipeline.system.memory import release_memory, release_pinned_memory
 from rollq.workers.execution.job_work import JobWork, Ranks
 from rollq.workers.plan.state import JobState
@@ -72,4 +73,4 @@ class LoadedJobs:
     def _is_crowded(self) -> bool:
         """Returns whether another job as large as the loaded ones would leave little to spare."""
         bytes_each = psutil.Process().memory_info().rss / len(self._jobs)
-        return len(self._jobs) >= MAX_JOBS or psutil.virtual_memory().available < 2 * bytes_each
+        return len(self._jobs) >= MAX_JOBS or host_memory().available < 2 * bytes_each

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
+from rollq.pipeline.system.cgroups import host_memory
 from rollq.pipeline.system.gpus import visible_gpus
 
 READING_SECONDS = 10.0
@@ -45,7 +46,7 @@ class Usage:
         readings: dict[str, float | None] = {
             "cpu_utilization_percentage": 100 * cores,
             "memory_usage_megabytes": totals.memory_bytes / 1e6,
-            "system_memory_usage_percentage": psutil.virtual_memory().percent,
+            "system_memory_usage_percentage": host_memory().percent,
         }
         for number, gpu in enumerate(visible_gpus()):
             readings[f"gpu_{number}_utilization_percentage"] = gpu.busy_percent

@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
-import psutil
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.footprint.passes import BFLOAT16, FLOAT32, Footprint, usable_bytes
 from rollq.pipeline.models.footprint.sizes import ModelSizes, measure
+from rollq.pipeline.system.cgroups import host_memory
 from rollq.schemas.sections.train import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS
 
 # Taken for a prompt where they have neither been measured nor limited.
@@ -49,7 +49,7 @@ class Needs:
     ) -> None:
         self.job = job = inputs.job
         self.footprint = Footprint(job, sizes, gpu_bytes)
-        self.device_bytes = gpu_bytes or psutil.virtual_memory().total
+        self.device_bytes = gpu_bytes or host_memory().total
         self.room = usable_bytes(self.device_bytes)
         self._prompt_tokens = prompt_tokens or job.data.max_prompt_tokens or GUESSED_PROMPT_TOKENS
         self.rollout_tokens = self._prompt_tokens + job.generate.max_new_tokens
