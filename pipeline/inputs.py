@@ -77,9 +77,14 @@ class Inputs:
         return self.folder / "model"
 
     @property
+    def hub_revision(self) -> str | None:
+        """The commit on the hub with the weights of version 0, or None if the job has a copy."""
+        return None if self.job.model.store_weights else self.job.model.revision
+
+    @property
     def model_source(self) -> str:
         """The hub name or the folder that `from_pretrained` loads version 0 from."""
-        return self.job.model.path if self.job.model.revision else str(self.model_folder)
+        return self.job.model.path if self.hub_revision else str(self.model_folder)
 
     @property
     def keeps_model_whole(self) -> bool:

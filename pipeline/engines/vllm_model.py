@@ -41,7 +41,7 @@ def start_policy(inputs: Inputs, empty_model: Any, folder: str | None, sequences
         _refuse_own_head(inputs, empty_model)
     loader_options = {}
     if is_given_weights:
-        weights = version or str(fetch(inputs.model_source, model.revision))
+        weights = version or str(fetch(inputs.model_source, inputs.hub_revision))
         loader_options = {
             "folder": weights,
             "tied": _tied_weights(empty_model, weights),
@@ -49,7 +49,7 @@ def start_policy(inputs: Inputs, empty_model: Any, folder: str | None, sequences
         }
     return start_vllm(
         source or inputs.model_source,
-        revision=None if source else model.revision,
+        revision=None if source else inputs.hub_revision,
         # Not `auto`, which prefers Mistral's own layout, whose names no version has.
         config_format="hf",
         load_format="rollq" if is_given_weights else "hf",

@@ -2,16 +2,20 @@
 
 import contextlib
 import json
+import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from subprocess import PIPE
+from typing import IO
 
 from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import Rollout
-from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
+from rollq.pipeline.system.process_group import ProcessGroup
+from rollq.pipeline.system.processes import PYTHON, spawn
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job import Job
 from rollq.schemas.sections.algorithms import OwnConfig
@@ -39,15 +43,22 @@ def check_model(inputs: Inputs, is_branch: bool = False) -> None:
 def _find_problem_in_child(inputs: Inputs, is_branch: bool) -> str | None:
     """Runs `_find_problem` in a child process, whose main program is this module."""
     command = [*PYTHON, "-m", __name__, str(inputs.folder), json.dumps(is_branch)]
-    child = spawn(command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
-    try:
-        output, errors = child.communicate(inputs.job.model_dump_json().encode())
-    finally:
-        kill_tree(child)
-    if child.returncode:
-        raise RollqError(f"checking the model failed: {errors.decode(errors='replace')[-2000:]}")
-    problem: str | None = json.loads(output.splitlines()[-1])
+    # Files, as a process that the user's algorithm starts would hold pipes open.
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        child = spawn(command, stdin=PIPE, stdout=output, stderr=errors, start_new_session=True)
+        with contextlib.closing(ProcessGroup(child)):
+            child.communicate(inputs.job.model_dump_json().encode())
+        if child.returncode:
+            cause = _ending(errors)[-2000:] or f"its process died (status {child.returncode})."
+            raise RollqError(f"checking the model failed: {cause}")
+        problem: str | None = json.loads(_ending(output).splitlines()[-1])
     return problem
+
+
+def _ending(file: IO[bytes]) -> str:
+    """Reads the last MiB of what a child has printed."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - 2**20))
+    return file.read().decode(errors="replace")
 
 
 def _find_problem(inputs: Inputs, is_branch: bool) -> str | None:

@@ -14,15 +14,11 @@ from transformers.pytorch_utils import Conv1D
 from rollq.pipeline.inputs import MODEL_CONFIG, Inputs, ModelFindings, read_model_config
 from rollq.pipeline.models.weights.conversion import Conversion
 from rollq.pipeline.models.weights.four_bit import INSTALL_ADVICE
+from rollq.pipeline.models.weights.hub import SINGLE_FILE, file_names, read_index
 from rollq.pipeline.models.weights.loading import empty_model, refuse_missing_weights
 from rollq.pipeline.models.weights.lora_targets import has_experts
 from rollq.pipeline.models.weights.quantised import endings_by_tensor, is_four_bit
-from rollq.pipeline.models.weights.tensor_files import (
-    SINGLE_FILE,
-    TensorFiles,
-    file_names,
-    read_index,
-)
+from rollq.pipeline.models.weights.tensor_files import TensorFiles
 from rollq.pipeline.models.weights.wrappers import is_wrapper, text_modules
 from rollq.schemas.errors import InputError, RollqError
 
@@ -51,7 +47,7 @@ def check_weights(inputs: Inputs) -> None:
         endings = endings_by_tensor(stored_names)
         conversion = Conversion(model, endings)
         _check_tensors(inputs, model, endings, conversion)
-        is_local = not inputs.job.model.revision
+        is_local = not inputs.hub_revision
         if is_local and conversion.has_own_head(TensorFiles(inputs.model_folder)):
             _untie_embeddings(inputs.model_folder)
         findings.model.extra_tensors = conversion.extra
@@ -111,7 +107,7 @@ def _stored_names(inputs: Inputs) -> list[str] | None:
     """Lists the names in the checkpoint's files, or returns None if the hub does not tell them."""
     model = inputs.job.model
     folder = inputs.model_folder
-    if not model.revision:
+    if not inputs.hub_revision:
         absent = [name for name in file_names(folder) if not (folder / name).exists()]
         if absent:
             raise InputError(f"model: {model.path} has no {absent[0]}. Use a complete checkpoint.")

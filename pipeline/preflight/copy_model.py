@@ -13,12 +13,18 @@ ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors")
 
 
 def copy_model(
-    path: str, revision: str | None, key: str, target: Path, *, link: bool = False
+    path: str,
+    revision: str | None,
+    key: str,
+    target: Path,
+    *,
+    store_weights: bool = False,
+    link: bool = False,
 ) -> str | None:
     """Copies a model into `target`, and returns its commit if it comes from the hub.
 
-    A folder is copied with its weights, and a hub model without. `link` makes links in place of
-    copies. `key` is the job's key that errors name.
+    A folder is copied with its weights, and a hub model only with `store_weights`. `link` makes
+    links in place of copies. `key` is the job's key that errors name.
     """
     patterns: tuple[str, ...]
     if Path(path).is_absolute():
@@ -36,6 +42,8 @@ def copy_model(
             "name the adapter in lora.adapter."
         )
     files = {file for pattern in patterns for file in source.glob(pattern)}
+    if commit and store_weights:
+        files.update(_download_weights(path, source, key))
     for file in files:
         copy = target / file.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -74,6 +82,23 @@ def _check_folder(folder: Path, revision: str | None, key: str) -> None:
         )
     if revision:
         raise InputError(f"{key}.revision: only a hub model has one, not a folder. Remove it.")
+
+
+def _download_weights(name: str, folder: Path, key: str) -> list[Path]:
+    """Downloads the weights of a hub model into the folder that `_download` gave for it."""
+    from rollq.pipeline.models.weights.hub import file_names
+
+    names = file_names(folder)
+    _download(name, folder.name, key, names)
+    files = [folder / file_name for file_name in names]
+    absent = [file.name for file in files if not file.exists()]
+    if absent:
+        raise InputError(
+            f"{key}: store_weights needs {absent[0]} of {name}, which the Hugging Face hub did "
+            "not give. Check the network. If it has no safetensors weights, load it, call "
+            "save_pretrained and name that folder."
+        )
+    return files
 
 
 def _download(name: str, revision: str | None, key: str, patterns: Sequence[str]) -> Path:

@@ -8,10 +8,11 @@ from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.engines.choice import possible_engine
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.check_model import check_model
+from rollq.pipeline.preflight.check_sizes import check_evaluation_size, check_sizes
 from rollq.pipeline.preflight.copy_model import copy_adapter, copy_model
 from rollq.pipeline.preflight.ingest import ingest
 from rollq.pipeline.rewards.interface import Needs
-from rollq.pipeline.rewards.process import RewardProcess
+from rollq.pipeline.rewards.process import LoadInterrupted, RewardProcess
 from rollq.pipeline.system.user_code import copy_code
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
@@ -29,6 +30,7 @@ def gather_inputs(
     That is its columns, revisions, batch split and engine. The quick checks come first, and all
     raise InputError. With `policy_from`, the model is copied from that job's inputs.
     """
+    check_sizes(job)
     inputs = Inputs(job, folder)
     needs = [_find_needs(inputs, index) for index in range(len(job.rewards))]
     job = ingest(inputs, needs)
@@ -44,7 +46,12 @@ def gather_inputs(
             key = f"rewards.{index}.model"
             target = inputs.reward_folder(index)
             fields["rewards"][index]["revision"] = copy_model(
-                reward.model, reward.revision, key, target, link=link_models
+                reward.model,
+                reward.revision,
+                key,
+                target,
+                store_weights=reward.store_weights,
+                link=link_models,
             )
     copied = Inputs(Job.model_validate(fields), folder)
     return check_and_resolve(copied, is_branch=policy_from is not None)
@@ -52,6 +59,7 @@ def gather_inputs(
 
 def check_and_resolve(inputs: Inputs, *, is_branch: bool) -> Job:
     """Checks a job whose inputs have been copied, and returns it with its last settings fixed."""
+    check_sizes(inputs.job)  # A branch that keeps its parent's files starts here.
     job = inputs.job.replace(generate={"prompts_per_batch": inputs.job.prompts_per_batch})
     template_file = job.data.chat_template_file
     if template_file:
@@ -61,6 +69,7 @@ def check_and_resolve(inputs: Inputs, *, is_branch: bool) -> Job:
     if job.eval:
         rows = len(Dataset(inputs.eval_file))
         job = job.replace(eval={"prompts": min(job.eval.prompts or rows, rows)})
+        check_evaluation_size(job)
     return job.replace(generate={"engine": possible_engine(inputs)})
 
 
@@ -75,7 +84,14 @@ def _copy_policy(inputs: Inputs, source: Inputs | None, *, link: bool) -> str | 
         return job.model.revision
     if job.lora and job.lora.adapter:
         copy_adapter(job.lora.adapter, inputs.adapter_folder)
-    return copy_model(job.model.path, job.model.revision, "model", inputs.model_folder, link=link)
+    return copy_model(
+        job.model.path,
+        job.model.revision,
+        "model",
+        inputs.model_folder,
+        store_weights=job.model.store_weights,
+        link=link,
+    )
 
 
 def _inherit_model_findings(inputs: Inputs, source: Inputs) -> None:
@@ -116,5 +132,5 @@ def _find_needs(inputs: Inputs, index: int) -> Needs:
     with contextlib.closing(RewardProcess(inputs, index)) as process:
         try:
             return process.start()
-        except RollqError as error:
+        except (RollqError, LoadInterrupted) as error:
             raise InputError(f"{key}: {error}") from None

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 import tenacity
 
-from rollq.schemas.errors import RollqError
+from rollq.schemas.errors import RollqError, ServiceAway
 from rollq.schemas.redaction import MASK
 from rollq.schemas.sections.rewards import RemoteReward
 
@@ -22,6 +22,8 @@ MAX_REPLY_BYTES = 2**24
 RETRIED_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, 529}
 # These say nothing against the request itself.
 UNAVAILABLE_STATUSES = {401, 403, 404, 405, 429, 502, 503, 529}
+# With these a server says that it is starting or overloaded.
+AWAY_STATUSES = {503, 529}
 
 
 class RequestFailed(Exception):
@@ -30,6 +32,10 @@ class RequestFailed(Exception):
 
 class Unavailable(RequestFailed):
     """A request that failed as any other would have."""
+
+
+class _Away(Unavailable):
+    """A request that found no server ready to take it."""
 
 
 class _WorthRetrying(Exception):
@@ -58,7 +64,10 @@ class Endpoint:
         self._is_down = False
 
     def post(self, body: object) -> Any:
-        """Posts JSON, and returns the reply's. Raises RequestFailed when the tries are used up."""
+        """Posts JSON, and returns the reply's.
+
+        When the tries are used up, it raises ServiceAway if no server is there, else RequestFailed.
+        """
         tries = 1 if self._is_down else 1 + self._reward.retries
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_WorthRetrying),
@@ -71,6 +80,12 @@ class Endpoint:
             text = retrying(self._try_once, body)
         except _WorthRetrying as last_try:
             self._is_down = last_try.retry_after is None
+            if isinstance(last_try.failure, _Away) and self._reward.max_failed_fraction < 1:
+                cause = str(last_try.failure).rstrip(".")
+                raise ServiceAway(
+                    f"its server at {httpx.URL(self._url).netloc.decode()} is away ({cause}). "
+                    "Start it, or check the address."
+                ) from None
             raise last_try.failure from None
         self._is_down = False
         return self._parse(text)
@@ -82,11 +97,13 @@ class Endpoint:
             status, retry_after, text = self._send(body)
         except httpx.HTTPError as error:
             cannot_connect = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-            kind = Unavailable if cannot_connect else RequestFailed
+            kind = _Away if cannot_connect else RequestFailed
             raise _WorthRetrying(kind(self._masked(f"{type(error).__name__}: {error}"))) from None
         if 200 <= status < 300:
             return text
         kind = Unavailable if status in UNAVAILABLE_STATUSES else RequestFailed
+        if status in AWAY_STATUSES:
+            kind = _Away
         on_one_line = " ".join(self._masked(text).split())
         failure = kind(f"HTTP {status}: {on_one_line[:300]}")
         if status not in RETRIED_STATUSES:

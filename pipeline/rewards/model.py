@@ -13,6 +13,7 @@ from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.devices import DTYPES, find_device
 from rollq.pipeline.models.plain_path.policy import plain_attention
 from rollq.pipeline.models.weights.loading import refuse_missing_weights
+from rollq.pipeline.models.weights.tensor_files import fetch
 from rollq.pipeline.rewards.interface import InputSize, LoadedReward, Rollout
 from rollq.pipeline.rewards.model_text import NO_LIMIT, Encoding, ModelText
 from rollq.pipeline.system.gpus import cuda_failure
@@ -27,10 +28,11 @@ MOST_PADDING = 512
 def load_model_reward(inputs: Inputs, index: int) -> LoadedReward:
     text = ModelText(inputs, index)
     reward = text.reward
-    source = reward.model if reward.revision else str(inputs.reward_folder(index))
+    revision = None if reward.store_weights else reward.revision
+    source = reward.model if revision else str(inputs.reward_folder(index))
     dtype = inputs.job.model.dtype if reward.dtype == "auto" else reward.dtype
     load_classifier = _load_on_vllm if reward.engine == "vllm" else _load_on_transformers
-    classify = load_classifier(text, source, dtype)
+    classify = load_classifier(text, source, revision, dtype)
     is_multi_label = text.config.problem_type == "multi_label_classification"
     labels_are_exclusive = text.config.num_labels > 1 and not is_multi_label
 
@@ -48,10 +50,11 @@ def load_model_reward(inputs: Inputs, index: int) -> LoadedReward:
     return LoadedReward(score, measure=measure)
 
 
-def _load_on_transformers(text: ModelText, source: str, dtype: str) -> Classifier:
+def _load_on_transformers(
+    text: ModelText, source: str, revision: str | None, dtype: str
+) -> Classifier:
     loaded: Any = AutoModelForSequenceClassification.from_pretrained(
-        source,
-        revision=text.reward.revision,
+        fetch(source, revision),
         dtype=DTYPES[dtype],
         attn_implementation=plain_attention(text.config),
         output_loading_info=True,
@@ -140,11 +143,12 @@ def _id_that_ends_no_row(rows: list[list[int]]) -> int:
     return min(set(range(len(rows) + 1)) - last_ids)
 
 
-def _load_on_vllm(text: ModelText, source: str, dtype: str) -> Classifier:
+def _load_on_vllm(text: ModelText, source: str, revision: str | None, dtype: str) -> Classifier:
+    fetch(source, revision)  # vLLM's own error would not say that the hub is away.
     llm = start_vllm(
         source,
         runner="pooling",
-        revision=text.reward.revision,
+        revision=revision,
         dtype=dtype,
         max_model_len=text.limit if text.limit < NO_LIMIT else None,
         gpu_memory_utilization=text.reward.gpu_memory_utilization,

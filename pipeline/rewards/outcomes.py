@@ -1,7 +1,6 @@
 """Turns whatever a reward returned into outcomes."""
 
 import json
-import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +10,13 @@ from rollq.schemas.errors import RollqError
 
 FIX = "Return a number, None or a dictionary with a 'score' for each completion."
 MAX_DETAIL_LENGTH = 20_000
-# Any number beyond this is kept as text, and so are NaN and the infinities.
-MAX_DETAIL_NUMBER = 1e300
+MAX_ERROR_LENGTH = 1000
+# The most characters in all of one rollout's details, with their keys.
+MAX_DETAILS_LENGTH = 2**16
+# The detail that counts those for which there was no room.
+LEFT_OUT = "details_left_out"
+# Sums of numbers beyond this could overflow. As details they are kept as text, like NaN.
+MAX_NUMBER = 1e300
 
 
 def outcomes_of(result: Any, rollouts: int) -> list[Outcome]:
@@ -28,14 +32,14 @@ def outcomes_of(result: Any, rollouts: int) -> list[Outcome]:
 def _outcome(entry: Any) -> Outcome:
     """Checks one rollout's entry, and leaves in it only what JSON can carry."""
     score, details, error = _as_outcome(entry)
-    details = {str(key)[:100]: _plain(value) for key, value in (details or {}).items()}
+    details = _plain_details(details or {})
     if score is None:
-        return Outcome(None, details, _valid_text(error) if error else error)
+        return Outcome(None, details, _valid_text(error[:MAX_ERROR_LENGTH]) if error else error)
     try:
         number = score.__float__()  # float() would take a string too.
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise RollqError(f"it returned the score {reprlib.repr(score)}. {FIX}") from None
-    if not math.isfinite(number):
+    if not abs(number) < MAX_NUMBER:
         return Outcome(None, details, f"it returned {number}")
     return Outcome(number, details)
 
@@ -47,10 +51,29 @@ def _as_outcome(entry: Any) -> Outcome:
     return entry if isinstance(entry, Outcome) else Outcome(entry)
 
 
+def _plain_details(details: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns the first details that fit the limit together, and the number of any others."""
+    kept: dict[str, Any] = {}
+    room = MAX_DETAILS_LENGTH
+    for place, (key, value) in enumerate(details.items()):
+        name = _valid_text(str(key)[:100])
+        plain = _plain(value)
+        room -= len(name) + len(str(plain))
+        if room < 0:
+            # A TRL function's details come through here twice.
+            left_out_before = details.get(LEFT_OUT)
+            others = len(details) - place
+            if isinstance(left_out_before, int):
+                others += left_out_before - 1
+            return kept | {LEFT_OUT: others}
+        kept[name] = plain
+    return kept
+
+
 def _plain(value: Any) -> object:
     """Returns a detail as a number or as text, which is all that a table or a metric can show."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    if value is None or (isinstance(value, int | float) and abs(value) < MAX_DETAIL_NUMBER):
+    if value is None or (isinstance(value, int | float) and abs(value) < MAX_NUMBER):
         return value
     try:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -7,13 +7,15 @@ from typing import Any
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import Needs, ToScore
-from rollq.pipeline.system.child import Child, ChildFailure
+from rollq.pipeline.system.child import Child, ChildDied, ChildFailure, ChildTimeout
+from rollq.pipeline.system.output import Output
 from rollq.pipeline.system.progress import note_progress
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.redaction import passwords_in
 from rollq.schemas.sections.rewards import RemoteReward
 
+SERVER = "rollq.pipeline.rewards.server"
 LOAD_TIMEOUT_SECONDS = 1800
 LOAD_ADVICE = {
     "python": "Fix the code, install what it imports, or name the files it reads in `include`.",
@@ -24,6 +26,10 @@ WITHHELD = re.compile(
     r"(ROLLQ|REDIS|REDISCLI|VALKEY|CELERY|MLFLOW|DATABRICKS|FSSPEC|AWS|S3|MINIO|GCSFS|OSS)_"
     r"|AZURE_(STORAGE|CLIENT|TENANT|FEDERATED)_|GOOGLE_APPLICATION_CREDENTIALS"
 )
+
+
+class LoadInterrupted(Exception):
+    """A reward's process died, hung or ran out of memory while it loaded, which may not recur."""
 
 
 def reward_environment() -> dict[str, str]:
@@ -57,20 +63,23 @@ class RewardProcess:
         self._index = index
         self._reward = inputs.job.rewards[index]
         self._child: Child | None = None
+        self._output = Output(f"Reward '{inputs.job.reward_names[index]}'")
 
     def start(self) -> Needs:
         """Starts a new process, loads the reward in it, and returns what that reads of a row."""
         self.close()
         job = self._inputs.job.model_dump()
         folder = self._inputs.folder
-        self._child = Child("rollq.pipeline.rewards.server", folder, reward_environment())
+        self._child = Child(SERVER, folder, reward_environment(), self._output)
         try:
             needs = self._child.call(
                 "load", LOAD_TIMEOUT_SECONDS, job=job, folder=str(folder), index=self._index
             )
         except BaseException as error:
             self.close()
-            if isinstance(error, ChildFailure | MemoryError):
+            if isinstance(error, ChildDied | ChildTimeout | MemoryError):
+                raise LoadInterrupted(f"loading it {_interruption(error)}") from None
+            if isinstance(error, ChildFailure):
                 advice = LOAD_ADVICE.get(self._reward.type, "")
                 raise RollqError(f"loading it failed: {error}. {advice}") from None
             raise
@@ -96,6 +105,14 @@ class RewardProcess:
         if self._child:
             self._child.close()
             self._child = None
+
+
+def _interruption(error: Exception) -> str:
+    """Says what cut the loading of a reward short, and what to look at if it does so again."""
+    if isinstance(error, ChildTimeout):
+        return f"took over {LOAD_TIMEOUT_SECONDS} s. See what it waits for."
+    cause = str(error) or "MemoryError"
+    return f"was cut short: {cause}. If that recurs, check that it fits in memory."
 
 
 def _to_send(rollout: ToScore) -> Mapping[str, Any]:

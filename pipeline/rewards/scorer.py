@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rollq.pipeline.data.columns import matches
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.interface import InputSize, Outcome, ToScore
-from rollq.pipeline.rewards.process import RewardProcess
-from rollq.pipeline.system.child import ChildFailure, ChildTimeout
+from rollq.pipeline.rewards.process import LoadInterrupted, RewardProcess
+from rollq.pipeline.system.child import ChildDied, ChildFailure, ChildTimeout
 from rollq.pipeline.system.memory import Budget, in_micro_batches
 from rollq.schemas.errors import RewardFailing, RollqError
 
@@ -41,7 +41,7 @@ class Scorer:
             order = sorted(indices, key=lambda index: -sizes[index].tokens)
             ordered = [rollouts[index] for index in order]
             parts = in_micro_batches(self._score_micro_batch, ordered, self.budget)
-        except RollqError as error:
+        except (RollqError, LoadInterrupted) as error:
             raise type(error)(f"reward '{self.name}'{self._origin}: {error}") from None
         by_index = dict(zip(order, itertools.chain(*parts), strict=True))
         outcomes = [by_index.get(index, Outcome()) for index in range(len(rollouts))]
@@ -64,7 +64,9 @@ class Scorer:
             return [InputSize()] * len(rollouts)
         return [InputSize(*size) for size in self._process.call("measure", rollouts)]
 
-    def _score_micro_batch(self, rollouts: Sequence[ToScore]) -> list[Outcome]:
+    def _score_micro_batch(
+        self, rollouts: Sequence[ToScore], is_retry: bool = False
+    ) -> list[Outcome]:
         """Scores rollouts in one call, or each alone if that call fails."""
         try:
             outcomes = self._process.call("score", rollouts)
@@ -72,12 +74,14 @@ class Scorer:
             if len(rollouts) > 1 or self._reward.type == "model":
                 raise
             # A function may have run the response, so the fault may be this rollout's alone.
-            return [Outcome(error=str(error))]
+            return [Outcome(error=str(error) or "MemoryError")]
         except ChildFailure as failure:
             self._give_up_if_hung(failure)
-            if len(rollouts) == 1:
+            # A process may be killed for no fault of its rollout, so even a lone one goes again.
+            may_not_recur = isinstance(failure, ChildDied) and not is_retry
+            if len(rollouts) == 1 and not may_not_recur:
                 return [Outcome(error=str(failure))]
-            return [self._score_micro_batch([rollout])[0] for rollout in rollouts]
+            return [self._score_micro_batch([rollout], is_retry=True)[0] for rollout in rollouts]
         self._has_answered = True
         self._timeouts_in_a_row = 0
         return [Outcome(*outcome) for outcome in outcomes]

@@ -1,8 +1,9 @@
 """The reward stage: adds each reward's score, and their weighted sum."""
 
+import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
@@ -13,9 +14,13 @@ from rollq.pipeline.rewards.interface import BatchRollout, Outcome
 from rollq.pipeline.rewards.scorer import Scorer
 from rollq.schemas.errors import RewardFailing
 from rollq.schemas.job import Job
+from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report, RewardFailures
 from rollq.schemas.rollouts import details_column, score_column, with_columns
 from rollq.schemas.token_columns import arrays_of
+
+# A job pauses at this many steps in a row without a score. One may be due to its few prompts.
+MAX_UNSCORED_STEPS = 3
 
 
 class RewardStage:
@@ -74,6 +79,24 @@ def check_failures(reports: Sequence[Report], job: Job) -> dict[str, str]:
             raise RewardFailing(f"reward {summary} That is over its max_failed_fraction.")
         warnings[f"reward_failed_{name}"] = f"Reward {summary} They are left unscored."
     return warnings
+
+
+def check_for_scores(rollouts: pa.Table, earlier: Iterable[Metrics], job: Job) -> None:
+    """Raises if neither this step nor those just before it have a single score.
+
+    `earlier` has the metrics of the steps before, the latest first. It is read only if need be.
+    """
+    never_pauses = all(reward.max_failed_fraction == 1 for reward in job.rewards)
+    if never_pauses or rollouts["reward"].null_count < len(rollouts):
+        return
+    steps = min(MAX_UNSCORED_STEPS, job.train.steps)
+    before = itertools.islice(earlier, steps - 1)
+    if sum(metrics["reward/unscored_fraction"] == 1 for metrics in before) == steps - 1:
+        since = f", nor had any in the {steps - 1} before" if steps > 1 else ""
+        raise RewardFailing(
+            f"no rollout has a score{since}: the rewards return None or fail, or their `when` "
+            "fits no row. `rollq rollouts` shows what they gave."
+        )
 
 
 def _rollouts_of(batch: pa.Table, rows: JobRows) -> list[BatchRollout]:

@@ -1,8 +1,8 @@
 """Calls methods of an object in a child process, which can be killed."""
 
+import contextlib
 import os
 import signal
-import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -13,8 +13,10 @@ from typing import Any
 
 from rollq.pipeline.system.memory import is_out_of_memory
 from rollq.pipeline.system.messages import pack, unpack
-from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
-from rollq.schemas.errors import RollqError, describe
+from rollq.pipeline.system.output import Output
+from rollq.pipeline.system.process_group import ProcessGroup
+from rollq.pipeline.system.processes import PYTHON, spawn
+from rollq.schemas.errors import RollqError, ServiceAway, describe
 
 
 class ChildFailure(Exception):
@@ -25,27 +27,42 @@ class ChildTimeout(ChildFailure):
     """A call that took too long, for which the child was killed."""
 
 
+class ChildDied(ChildFailure):
+    """A call during which the child crashed or was killed."""
+
+
 # What the parent raises for each kind of error that the child replies with.
-ERRORS = {"memory": MemoryError, "misuse": RollqError, "raised": ChildFailure}
+ERRORS = {"memory": MemoryError, "away": ServiceAway, "misuse": RollqError, "raised": ChildFailure}
 
 
 class Child:
-    """A child process that runs `module`, which must call `serve`.
+    """A child process that runs `module`, which must call `serve`. What it starts ends with it.
 
-    An error names its file and line if they are in `code_folder`.
+    An error names its file and line if they are in `code_folder`. What it prints goes to `output`,
+    or else straight to standard error.
     """
 
-    def __init__(self, module: str, code_folder: Path, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        module: str,
+        code_folder: Path,
+        environment: Mapping[str, str],
+        output: Output | None = None,
+    ) -> None:
+        self._output = output
         self._connection, child_end = Pipe()
-        with child_end:
-            self._process: subprocess.Popen[bytes] = spawn(
+        # What it prints must not mix with a command's output, such as a job id.
+        with child_end, output.pipe() if output else contextlib.nullcontext(2) as printed:
+            self._process = spawn(
                 [*PYTHON, "-m", module, str(child_end.fileno()), str(code_folder)],
                 pass_fds=[child_end.fileno()],
-                # What it prints must not mix with a command's output, such as a job id.
-                stdout=2,
+                stdout=printed,
+                stderr=printed,
+                start_new_session=True,
                 # The order of a set of strings must not differ from one worker to the next.
                 env={**environment, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"},
             )
+        self._group = ProcessGroup(self._process)
 
     @property
     def is_alive(self) -> bool:
@@ -54,25 +71,30 @@ class Child:
     def call(self, method: str, timeout: float | None = None, /, **arguments: Any) -> Any:
         """Calls a method in the child, and returns its result. Both ways go JSON and `bytes`.
 
-        Raises MemoryError for any lack of memory, RollqError for an error of ours, and
-        ChildFailure for anything else.
+        Raises MemoryError for any lack of memory, ServiceAway or RollqError for an error of ours,
+        and ChildFailure for anything else.
         """
         try:
             self._connection.send_bytes(pack([method, arguments]))
             if not self._connection.poll(timeout):
-                self.close()
                 raise ChildTimeout(f"no result within its timeout_seconds of {timeout:g}")
             reply = unpack(self._connection.recv_bytes())
         except (EOFError, OSError):
             self.close()
-            raise ChildFailure(f"its process died (status {self._process.returncode})") from None
+            raise ChildDied(f"its process died (status {self._process.returncode})") from None
+        except BaseException:
+            # The pipe may hold a part of this call, which the next would take for its own.
+            self.close()
+            raise
         if "error" in reply:
             raise ERRORS[reply["kind"]](reply["error"])
         return reply["result"]
 
     def close(self) -> None:
-        kill_tree(self._process)
+        self._group.close()
         self._connection.close()
+        if self._output:
+            self._output.drain()
 
 
 def serve(server: object) -> None:
@@ -103,6 +125,8 @@ def _answer(method: Callable[..., Any], arguments: Mapping[str, Any], code_folde
 
 
 def _kind_of(error: BaseException) -> str:
+    if isinstance(error, ServiceAway):
+        return "away"
     if isinstance(error, RollqError):
         return "misuse"
     return "memory" if is_out_of_memory(error) else "raised"

@@ -9,7 +9,7 @@ import pyarrow as pa
 from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.system.memory import DoesNotFit, is_out_of_memory
 from rollq.pipeline.versions import Save
-from rollq.schemas.errors import RollqError
+from rollq.schemas.errors import ServiceAway
 from rollq.schemas.report import Report
 
 # Not at run time, so that a reward worker never loads torch.
@@ -23,7 +23,7 @@ class StartOver(Exception):
     """The trainer lost its state to a lack of memory, which is remedied for its next start."""
 
 
-class NodeAway(RollqError):
+class NodeAway(ServiceAway):
     """One of the trainer's nodes does not answer, which is not the job's fault."""
 
 

@@ -20,6 +20,12 @@ class ModelConfig(Section):
         description="The model's branch, tag or commit on the Hugging Face hub. It is pinned to a "
         "commit at submit.",
     )
+    store_weights: bool = Field(
+        False,
+        description="Copies the weights of a model on the Hugging Face hub into the store at "
+        "submit, for workers that cannot reach the hub (offline nodes). Those of a local folder "
+        "are always copied.",
+    )
     dtype: Literal["auto", Dtype] = Field(
         "auto",
         description="The precision of forward passes and of stored versions of the weights. The "

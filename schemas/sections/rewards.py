@@ -331,6 +331,11 @@ class ModelReward(RewardBase):
         description="The reward model's branch, tag or commit on the Hugging Face hub. It is "
         "pinned to a commit at submit.",
     )
+    store_weights: bool = Field(
+        False,
+        description="Copies the weights of a reward model on the Hugging Face hub into the store "
+        "at submit, for workers that cannot reach the hub (offline nodes).",
+    )
     engine: EngineName = Field(
         "transformers", description="The inference engine that runs the reward model."
     )

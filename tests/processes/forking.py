@@ -81,17 +81,18 @@ def forked_rollq(*arguments):
         )
 
 
-def fork_child(command, env, **unused):
+def fork_child(command, env, stdout, start_new_session, **unused):
     """Takes the place of `spawn` for a `Child`, such as a reward's process."""
     *_python, module, descriptor, code_folder = command
-    with Connection(os.dup(int(descriptor))) as connection:
-        return Forked(env, _run_child, module, connection, code_folder)
+    # A descriptor travels to the fork only as a connection.
+    with Connection(os.dup(int(descriptor))) as connection, Connection(os.dup(stdout)) as output:
+        return Forked(env, _run_child, module, connection, output, code_folder, start_new_session)
 
 
-def fork_rank(command, env, **unused):
+def fork_rank(command, env, start_new_session, **unused):
     """Takes the place of `spawn` for a rank."""
     module, *arguments = command[command.index("-m") + 1 :]
-    return Forked(env, _run_module, module, arguments)
+    return Forked(env, _run_module, module, arguments, start_new_session)
 
 
 def call_in_fork(function, *arguments):
@@ -134,12 +135,17 @@ def _run_command(words, stdout, stderr, prepare):
     main()
 
 
-def _run_child(module, connection, code_folder):
+def _run_child(module, connection, output, code_folder, start_new_session):
+    with output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
     descriptor = os.dup(connection.fileno())
     connection.close()
-    _run_module(module, [str(descriptor), code_folder])
+    _run_module(module, [str(descriptor), code_folder], start_new_session)
 
 
-def _run_module(module, arguments):
+def _run_module(module, arguments, start_new_session):
+    if start_new_session:
+        os.setsid()
     sys.argv = [module, *arguments]
     runpy.run_module(module, run_name="__main__")

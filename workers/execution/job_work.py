@@ -13,7 +13,7 @@ from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.evaluation import evaluation_metrics
 from rollq.pipeline.metrics.statistics import rollout_metrics
 from rollq.pipeline.stages.job_stages import JobStages
-from rollq.pipeline.stages.reward import check_failures
+from rollq.pipeline.stages.reward import check_failures, check_for_scores
 from rollq.pipeline.training.trainer import LocalTrainer, StartOver, Trainer
 from rollq.schemas.metrics import check_metrics
 from rollq.schemas.report import Report
@@ -81,6 +81,9 @@ class JobWork(contextlib.ExitStack):
         step = unit.step
         reports = _reports_before(state, unit)
         report.warnings |= check_failures(reports, self.job)
+        earlier_steps = range(state.step, state.first_step, -1)
+        earlier = (self._job_store.read_record(state, done).metrics for done in earlier_steps)
+        check_for_scores(rollouts, earlier, self.job)
         trained = self._run_when_caught_up(
             state, report, lambda: self._trainer.update(rollouts, report, state.steps)
         )

@@ -21,6 +21,7 @@ SOURCE_KEYS = {
     "include",
     "model",
     "revision",
+    "store_weights",
     "answer_column",
     "when",
     "template",
@@ -115,6 +116,11 @@ class Branch:
             raise InputError(
                 f"model, lora: a branch goes on training the model of {self._parent.id}, which "
                 f"is {parent.model.path}. Leave both as they are in that job."
+            )
+        if job.model.store_weights and parent.model.revision and not parent.model.store_weights:
+            raise InputError(
+                f"model.store_weights: a branch copies the model's files from {self._parent.id}, "
+                "which has no weights among them. Leave it out, and fill each worker's HF_HOME."
             )
         if job.train.rounding != parent.train.rounding:
             raise InputError(

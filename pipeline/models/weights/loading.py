@@ -54,7 +54,7 @@ def load_plain_start(inputs: Inputs, dtype: torch.dtype) -> Any:
     Its weights have the values that the job computes with.
     """
     if not inputs.is_quantised:
-        revision = inputs.job.model.revision
+        revision = inputs.hub_revision
         return load_model(inputs.model_source, dtype, revision, whole=inputs.keeps_model_whole)
     model = empty_model(inputs.model_folder, dtype, whole=inputs.keeps_model_whole)
     _fill(model, read_files(model, start_files(inputs)), CPU)
@@ -133,15 +133,15 @@ def load_model(path: str, dtype: torch.dtype, revision: str | None, *, whole: bo
     A `whole` multimodal model has the checkpoint's class, and only its text model is trained.
     Else it is what `AutoModelForCausalLM` makes of it, with nothing frozen.
     """
-    config = AutoConfig.from_pretrained(path, revision=revision)
+    # Not by its name: without the hub, transformers would say that the model has no weights.
+    folder = fetch(path, revision)
+    config = AutoConfig.from_pretrained(folder)
     if drop_quantization(config):
-        folder = fetch(path, revision)
         model = empty_model(folder, dtype, whole=whole)
         _fill(model, read_files(model, TensorFiles(folder)), CPU)
         return model
     model, loading = _auto_class(config, whole).from_pretrained(
-        path,
-        revision=revision,
+        folder,
         dtype=dtype,
         attn_implementation=attention_for(config.get_text_config()),
         # Sampling follows the job alone, and a checkpoint's own settings may refuse to be saved.
@@ -156,7 +156,7 @@ def load_model(path: str, dtype: torch.dtype, revision: str | None, *, whole: bo
 
 def start_files(inputs: Inputs, only: Collection[str] | None = None) -> TensorFiles:
     """Opens the checkpoint that a job starts from, or the part of it with the named tensors."""
-    folder = fetch(inputs.model_source, inputs.job.model.revision, only)
+    folder = fetch(inputs.model_source, inputs.hub_revision, only)
     return TensorFiles(folder, in_four_bits=inputs.four_bit_layers.values())
 
 

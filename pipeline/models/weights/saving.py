@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from rollq.pipeline.models.sharding import whole
-from rollq.pipeline.models.weights.tensor_files import INDEX_FILE
+from rollq.pipeline.models.weights.hub import INDEX_FILE
 from rollq.pipeline.system.parallel import in_parallel
 
 SHARD_BYTES = 2**30

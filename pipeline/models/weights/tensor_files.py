@@ -1,21 +1,17 @@
 """Reads a model's safetensors files a tensor at a time, from a folder or from the hub."""
 
-import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
 
-from rollq.pipeline.inputs import MODEL_CONFIG, quantization_of
+from rollq.pipeline.inputs import quantization_of
 from rollq.pipeline.models.weights import quantised
 from rollq.pipeline.models.weights.four_bit import FourBit, quantise
-
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+from rollq.pipeline.models.weights.hub import download_weights, file_names, read_index
 
 
 class TensorFiles:
@@ -62,29 +58,16 @@ class TensorFiles:
         }
 
 
-def read_index(folder: Path) -> dict[str, str]:
-    """Maps each stored name to its file, unless the model is in one file, which comes first."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return {}
-    return dict(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"])
-
-
-def file_names(folder: Path) -> list[str]:
-    """Names the files that `from_pretrained` reads. A folder may hold other layouts beside them."""
-    return sorted(set(read_index(folder).values())) or [SINGLE_FILE]
-
-
 def fetch(path: str, revision: str | None, only: Collection[str] | None = None) -> Path:
     """Returns a folder with a model's weights, or at least those named, downloaded if need be."""
     if Path(path).is_dir():
         return Path(path)
 
-    def download(files: list[str]) -> Path:
-        return Path(snapshot_download(path, revision=revision, allow_patterns=files))
+    def choose(folder: Path) -> list[str]:
+        index = read_index(folder)
+        if only is None or not index:
+            return file_names(folder)
+        endings = quantised.endings_by_tensor(index)
+        return sorted({index[name + ending] for name in only for ending in endings[name]})
 
-    folder = download([MODEL_CONFIG, INDEX_FILE])
-    index = read_index(folder)
-    if only is None or not index:
-        return download(file_names(folder))
-    endings = quantised.endings_by_tensor(index)
-    return download(sorted({index[name + ending] for name in only for ending in endings[name]}))
+    return download_weights(path, revision, choose)

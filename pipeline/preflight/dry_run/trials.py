@@ -17,9 +17,10 @@ from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.dry_run.prompts import even_subset
 from rollq.pipeline.rewards.interface import Rollout
+from rollq.pipeline.rewards.process import LoadInterrupted
 from rollq.pipeline.rewards.rules import response_in_format
 from rollq.pipeline.rewards.scorer import Scorer
-from rollq.schemas.errors import InputError, RollqError
+from rollq.schemas.errors import InputError, RollqError, ServiceAway
 
 ANSWERS_TO_PARSE = 200
 NO_ANSWER = "I do not know."
@@ -149,7 +150,10 @@ def _score(
     with contextlib.closing(Scorer(inputs, index)) as scorer:
         try:
             outcomes, _ = scorer.score(rollouts)
-        except RollqError as error:
+        except ServiceAway as error:
+            # The workers may reach what this machine cannot.
+            return [Trial(response, None, str(error)) for response in responses]
+        except (RollqError, LoadInterrupted) as error:
             raise InputError(f"rewards.{index}: {error}") from None
     return [
         Trial(response, outcome.score, outcome.error)

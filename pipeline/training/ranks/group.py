@@ -31,7 +31,7 @@ from rollq.pipeline.training.ranks.nodes import (
 from rollq.pipeline.training.ranks.step_files import with_outcome, write_step
 from rollq.pipeline.training.trainer import NodeAway, StartOver
 from rollq.pipeline.versions import Save
-from rollq.schemas.errors import RollqError
+from rollq.schemas.errors import RollqError, ServiceAway
 from rollq.schemas.report import Report
 
 POLL_SECONDS = 0.01
@@ -186,5 +186,10 @@ class RankGroup:
         if kind == "memory" and tokens:
             self._budget.halve(tokens)
             return StartOver()
-        kinds = {"memory": MemoryError, "misuse": RollqError, "away": NodeAway}
+        kinds = {
+            "memory": MemoryError,
+            "misuse": RollqError,
+            "away": NodeAway,
+            "service": ServiceAway,
+        }
         return kinds.get(kind, RuntimeError)(message)

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
+from rollq.pipeline.system.process_group import ProcessGroup
+from rollq.pipeline.system.processes import PYTHON, spawn
 from rollq.pipeline.training.ranks.nodes import ERROR, Assignment, Nodes
 from rollq.schemas.errors import InputError
 
@@ -56,8 +57,8 @@ def check_devices(nodes: Nodes) -> None:
 def record_failure(store: Store, kind: str, message: str, tokens: int = 0) -> None:
     """Records a group's failure, unless it has one: the first makes the other ranks fail too.
 
-    `kind` is "activations", "memory", "misuse", "away" or "raised". `tokens` is the size of a
-    micro-batch that did not fit in memory.
+    `kind` is "activations", "memory", "misuse", "away" (a node), "service" or "raised". `tokens`
+    is the size of a micro-batch that did not fit in memory.
     """
     store.compare_set(ERROR, "", json.dumps({"kind": kind, "message": message, "tokens": tokens}))
 
@@ -71,21 +72,21 @@ class LocalRanks:
         environment = _rank_environment(group)
         program = [*PYTHON, "-m", "rollq.pipeline.training.ranks"]
         address = [rendezvous.host, str(rendezvous.port)]
-        self._processes = [
-            spawn(
+        self._processes: list[ProcessGroup] = []
+        for rank in range(self._first_rank, self._first_rank + group.ranks):
+            process = spawn(
                 [*program, *address, group.id, str(rank), str(inputs)],
                 env=environment,
                 stdout=2,
                 # Ctrl-C is for their worker to act on.
                 start_new_session=True,
             )
-            for rank in range(self._first_rank, self._first_rank + group.ranks)
-        ]
+            self._processes.append(ProcessGroup(process))
 
     def record_deaths(self) -> None:
         """Records it as the group's failure if any of these ranks has exited."""
         for rank, process in enumerate(self._processes, self._first_rank):
-            status = process.poll()
+            status = process.leader.poll()
             if status is not None:
                 advice = "If it was killed for memory, lower train.micro_batch_tokens."
                 message = f"rank {rank} died (status {status}). {advice}"
@@ -93,7 +94,7 @@ class LocalRanks:
 
     def close(self) -> None:
         for process in self._processes:
-            kill_tree(process)
+            process.close()
 
 
 def _rank_environment(group: Assignment) -> dict[str, str]:

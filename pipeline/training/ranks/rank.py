@@ -33,7 +33,7 @@ from rollq.pipeline.training.ranks.nodes import (
 from rollq.pipeline.training.ranks.start import start_policy
 from rollq.pipeline.training.ranks.step_files import read_step, write_outcome
 from rollq.pipeline.training.ranks.update import ShardedUpdate, TooManyActivations, TooManyTokens
-from rollq.schemas.errors import RollqError, describe
+from rollq.schemas.errors import RollqError, ServiceAway, describe
 
 FOR_EVER = datetime.timedelta(days=3650)
 
@@ -104,6 +104,8 @@ def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -
         record_failure(store, "activations", "")
     except TooManyTokens as error:
         record_failure(store, "memory", "", error.tokens)
+    except ServiceAway as error:
+        record_failure(store, "service", str(error))
     except RollqError as error:
         record_failure(store, "misuse", str(error))
     except Exception as error:

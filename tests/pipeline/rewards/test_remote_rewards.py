@@ -11,7 +11,7 @@ import pytest
 from rollq.pipeline.rewards import endpoint
 from rollq.pipeline.rewards.process import check_keys
 from rollq.pipeline.rewards.remote import load_judge, read_verdict
-from rollq.schemas.errors import InputError
+from rollq.schemas.errors import InputError, ServiceAway
 from rollq.schemas.job_file import load_job
 from rollq.schemas.sections.data import DataConfig
 from rollq.schemas.sections.rewards import JudgeReward
@@ -169,9 +169,29 @@ def test_a_server_that_ends_on_a_retry_after_is_not_taken_for_down(waits):
 
 
 def test_a_server_that_is_down_is_waited_for_only_once(waits):
-    outcomes = judge(f"http://127.0.0.1:{free_port()}", "abc", retries=2, concurrency=1)
+    url = f"http://127.0.0.1:{free_port()}"
+    outcomes = judge(url, "abc", retries=2, concurrency=1, max_failed_fraction=1)
     assert waits == [0.5, 1]
     assert all(outcome.error.startswith("ConnectError") for outcome in outcomes)
+
+
+@pytest.mark.parametrize("kind", ["judge", "http"])
+def test_a_server_that_is_not_there_is_waited_for_and_costs_no_rollout(tmp_path, model, kind):
+    host = f"127.0.0.1:{free_port()}"
+    keys = {"url": f"http://{host}"}
+    if kind == "judge":
+        keys = {"base_url": f"http://{host}", "model": "m"}
+    with pytest.raises(ServiceAway, match=rf"'{kind}': its server at {host} is away \(ConnectE"):
+        score(tmp_path, model, "", [{"type": kind, "retries": 0, **keys}], ["a", "b"])
+
+
+def test_a_server_that_is_still_starting_is_waited_for(waits):
+    with (
+        scripted_server(lambda body: (503, b"Loading model", {})) as server,
+        pytest.raises(ServiceAway, match="HTTP 503: Loading model"),
+    ):
+        judge(server.url, retries=1)
+    assert len(server.requests) == 2
 
 
 def test_a_request_that_hangs_costs_only_its_rollout():
