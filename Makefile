@@ -80,7 +80,7 @@ pins:
 
 .venv/tools/installed: ops/install_tools.sh | .venv/installed
 	ops/install_tools.sh $(CURDIR)/.venv/tools seaweedfs postgresql docker-compose kubernetes-client \
-		kubernetes-server etcd actionlint shellcheck
+		kubernetes-server etcd actionlint shellcheck valkey-server
 	touch $@
 
 # It sees the packages of .venv, and keeps its own to itself.

@@ -7,6 +7,8 @@ shift
 for tool in micromamba mamba conda; do
     command -v "$tool" >/dev/null &&
         "$tool" create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "$@" &&
+        # Valkey brings links under Redis's names, which would hide the real Redis from the tests.
+        find "$folder/bin" -name 'redis-*' -lname 'valkey-*' -delete &&
         exit
 done
 echo "Could not install $*. Install micromamba, and try again." >&2

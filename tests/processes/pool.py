@@ -28,7 +28,7 @@ SHORT_LEASE_SECONDS = 3
 class Pool(contextlib.ExitStack):
     """A pool as users run one, which is what benchmarks measure."""
 
-    def __init__(self, folder, with_mlflow_server=True):
+    def __init__(self, folder, with_mlflow_server=True, redis_url=None):
         super().__init__()
         self.folder = folder
         self._port = free_port()
@@ -36,7 +36,9 @@ class Pool(contextlib.ExitStack):
         self._redis_folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.redis_server = self.enter_context(contextlib.ExitStack())
         self.mlflow_server = self.enter_context(contextlib.ExitStack())
-        self.start_redis()
+        self.redis_url = redis_url
+        if not redis_url:
+            self.start_redis()
         self.environment = {
             "ROLLQ_HOME": str(folder / "home"),
             "ROLLQ_REDIS_URL": self.redis_url,
@@ -111,8 +113,8 @@ class Pool(contextlib.ExitStack):
 class QuickPool(Pool):
     """A pool for one test: its workers are forked, and their leases are short."""
 
-    def __init__(self, folder, with_mlflow_server=True):
-        super().__init__(folder, with_mlflow_server)
+    def __init__(self, folder, with_mlflow_server=True, redis_url=None):
+        super().__init__(folder, with_mlflow_server, redis_url)
         self.environment["ROLLQ_LEASE_SECONDS"] = str(SHORT_LEASE_SECONDS)
 
     def _worker(self, stages, arguments):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rollq.cli.doctor.pool import examine_workers
-from rollq.cli.doctor.queue import redis_problems
+from rollq.cli.doctor.queue import examine_redis
 from rollq.cli.doctor.store import try_store
 from rollq.cli.doctor.tracking import try_mlflow
 from rollq.local.stack import find_redis_server
@@ -35,11 +35,8 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield Finding("warning", "redis", f"There is no queue: set ROLLQ_REDIS_URL, or {fix}.")
         return
     try:
+        yield from examine_redis(settings.redis_url)
         ledger = RedisLedger(settings.redis_url)
-        problems = list(redis_problems(ledger.info(), settings.redis_url))
-        yield from problems
-        if not problems:
-            yield Finding("ok", "redis", "It evicts nothing, and keeps its writes.")
         yield from examine_workers(ledger.live_workers(), store_ids, settings)
     except RollqError as error:
         yield Finding("problem", "redis", describe(error))

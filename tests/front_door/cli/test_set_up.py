@@ -2,7 +2,6 @@
 
 import subprocess
 
-import kombu.pools
 import pytest
 from kombu.exceptions import OperationalError
 from mlflow.server.security_utils import INVALID_HOST_MSG
@@ -39,7 +38,6 @@ def tls(tmp_path_factory):
 
 
 def send(url):
-    kombu.pools.reset()  # Else it would reuse a connection that was made with other TLS settings.
     app = create_app(url, None)
     app.conf.broker_transport_options["max_retries"] = 0  # Else a refusal takes seconds of retries.
     app.send_task("rollq.reward", queue="rollq.reward")

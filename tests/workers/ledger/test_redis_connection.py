@@ -16,12 +16,12 @@ def waits(monkeypatch):
     """The sleeps that have been asked for, none of which took any time."""
     seconds = []
     monkeypatch.setattr(time, "sleep", seconds.append)
-    monkeypatch.setattr(redis.Redis, "from_url", Mock())
+    monkeypatch.setattr(redis.Redis, "from_pool", Mock())
     return seconds
 
 
 def test_an_outage_is_waited_out_however_long_and_mentioned_once(waits, caplog):
-    connection = RedisConnection("unused", keep_waiting=lambda: True)
+    connection = RedisConnection("unix:///unused", keep_waiting=lambda: True)
     errors = [redis.ConnectionError("gone"), redis.ResponseError("MISCONF")] * 500
     assert connection.call(Mock(side_effect=[*errors, "answer"])) == "answer"
     assert waits == [0.5] * 1000
@@ -29,7 +29,7 @@ def test_an_outage_is_waited_out_however_long_and_mentioned_once(waits, caplog):
 
 
 def test_an_outage_is_raised_once_the_caller_stops_waiting(waits):
-    connection = RedisConnection("unused", keep_waiting=lambda: len(waits) < 2)
+    connection = RedisConnection("unix:///unused", keep_waiting=lambda: len(waits) < 2)
     with pytest.raises(Outage, match="Redis does not answer: gone"):
         connection.call(Mock(side_effect=redis.TimeoutError("gone")))
     assert len(waits) == 2
@@ -45,7 +45,7 @@ def test_an_outage_is_raised_once_the_caller_stops_waiting(waits):
     ],
 )
 def test_any_other_error_is_raised_at_once(waits, error, raised):
-    connection = RedisConnection("unused", keep_waiting=lambda: True)
+    connection = RedisConnection("unix:///unused", keep_waiting=lambda: True)
     with pytest.raises(raised):
         connection.call(Mock(side_effect=error))
     assert waits == []

@@ -6,7 +6,6 @@ import redis
 
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import STAGES
-from rollq.workers.daemon.broker import broker_url
 from rollq.workers.ledger.redis_ledger import CHUNK_BYTES, RedisLedger
 from rollq.workers.plan import claiming
 from rollq.workers.plan.units import Unit
@@ -47,17 +46,3 @@ def test_a_redis_that_is_not_there_is_named_without_its_password(tmp_path):
     with pytest.raises(InputError, match="ROLLQ_REDIS_URL") as error:
         RedisLedger(f"unix://:secret@{tmp_path}/none.sock")
     assert "secret" not in str(error.value)
-
-
-@pytest.mark.parametrize(
-    ("url", "expected"),
-    [
-        ("redis://:pw@host:1/2", "redis://:pw@host:1/2"),
-        ("unix:///a.sock?password=p%40", "redis+socket://:p%40@/a.sock?virtual_host=0"),
-        ("redis://host?db=3", "redis://host/3"),
-        ("rediss://host/0", "rediss://host/0?ssl_cert_reqs=required"),
-        ("unix:///a/b.sock?db=4", "redis+socket:///a/b.sock?virtual_host=4"),
-    ],
-)
-def test_celery_is_given_the_same_redis(url, expected):
-    assert broker_url(url) == expected
