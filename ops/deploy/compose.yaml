@@ -2,14 +2,16 @@
 name: rollq
 
 x-hardened: &hardened
+  # It also starts a drained worker again, but `on-failure` would start nothing after a reboot.
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
 x-rollq: &rollq
   <<: *hardened
+  # `bucket` builds it for all. An image of that name in a registry is somebody else's.
   image: rollq
-  build: {context: ../.., dockerfile: ops/deploy/Dockerfile, target: worker}
+  pull_policy: never
   user: "10001"
   init: true
   environment:
@@ -104,6 +106,7 @@ services:
 
   bucket:
     <<: *rollq
+    build: {context: ../.., dockerfile: ops/deploy/Dockerfile, target: worker}
     restart: on-failure
     depends_on: [s3]
     entrypoint: [python]
@@ -124,6 +127,7 @@ services:
   mlflow:
     <<: *hardened
     image: rollq-mlflow
+    pull_policy: never
     build: {context: ../.., dockerfile: ops/deploy/Dockerfile, target: mlflow}
     user: "10001"
     depends_on:

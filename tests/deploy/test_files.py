@@ -65,6 +65,12 @@ def test_compose_needs_every_password_publishes_only_to_loopback_and_runs_nothin
         assert service["stop_grace_period"] == "10m0s"
 
 
+def test_compose_builds_each_of_its_images_once_and_never_pulls_one_of_that_name():
+    ours = [s for s in compose()["services"].values() if s["image"].startswith("rollq")]
+    assert sorted(s["image"] for s in ours if "build" in s) == ["rollq", "rollq-mlflow"]
+    assert {service.get("pull_policy") for service in ours} == {"never"}
+
+
 def test_the_dockerfile_copies_what_the_package_needs_and_ends_as_a_user():
     text = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
     stages = dict(re.findall(r"^FROM base AS (\w+)\n(.*?)(?=^FROM|\Z)", text, re.M | re.S))
@@ -127,12 +133,15 @@ def test_the_pods_serve_every_stage_and_their_probes_see_a_worker_that_has_stopp
         served += values["stages"].split(",")
         assert values["ranks"] == container["resources"].get("limits", {}).get("nvidia.com/gpu", 1)
         assert pod["terminationGracePeriodSeconds"] >= 600
-        probe = container["livenessProbe"]["exec"]["command"]
-        probe = [part.replace(str(values["health_file"]), str(alive)) for part in probe]
-        alive.touch()
-        assert subprocess.run(probe).returncode == 0
-        os.utime(alive, (0, 0))
-        assert subprocess.run(probe).returncode == 1
+        assert pod["shareProcessNamespace"]
+        assert "ephemeral-storage" in container["resources"]["requests"]
+        for kind in ("readinessProbe", "livenessProbe"):
+            probe = container[kind]["exec"]["command"]
+            probe = [part.replace(str(values["health_file"]), str(alive)) for part in probe]
+            alive.touch()
+            assert subprocess.run(probe).returncode == 0
+            os.utime(alive, (0, 0))
+            assert subprocess.run(probe).returncode == 1
     assert sorted(served) == ["generate", "logprob", "reward", "update"]
 
 
@@ -171,6 +180,7 @@ def test_systemd_takes_the_unit(tmp_path):
     unit.write_text(text.replace("/opt/rollq/.venv", sys.prefix))
     result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert (result.returncode, unit.name in result.stderr) == (0, False), result.stderr
+    assert {"OOMPolicy=continue", "Restart=on-failure", "ProtectHome=read-only"} < set(text.split())
     defaults = dict(re.findall(r"(\w+)=(\S+)", re.search(r"^Environment=(.*)", text, re.M)[1]))
     command = re.sub(r"\$\{(\w+)\}", lambda m: defaults[m[1]], re.search("ExecStart=(.*)", text)[1])
     assert parse(shlex.split(command)[1:])["ranks"] == 1
@@ -181,17 +191,21 @@ def test_systemd_takes_the_unit(tmp_path):
     [([], 1, (1, 1, 0)), (["update"], 1, (4, 1, 0)), (["update"], 2, (4, 2, 1))],
 )
 def test_the_slurm_script_starts_a_worker_that_rollq_accepts(tmp_path, stages, nodes, expected):
-    for name, script in {"srun": 'SLURM_NODEID=1 exec "$@"', "rollq": 'echo "$@"'}.items():
+    srun = f'while [ "${{1#--}}" != "$1" ]; do echo "$1"; shift; done > {tmp_path}/srun-options\n'
+    for name, script in {"srun": srun + 'SLURM_NODEID=1 exec "$@"', "rollq": 'echo "$@"'}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
         (tmp_path / name).chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
     environment |= {"SLURM_GPUS_ON_NODE": "4", "SLURM_JOB_NUM_NODES": str(nodes)}
-    with pytest.raises(AssertionError, match="ROLLQ_REDIS_URL"):
-        output(DEPLOY / "worker.sbatch", *stages, env=environment)
-    environment |= {"ROLLQ_REDIS_URL": "redis://a", "ROLLQ_STORE": "b"}
+    environment["SLURM_CPUS_PER_TASK"] = "6"
+    for name in ("ROLLQ_REDIS_URL", "ROLLQ_STORE", "MLFLOW_TRACKING_URI"):
+        with pytest.raises(AssertionError, match=name):
+            output(DEPLOY / "worker.sbatch", *stages, env=environment)
+        environment[name] = "set"
     values = parse(output(DEPLOY / "worker.sbatch", *stages, env=environment).split())
     assert (values["ranks"], values["nodes"], values["node"]) == expected
     assert values["exit_when_idle"]
+    assert "--cpus-per-task=6" in (tmp_path / "srun-options").read_text().split()
 
 
 def test_scripts_the_workflow_and_the_hooks_are_valid_and_run_the_checks_of_ci(tmp_path):

@@ -35,7 +35,8 @@ spec:
           env:
             - {name: REDIS_PASSWORD, valueFrom: {secretKeyRef: {name: rollq, key: REDIS_PASSWORD}}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          resources: {requests: {cpu: "1", memory: 4Gi}}
+          # A node that is short of disk first evicts the pods that use more than they asked for.
+          resources: {requests: {cpu: "1", memory: 4Gi, ephemeral-storage: 1Gi}}
           readinessProbe: {tcpSocket: {port: 6379}}
           livenessProbe: {tcpSocket: {port: 6379}, initialDelaySeconds: 30}
           volumeMounts: [{name: data, mountPath: /data}]

@@ -1,4 +1,8 @@
-# The grace period must hold the rest of an update and a checkpoint.
+# In each of these:
+# - The grace period must hold the rest of an update and a checkpoint.
+# - shareProcessNamespace makes the pod's pause process the init, which reaps what rewards orphan.
+# - ephemeral-storage is for a model of 8B parameters. A limit on it would evict the pod.
+# - A worker that stands aside stops touching its file: it turns unready, and later is restarted.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: update}
@@ -13,6 +17,7 @@ spec:
       terminationGracePeriodSeconds: 600
       automountServiceAccountToken: false
       enableServiceLinks: false
+      shareProcessNamespace: true
       securityContext:
         {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
       containers:
@@ -22,8 +27,13 @@ spec:
           envFrom: [{configMapRef: {name: rollq}}, {secretRef: {name: rollq}}]
           env: [{name: ROLLQ_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@redis:6379/0"}]
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          resources: {requests: {cpu: "8", memory: 64Gi}, limits: {nvidia.com/gpu: 2}}
+          resources:
+            requests: {cpu: "8", memory: 64Gi, ephemeral-storage: 200Gi}
+            limits: {nvidia.com/gpu: 2}
           startupProbe: {exec: {command: [test, -e, /tmp/alive]}, failureThreshold: 60}
+          readinessProbe:
+            exec: {command: [sh, -c, "find /tmp/alive -mmin -1 | grep -q ."]}
+            timeoutSeconds: 10
           livenessProbe:
             exec: {command: [sh, -c, "find /tmp/alive -mmin -2 | grep -q ."]}
             periodSeconds: 30
@@ -45,6 +55,7 @@ spec:
       terminationGracePeriodSeconds: 600
       automountServiceAccountToken: false
       enableServiceLinks: false
+      shareProcessNamespace: true
       securityContext:
         {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
       containers:
@@ -54,8 +65,13 @@ spec:
           envFrom: [{configMapRef: {name: rollq}}, {secretRef: {name: rollq}}]
           env: [{name: ROLLQ_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@redis:6379/0"}]
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          resources: {requests: {cpu: "4", memory: 48Gi}, limits: {nvidia.com/gpu: 1}}
+          resources:
+            requests: {cpu: "4", memory: 48Gi, ephemeral-storage: 100Gi}
+            limits: {nvidia.com/gpu: 1}
           startupProbe: {exec: {command: [test, -e, /tmp/alive]}, failureThreshold: 60}
+          readinessProbe:
+            exec: {command: [sh, -c, "find /tmp/alive -mmin -1 | grep -q ."]}
+            timeoutSeconds: 10
           livenessProbe:
             exec: {command: [sh, -c, "find /tmp/alive -mmin -2 | grep -q ."]}
             periodSeconds: 30
@@ -76,6 +92,7 @@ spec:
       terminationGracePeriodSeconds: 600
       automountServiceAccountToken: false
       enableServiceLinks: false
+      shareProcessNamespace: true
       securityContext:
         {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
       containers:
@@ -85,8 +102,11 @@ spec:
           envFrom: [{configMapRef: {name: rollq}}, {secretRef: {name: rollq}}]
           env: [{name: ROLLQ_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@redis:6379/0"}]
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-          resources: {requests: {cpu: "2", memory: 4Gi}}
+          resources: {requests: {cpu: "2", memory: 4Gi, ephemeral-storage: 50Gi}}
           startupProbe: {exec: {command: [test, -e, /tmp/alive]}, failureThreshold: 60}
+          readinessProbe:
+            exec: {command: [sh, -c, "find /tmp/alive -mmin -1 | grep -q ."]}
+            timeoutSeconds: 10
           livenessProbe:
             exec: {command: [sh, -c, "find /tmp/alive -mmin -2 | grep -q ."]}
             periodSeconds: 30
