@@ -17,7 +17,7 @@ from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.rewards import Reward, reward_names
 from rollq.schemas.sections.section import Section
 from rollq.schemas.sections.train import TrainConfig
-from rollq.schemas.sections.watching import StopRule, Symptom
+from rollq.schemas.sections.watching import NotifyConfig, StopRule, Symptom
 
 Stage = Literal["generate", "reward", "logprob", "update"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -100,6 +100,10 @@ class Job(Section):
         "`equal_rewards` (no reward differs within a group), `truncated` (most responses are cut "
         "off), `entropy_collapse`, `kl_growth` or `sampler_gap` (sampler and trainer disagree on "
         "log-probs).",
+    )
+    notify: NotifyConfig | None = Field(
+        None,
+        description="A webhook, such as Slack's, that is told when the job ends, pauses or warns.",
     )
 
     @model_validator(mode="before")

@@ -10,7 +10,7 @@ URL_PASSWORD = re.compile(
     r"(?P<user>://[^/\s:@]*:)(?P<user_password>[^/\s]+)(?=@)"
     r"|(?P<parameter>[?&]\w*password=)(?P<parameter_password>[^&\s'\"]+)"
 )
-SECRET_NAME = re.compile(r"SECRET|PASSWORD|TOKEN$|KEY$")
+SECRET_NAME = re.compile(r"SECRET|PASSWORD|WEBHOOK|TOKEN$|KEY$")
 # A shorter value, such as 1 or true, would be found all over an ordinary message.
 MIN_LENGTH = 6
 MASK = "***"

@@ -183,9 +183,12 @@ class Client:
                 self._lookup.settings.require_redis_url()
             return self._archive_and_get_status(found)
 
-    def remove(self, job_id: str) -> None:
-        """Deletes the job from the ledger and the store, but not its run from MLflow."""
-        remove_job(self._lookup, job_id)
+    def remove(self, job_id: str, *, force: bool = False) -> None:
+        """Deletes the job from the ledger and the store, but not its run from MLflow.
+
+        It first waits until MLflow has all of the job, unless `force` is given.
+        """
+        remove_job(self._lookup, job_id, force=force)
 
     def size(self, job_id: str) -> int:
         """Returns how many bytes the job takes in the store."""

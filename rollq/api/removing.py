@@ -4,12 +4,13 @@ import shutil
 
 from rollq.api.lookup import Lookup, one_at_a_time
 from rollq.api.status import JobStatus
+from rollq.api.syncing import log_before_removal
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.faults import Outage
 from rollq.workers.store.store import CannotDelete
 
 
-def remove_job(lookup: Lookup, job_id: str) -> None:
+def remove_job(lookup: Lookup, job_id: str, *, force: bool = False) -> None:
     """Deletes a stopped job from the ledger and the store, with its logs on this machine."""
     with one_at_a_time(job_id):
         job_store = lookup.job_store(job_id)
@@ -18,6 +19,8 @@ def remove_job(lookup: Lookup, job_id: str) -> None:
         status = _status_if_readable(lookup, job_id)
         if status and (status.is_active or status.worker):
             raise InputError(f"{job_id} is {status.state}. Run `rollq cancel {job_id}` first.")
+        if status and not force:
+            log_before_removal(lookup, job_id)
         try:
             # Without its note a submit gives up, and without job.json a resume does.
             lookup.submissions.delete(job_id)

@@ -10,6 +10,7 @@ from rollq.api.bottleneck import advice, limiting_stage
 from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import Metrics
 from rollq.workers.plan.adverts import Advert
+from rollq.workers.plan.outbox.delays import delays
 from rollq.workers.plan.scheduling import unserved
 from rollq.workers.plan.state import JobState, Owner, State
 
@@ -125,7 +126,7 @@ def status_of(
         error=abandoned or state.error,
         stopped=state.stopped,
         waiting=_why_waiting(state, workers) if state.is_active and not has_failed else None,
-        warnings=_warnings(state),
+        warnings=[*state.warnings.values(), *delays(state)],
         worker=state.holder.worker if state.holder and not has_failed else None,
         checkpoints=sorted(state.checkpoints),
         parent=state.parent,
@@ -180,16 +181,6 @@ def _why_abandoned(state: JobState, *, is_lost: bool) -> str | None:
     else:
         return None
     return f"{cause}. `rollq resume {state.id}` goes on from the store."
-
-
-def _warnings(state: JobState) -> list[str]:
-    warnings = list(state.warnings.values())
-    if state.tracking.error:
-        warnings.append(
-            f"MLflow is behind, as logging to it failed ({state.tracking.error}). Check "
-            "MLFLOW_TRACKING_URI and the server. `rollq export` has every metric."
-        )
-    return warnings
 
 
 def _why_waiting(state: JobState, workers: Sequence[Advert] | None) -> str | None:

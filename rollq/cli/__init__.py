@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import rollq
-from rollq.cli import jobs, machine, operating, results, workers
+from rollq.cli import jobs, machine, operating, results, sync, workers
 from rollq.local.console import say
 from rollq.pipeline.system.allocators import tune_allocators
 from rollq.schemas.errors import InputError, RollqError
@@ -19,7 +19,7 @@ EXIT_BAD_INPUT = 2
 PANELS = {
     "On this machine": machine.COMMANDS,
     "Jobs": jobs.COMMANDS,
-    "Results": results.COMMANDS,
+    "Results": (*results.COMMANDS, sync.sync),
     "Operating a pool": operating.COMMANDS,
 }
 # Without this, a negative number would be taken for an option.

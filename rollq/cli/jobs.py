@@ -236,13 +236,17 @@ def rm(
             autocompletion=job_ids,
         ),
     ],
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Delete a job even if MLflow does not have all of it yet."),
+    ] = False,
 ) -> None:
     """Delete stopped jobs, with their weights and rollouts. Their MLflow runs stay."""
     client = _client()
     errors: list[RollqError] = []
     for each_id in dict.fromkeys(job_id):
         try:
-            client.remove(each_id)
+            client.remove(each_id, force=force)
             say(f"Removed {each_id}.")
         except RollqError as error:
             errors.append(error)

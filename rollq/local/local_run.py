@@ -21,7 +21,7 @@ from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.plan import ownership
-from rollq.workers.plan.leases import is_free
+from rollq.workers.plan.outbox import turns
 from rollq.workers.plan.restoring import restore
 from rollq.workers.plan.state import Ending, JobState
 from rollq.workers.plan.units import Units
@@ -34,6 +34,8 @@ from rollq.workers.tracking.usage import Usage
 
 # How long the workers get to log the last steps, before this process takes that over.
 LOGGING_GRACE_SECONDS = 10
+# After this long, the run says that it waits for MLflow.
+QUIET_SECONDS = 10
 POLL_SECONDS = 0.2
 INLINE_LOGGING_SECONDS = 0.5
 
@@ -58,6 +60,8 @@ class LocalRun:
         self._display.step = state.step
         self._ledger: Ledger = MemoryLedger()
         self._ledger.create(state)
+        # This process's own, which an inline run has from the start.
+        self._outbox: Outbox | None = None
 
     def train(self, redis_server: str | None, threads: int | None) -> JobState:
         """Trains the job, inline if there is no `redis_server`, and returns its final state."""
@@ -70,16 +74,18 @@ class LocalRun:
                 with contextlib.closing(driver):
                     for _ in driver:
                         self._refresh()
-                # Only a job that is still active gets this ending.
-                self._close("failed", "The job stopped with no unit left to run.")
             except KeyboardInterrupt:
                 self._close("cancelled", "Interrupted.")
+                self._refresh()
                 say(f"To go on from step {self._state.step}: rollq resume {self._state.id}")
                 raise
             except Exception as error:
                 self._close("failed", describe(error))
                 if not isinstance(error, RollqError):
                     raise
+            else:
+                # Only a job that is still active gets this ending.
+                self._close("failed", "The job stopped with no unit left to run.")
             self._refresh()
         return self._state
 
@@ -132,7 +138,7 @@ class LocalRun:
         gpus_per_sampler = self._job_store.read_job(self._state).generate.tensor_parallel_size
         self._ranks_that_fit(len(visible_gpus()[:gpus_per_sampler]))
         job_id = self._state.id
-        outbox = Outbox(self._ledger, self._store, self._settings, "inline")
+        outbox = self._outbox = Outbox(self._ledger, self._store, self._settings, "inline")
         usage = Usage()
 
         def log() -> None:
@@ -177,17 +183,15 @@ class LocalRun:
         # A second Ctrl-C must not leave processes running.
         with _ignoring_ctrl_c():
             self._stack.stop_workers()
-            self._move_into_memory()
+            outbox = self._outbox or self._take_over_from_workers()
             self._ledger.change(job_id, ownership.close_run, ending, error)
             self._state = self._ledger.read(job_id)
             # With no room even for this, a resume starts from the store's last step.
             with contextlib.suppress(OSError, RollqError):
                 archive(self._ledger, self._job_store, job_id)
-        with contextlib.suppress(OSError, RollqError):
-            outbox = Outbox(self._ledger, self._store, self._settings, "run")
-            outbox.drain(job_id, alone=True)
+        self._finish_logging(outbox)
 
-    def _move_into_memory(self) -> None:
+    def _take_over_from_workers(self) -> Outbox:
         """Moves the job into a ledger in memory, as no worker is left and Redis may have failed."""
         job_id = self._state.id
         memory = MemoryLedger()
@@ -199,12 +203,34 @@ class LocalRun:
             # The workers may have stored more since. Read later, it would undo the job's ending.
             with contextlib.suppress(OSError, RollqError):
                 memory.change(job_id, restore, self._job_store.read_state())
+        memory.change(job_id, turns.end_turns)
         self._ledger = memory
+        return Outbox(memory, self._store, self._settings, "run")
+
+    def _finish_logging(self, outbox: Outbox) -> None:
+        """Logs the rest of the job, and says so if that takes long or is interrupted."""
+        later = f"`rollq sync {self._state.id}` logs the rest later."
+        quiet_until = time.monotonic() + QUIET_SECONDS
+
+        def explain_wait() -> None:
+            if time.monotonic() > quiet_until:
+                self._display.say_once(f"Waiting for MLflow. After Ctrl-C, {later}")
+
+        try:
+            outbox.finish(self._state.id, explain_wait)
+        except UnknownJob:
+            # It was resumed elsewhere meanwhile, and is logged from there.
+            self._ledger.create(self._state)
+        except KeyboardInterrupt:
+            say(f"MLflow is behind. {later}", "yellow")
+            raise
+
 
 
 def _is_being_logged(state: JobState) -> bool:
-    """Says whether a worker is at work on the job's outbox, such as on uploading the model."""
-    return not state.tracking.error and not is_free(state.tracking.lease, time.time())
+    """Says whether a worker gets on with the job's outbox, such as with uploading the model."""
+    is_failing = state.tracking.error or any(retry.failures for retry in turns.all_retries(state))
+    return not is_failing and turns.is_in_a_turn(state, time.time())
 
 
 @contextlib.contextmanager

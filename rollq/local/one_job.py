@@ -23,6 +23,7 @@ from rollq.workers.plan import ownership
 from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
+from rollq.workers.tracking.webhook import check_webhook
 
 
 def run(
@@ -39,6 +40,7 @@ def run(
     submitted = load_job(job_file(job), overrides)
     check_vllm(submitted)
     check_keys(submitted)
+    check_webhook(submitted)
 
     def submit() -> JobState:
         delete_killed_submits(lookup)
@@ -64,6 +66,7 @@ def resume(
         job = found.job_store.read_job(found.state)
     check_vllm(job)
     check_keys(job)
+    check_webhook(job)
 
     def take_over() -> JobState:
         # It is looked up again, as another command may have come first since.

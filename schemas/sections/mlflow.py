@@ -37,3 +37,8 @@ class MlflowConfig(Section):
         description="A name in MLflow's model registry. When the job succeeds, its final model is "
         "logged and registered as a new version of this name.",
     )
+
+    @property
+    def wants_model(self) -> bool:
+        """Whether the final model is to be uploaded."""
+        return self.log_model or self.register_as is not None

@@ -1,8 +1,9 @@
-"""A job file's `stop` and `mute` lists."""
+"""A job file's `stop` and `mute` lists, and its `notify` section."""
 
+import re
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rollq.schemas.sections.section import Section
 
@@ -57,3 +58,22 @@ class StopRule(Section):
         bound = f"above {self.above:g}" if self.above is not None else f"below {self.below:g}"
         streak = f" {self.in_a_row} times in a row" if self.in_a_row > 1 else ""
         return f"{self.metric} was {bound}{streak}"
+
+
+class NotifyConfig(Section):
+    """The webhook that is told when the job ends, pauses or warns."""
+
+    url_env: str = Field(
+        description="The name of the environment variable that holds the webhook's URL, such as "
+        "`ROLLQ_WEBHOOK`. Set it for every worker. The URL is a secret, and is never stored.",
+    )
+
+    @field_validator("url_env")
+    @classmethod
+    def _check_for_a_name(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(
+                "give the name of an environment variable that holds the URL, such as "
+                "ROLLQ_WEBHOOK, and not the URL itself"
+            )
+        return name

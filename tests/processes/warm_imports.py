@@ -25,7 +25,7 @@ QUEUE_MODULES = (
     "rollq.cli",
     "rollq.local.one_job",
     "rollq.workers.daemon.worker",
-    "rollq.workers.tracking.mlflow_run",
+    "rollq.workers.tracking.mlflow_artifacts",
 )
 VLLM_MODULES = (
     "vllm.entrypoints.llm",

@@ -85,8 +85,8 @@ class Worker:
         )
         self._watchdog = Watchdog(ledger, self._runner)
         self._shift: Shift = Shift(ledger, dispatcher, self._runner, advert, self._between_units)
-        outbox = Outbox(ledger, store, settings, advert.worker)
-        self._chores = Chores(ledger, store, self._runner, advert, outbox)
+        self._outbox = Outbox(ledger, store, settings, advert.worker)
+        self._chores = Chores(ledger, store, self._runner, advert, self._outbox)
         if advert.runs_policy:
             # Before any lease is taken: a long import starves the thread that renews them.
             from rollq.pipeline.models.devices import use_threads
@@ -95,7 +95,7 @@ class Worker:
             advert.default_engine = default_engine()
         else:
             # While the others start, and not when it would take a core from the first step.
-            outbox.warm_up()
+            self._outbox.warm_up()
         imports_are_done()
 
     def serve(self, idle_seconds: float | None = None, health_file: Path | None = None) -> int:
@@ -125,6 +125,7 @@ class Worker:
             with contextlib.suppress(Outage, UnknownJob, Interrupted):
                 for chore in chores:
                     chore.stop(wait_seconds=THREAD_STOP_SECONDS)
+                self._outbox.close(THREAD_STOP_SECONDS)
                 self._hand_back_job()
                 heartbeat.stop(wait_seconds=THREAD_STOP_SECONDS)
                 self._ledger.roster.withdraw(name)

@@ -14,7 +14,6 @@ from rollq.workers.plan.state import JobState
 # More than any time of submission, so that one number orders by priority and then by age.
 PRIORITY_WEIGHT = 1e10
 OPTIMISER = "optimiser"
-OUTBOX = "outbox"
 
 
 class Overtaken(Exception):
@@ -109,8 +108,8 @@ class RedisJob:
 
 def _roles(state: JobState) -> dict[str, Lease]:
     """Returns the leases in a job's document, by the names under which their ends are kept."""
-    leases = {OPTIMISER: state.holder, OUTBOX: state.tracking.lease}
-    return {role_name(role, lease.worker): lease for role, lease in leases.items() if lease}
+    leases = [(OPTIMISER, state.holder), *state.tracking.leases.items()]
+    return {role_name(role, lease.worker): lease for role, lease in leases if lease}
 
 
 def _index_commands(state: JobState) -> list[Command]:

@@ -71,6 +71,7 @@ def _progress(state: JobState) -> tuple[object, ...]:
         state.changes,
         state.tracking.run_id,
         state.tracking.changes,
+        state.is_logged,
     )
 
 

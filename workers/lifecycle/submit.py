@@ -13,6 +13,7 @@ from rollq.schemas.job import Job
 from rollq.schemas.redaction import redact
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.plan.control import note
+from rollq.workers.plan.outbox.tracking import Tracking, Webhook
 from rollq.workers.plan.state import JobState, Owner
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
@@ -107,5 +108,6 @@ def _first_state(job: Job, job_id: str) -> JobState:
         stop=job.stop,
         streaks=dict.fromkeys(range(len(job.stop)), 0),
         mute=job.mute,
+        tracking=Tracking(webhook=Webhook(url_env=job.notify.url_env) if job.notify else None),
         in_groups=job.generate.rollouts_per_prompt > 1 and not job.has_token_advantages,
     )

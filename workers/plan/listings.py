@@ -56,5 +56,5 @@ def listing_of(state: JobState) -> Listing:
         published_step=state.published_step,
         is_archived=state.archived_step >= state.published_step,
         is_logged=state.is_logged,
-        has_logging_error=bool(state.tracking.error),
+        has_logging_error=state.tracking.has_error,
     )

@@ -20,7 +20,7 @@ def restored(stored: JobState, now: float) -> JobState:
     drop_all_units(state)
     state.holder = None
     state.yielding = False
-    state.tracking.lease = None
+    state.tracking.leases = {}
     if state.state == "running":
         state.state = "queued"
     state.restores += 1

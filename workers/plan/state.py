@@ -13,6 +13,7 @@ from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.section import Dtype, EngineName
 from rollq.schemas.sections.watching import StopRule, Symptom
 from rollq.workers.plan.leases import Lease
+from rollq.workers.plan.outbox.tracking import Tracking, lanes_with_work
 from rollq.workers.plan.records import Checkpoint, Record, StepRecord, Stored
 from rollq.workers.plan.units import Kind, Span, Unit, Units
 from rollq.workers.plan.upgrading import upgraded
@@ -65,22 +66,6 @@ class Vote(BaseModel):
     cause: str
     # The worker's machine, if the worker has done other units of this stage of the job.
     proven_host: str | None = None
-
-
-class Tracking(BaseModel):
-    """How far MLflow has got with a job. What the job has committed beyond that is its outbox."""
-
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
-
-    step: int = 0
-    evaluated_step: int = -1
-    changes: int = 0
-    experiment_id: str | None = None
-    run_id: str | None = None
-    lease: Lease | None = None
-    error: str | None = None
-    # When a reading of the workers' system metrics was last logged.
-    usage_logged_at: float = Field(0.0, alias="sampled_at")
 
 
 class JobState(Stored):
@@ -217,10 +202,8 @@ class JobState(Stored):
 
     @property
     def is_logged(self) -> bool:
-        """Whether MLflow has all that there is. A job that never started has no run there."""
-        logged = self.tracking.step, self.tracking.evaluated_step, self.tracking.changes
-        due = self.published_step, self.evaluated_step, self.changes
-        return self.runtime is None or logged == due
+        """Whether MLflow and the job's webhook have all that there is."""
+        return not lanes_with_work(self)
 
     @property
     def is_at_rest(self) -> bool:

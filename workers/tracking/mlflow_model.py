@@ -7,6 +7,7 @@ from pathlib import Path
 import mlflow.transformers
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.utils.uri import is_databricks_unity_catalog_uri
 
 from rollq.workers.lifecycle.model_folder import write_model
 from rollq.workers.plan.state import JobState
@@ -57,13 +58,17 @@ def _register(client: MlflowClient, run_id: str, name: str, step: str) -> None:
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    versions = client.search_model_versions(f"run_id = '{run_id}'")
-    if any(version.name == name and version.tags.get(STEP_TAG) == step for version in versions):
-        return
     run = client.get_run(run_id)
     path = run.data.tags[PATH_TAG].rpartition("/")[2]
     source = f"{run.info.artifact_uri}/{path}"
-    client.create_model_version(name, source, run_id, tags={STEP_TAG: step})
+    # Unity Catalog searches only by name, and returns no tags.
+    versions = client.search_model_versions(f"name = '{name}'")
+    if any(version.source == source for version in versions):
+        return
+    # It also takes no dot in the name of a tag.
+    is_unity_catalog = is_databricks_unity_catalog_uri(mlflow.get_registry_uri())
+    tag = STEP_TAG.replace(".", "_") if is_unity_catalog else STEP_TAG
+    client.create_model_version(name, source, run_id, tags={tag: step})
 
 
 def _pinned(package: str) -> str:

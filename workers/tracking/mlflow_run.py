@@ -1,94 +1,116 @@
-"""Writes one job's run in MLflow. Every write is safe to repeat."""
+"""Writes the metrics, tags and status of one job's run in MLflow. Every write is safe to repeat."""
 
-import itertools
-import json
 import re
-import tempfile
-from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
 
-import pyarrow as pa
-
-from rollq.pipeline.metrics.statistics import values_of
+from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
-from rollq.schemas.job_file import dump_job
-from rollq.schemas.metrics import HISTOGRAMS
 from rollq.schemas.sections.section import Section
 from rollq.workers.plan.records import Record
 from rollq.workers.plan.state import JobState
-from rollq.workers.plan.units import Span
 from rollq.workers.settings import Settings
-from rollq.workers.store.job_store import JobStore
-from rollq.workers.tracking.histograms import draw_histogram
-from rollq.workers.tracking.mlflow_setup import connect, local_folder
-from rollq.workers.tracking.rollout_table import read_shown, write_table
+from rollq.workers.tracking.experiments import find_or_create_experiment
+from rollq.workers.tracking.mlflow_setup import connect, server_name
 from rollq.workers.tracking.run_name import run_name
-from rollq.workers.tracking.timeline import draw_timeline
 from rollq.workers.tracking.usage import ByWorker
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 # MLflow's status for a job's state. A job that is queued or paused is SCHEDULED.
 STATUS = {"running": "RUNNING", "succeeded": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
 MAX_VALUE_LENGTH = 5000
 MAX_TAG_LENGTH = 8000
-# MLflow shows a file as a table only if it is listed in one tag, which has room for this many.
-LATEST_TABLES = 60
-EARLIER_TABLES = 60
-EVALUATION_TABLE = "samples/eval.json"
+WARNING_TAGS = "rollq.warning."
 
 
 class MlflowRun:
-    """A job's run in MLflow, which is found or else started when this is made."""
+    """A job's run in MLflow, with what it had when it was found, which is not sent again."""
 
-    def __init__(self, settings: Settings, state: JobState, job: Job) -> None:
-        self._settings = settings
-        self._client = connect(settings)
-        self._job = job
-        self.experiment_id = state.tracking.experiment_id or self._find_or_create_experiment()
-        self.run_id = state.tracking.run_id or self._find_or_start_run(state)
+    def __init__(self, client: "MlflowClient", run: "Run") -> None:
+        self.client = client
+        self.run_id = str(run.info.run_id)
+        self.experiment_id = str(run.info.experiment_id)
+        self._status = run.info.status
+        self._tags: dict[str, str] = dict(run.data.tags)
+        self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
 
-    def log_step(self, record: Record, job_store: JobStore) -> None:
-        """Logs a step's metrics, its histograms and the table of its rollouts."""
-        rollouts = read_shown(job_store, record, self._job)
-        self._log_metrics(record)
-        self._log_histograms(record, rollouts)
-        self._log_table(rollouts, _table_path(record.step))
-        paths = [_table_path(step) for step in listed_steps(record.step)]
-        if self._job.eval:
-            paths.append(EVALUATION_TABLE)
-        tables = [{"path": path, "type": "table"} for path in paths]
-        self._set_tags(
-            {"mlflow.loggedImages": "True", "mlflow.loggedArtifacts": json.dumps(tables)}
-        )
+    @classmethod
+    def find(cls, settings: Settings, state: JobState) -> Self | None:
+        """Returns the run that the job's state names, or None if it has none or that is deleted."""
+        client = connect(settings)
+        from mlflow.exceptions import MlflowException
 
-    def log_evaluation(self, record: Record, job_store: JobStore) -> None:
-        """Logs an evaluation's metrics, and its rollouts in place of the previous one's."""
-        self._log_metrics(record)
-        self._log_table(read_shown(job_store, record, self._job), EVALUATION_TABLE)
+        tracking = state.tracking
+        if tracking.run_id is None:
+            return None
+        try:
+            run = client.get_run(tracking.run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            # One worker with a wrong address must not take the job away from the right one.
+            if tracking.server not in (None, server_name(settings)):
+                raise RollqError(
+                    f"its run is in {tracking.server}, and not in {server_name(settings)}."
+                ) from None
+            return None
+        return cls(client, run) if run.info.lifecycle_stage == "active" else None
 
-    def log_timeline(self, spans: Sequence[Span]) -> None:
-        self._client.log_image(self.run_id, draw_timeline(spans), artifact_file="timeline.png")
+    @classmethod
+    def find_or_start(cls, settings: Settings, state: JobState, job: Job) -> Self:
+        """Returns the job's run, or else a new one that has the job's settings as its params."""
+        known = cls.find(settings, state)
+        if known:
+            return known
+        from mlflow.entities import Param
 
-    def log_card(self, card: str) -> None:
-        """Logs the model card as a file, and without the hub's block as the run's description."""
-        self._client.log_text(self.run_id, card, "model-card.md")
-        description = card.partition("\n---\n")[2].strip()
-        self._set_tags({"mlflow.note.content": description})
+        client = connect(settings)
+        experiment_id = find_or_create_experiment(settings, job.mlflow.experiment or job.name)
+        # A run is already there if the ledger never heard of it, or has lost that write.
+        found = client.search_runs([experiment_id], f"tags.`rollq.job_id` = '{state.id}'")
+        if found:
+            run = found[0]
+        else:
+            own_tags = {name: _as_value(value) for name, value in job.mlflow.tags.items()}
+            tags = {**own_tags, "rollq.job_id": state.id, "mlflow.source.name": "rollq"}
+            run = client.create_run(experiment_id, run_name=run_name(job, state), tags=tags)
+        missing = [
+            Param(key, _as_value(value))
+            for key, value in _flatten(job)
+            if key not in run.data.params
+        ]
+        client.log_batch(run.info.run_id, params=missing, synchronous=True)
+        return cls(client, run)
 
-    def log_model(self, job_store: JobStore, state: JobState) -> None:
-        """Logs the final model, if the job asks for that."""
-        if self._job.mlflow.log_model or self._job.mlflow.register_as:
-            from rollq.workers.tracking.mlflow_model import log_model
+    def log_metrics(self, record: Record) -> None:
+        """Logs the metrics of a step or an evaluation, except those that the run has up to there.
 
-            log_model(self._client, self.run_id, job_store, state)
+        If the ledger went back, the step may have been done again, at another time. MLflow would
+        then take its points for new ones.
+        """
+        from mlflow.entities import Metric
+
+        timestamp = timestamp_of(record)
+        points = [
+            Metric(name, value, timestamp, record.step)
+            for name, value in record.metrics.items()
+            if value is not None and record.step > self._last_steps.get(name, -1)
+        ]
+        self.client.log_batch(self.run_id, metrics=points, synchronous=True)
 
     def log_warnings(self, warnings: dict[str, str]) -> None:
-        self._set_tags({f"rollq.warning.{kind}": text for kind, text in warnings.items()})
+        """Gives the run a tag for each warning, and takes away those that were withdrawn."""
+        tags = {WARNING_TAGS + kind: text for kind, text in warnings.items()}
+        self.set_tags(tags)
+        for key in self._tags.keys() - tags.keys():
+            if key.startswith(WARNING_TAGS):
+                self.client.delete_tag(self.run_id, key)
 
     def log_state(self, state: JobState) -> None:
-        """Brings the run's job file, tags and status up to date with the job's state."""
-        # Params cannot change, so a job that was extended has its new length only in these.
-        self._client.log_text(self.run_id, dump_job(self._job), "job.yaml")
+        """Brings the run's tags up to date with the job's state."""
         tags = {"rollq.state": state.state, "rollq.steps": str(state.steps)}
         if state.stopped:
             tags["rollq.stopped"] = state.stopped
@@ -96,88 +118,28 @@ class MlflowRun:
             tags["rollq.parent"] = state.parent
         if state.error:
             tags["rollq.error"] = state.error
-        self._set_tags(tags)
-        if not state.error and "rollq.error" in self._client.get_run(self.run_id).data.tags:
-            self._client.delete_tag(self.run_id, "rollq.error")
+        self.set_tags(tags)
+        if not state.error and "rollq.error" in self._tags:
+            self.client.delete_tag(self.run_id, "rollq.error")
+
+    def log_status(self, state: JobState) -> None:
+        """Gives the run the status that goes with the job's state."""
+        status = STATUS.get(state.state, "SCHEDULED")
+        if status == self._status:
+            return
         if state.has_ended:
-            self._client.set_terminated(self.run_id, STATUS[state.state])
+            self.client.set_terminated(self.run_id, status)
         else:
-            self._client.update_run(self.run_id, STATUS.get(state.state, "SCHEDULED"))
+            self.client.update_run(self.run_id, status)
 
-    def _log_metrics(self, record: Record) -> None:
-        from mlflow.entities import Metric
-
-        timestamp = _timestamp(record)
-        points = [
-            Metric(name, value, timestamp, record.step)
-            for name, value in record.metrics.items()
-            if value is not None
-        ]
-        self._client.log_batch(self.run_id, metrics=points, synchronous=True)
-
-    def _log_histograms(self, record: Record, rollouts: pa.Table) -> None:
-        timestamp = _timestamp(record)
-        for name in HISTOGRAMS:
-            image = draw_histogram(values_of(rollouts, name), name.replace("_", " "))
-            # The names that `log_image(key=…)` makes, less the random part that duplicates a retry.
-            path = f"images/{name}+step+{record.step}+timestamp+{timestamp}+{record.fence}"
-            for suffix in (".png", "+compressed.webp"):
-                self._client.log_image(self.run_id, image, artifact_file=path + suffix)
-
-    def _log_table(self, rollouts: pa.Table, path: str) -> None:
-        artifact = PurePosixPath(path)
-        with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-            file = Path(scratch, artifact.name)
-            write_table(rollouts, self._job, file)
-            self._client.log_artifact(self.run_id, str(file), str(artifact.parent))
-
-    def _find_or_create_experiment(self) -> str:
-        """Returns the id of the job's experiment."""
-        wanted = self._job.mlflow.experiment or self._job.name
-        # The name of a deleted experiment cannot be used again, so the next one gets a number.
-        numbered = (f"{wanted} {number}" for number in itertools.count(2))
-        for name in itertools.chain([wanted], numbered):
-            experiment = self._client.get_experiment_by_name(name)
-            if experiment is None:
-                break
-            if experiment.lifecycle_stage == "active":
-                return str(experiment.experiment_id)
-        local_artifacts = local_folder(self._settings) / "artifacts"
-        location = None if self._settings.tracking_uri else local_artifacts.as_uri()
-        return self._client.create_experiment(name, location)
-
-    def _find_or_start_run(self, state: JobState) -> str:
-        """Returns the id of the job's run, which then has the job's settings as its params."""
-        from mlflow.entities import Param
-
-        # A run is already there if the process that made it died before it could say so.
-        found = self._client.search_runs(
-            [self.experiment_id], f"tags.`rollq.job_id` = '{state.id}'"
-        )
-        if found:
-            run = found[0]
-        else:
-            own_tags = {name: _as_value(value) for name, value in self._job.mlflow.tags.items()}
-            tags = {**own_tags, "rollq.job_id": state.id, "mlflow.source.name": "rollq"}
-            name = run_name(self._job, state)
-            run = self._client.create_run(self.experiment_id, run_name=name, tags=tags)
-        run_id = str(run.info.run_id)
-        missing = [
-            Param(key, _as_value(value))
-            for key, value in _flatten(self._job)
-            if key not in run.data.params
-        ]
-        self._client.log_batch(run_id, params=missing, synchronous=True)
-        return run_id
-
-    def _set_tags(self, tags: dict[str, str]) -> None:
+    def set_tags(self, tags: dict[str, str]) -> None:
+        """Sets those of the tags that the run does not have already."""
         from mlflow.entities import RunTag
 
-        self._client.log_batch(
-            self.run_id,
-            tags=[RunTag(key, text[:MAX_TAG_LENGTH]) for key, text in tags.items()],
-            synchronous=True,
-        )
+        shortened = {key: text[:MAX_TAG_LENGTH] for key, text in tags.items()}
+        new = [RunTag(key, text) for key, text in shortened.items() if self._tags.get(key) != text]
+        self.client.log_batch(self.run_id, tags=new, synchronous=True)
+        self._tags |= shortened
 
 
 def log_usage(settings: Settings, state: JobState, by_worker: ByWorker, now: float) -> None:
@@ -195,20 +157,7 @@ def log_usage(settings: Settings, state: JobState, by_worker: ByWorker, now: flo
     connect(settings).log_batch(state.tracking.run_id, metrics=points, synchronous=True)
 
 
-def listed_steps(step: int) -> list[int]:
-    """Chooses the steps whose rollouts show as tables: the latest, and a spread of earlier ones."""
-    first_latest = max(1, step - LATEST_TABLES + 1)
-    stride = first_latest // EARLIER_TABLES + 1
-    earlier = range(1, first_latest, stride)
-    latest = range(first_latest, step + 1)
-    return [*earlier, *latest]
-
-
-def _table_path(step: int) -> str:
-    return f"samples/step-{step:06}.json"
-
-
-def _timestamp(record: Record) -> int:
+def timestamp_of(record: Record) -> int:
     """Returns the millisecond at which a record's points are logged.
 
     It is not the present, as MLflow drops a repeated point only if its timestamp is the same too.

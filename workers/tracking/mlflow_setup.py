@@ -6,15 +6,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
+from rollq.schemas.redaction import redact
 from rollq.workers.settings import Settings
+from rollq.workers.tracking.local_database import prepare_database
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 DATABASE = "mlflow.db"
-PARTIAL_DATABASE = "partial.db"
 
 # Defaults: a variable that the user has set stays as it is.
 ENVIRONMENT = {
@@ -55,20 +54,17 @@ def connect(settings: Settings) -> "MlflowClient":
     return _client(settings.tracking_uri or local_database(settings))
 
 
+def server_name(settings: Settings) -> str:
+    """Names the MLflow of these settings, without any password."""
+    if not settings.tracking_uri:
+        return str(local_folder(settings))
+    return (settings.tracking_page or redact(settings.tracking_uri)).rstrip("/")
+
+
 def create_local_database(settings: Settings) -> None:
-    """Creates the SQLite database and its tables, unless it exists."""
-    folder = local_folder(settings)
-    folder.mkdir(parents=True, exist_ok=True)
-    # Two processes that create the tables at once both crash.
-    with FileLock(folder / "create.lock"):
-        if (folder / DATABASE).exists():
-            return
-        # Under another name, as a process that is killed here leaves it half migrated.
-        partial = folder / PARTIAL_DATABASE
-        for leftover in folder.glob(f"{PARTIAL_DATABASE}*"):
-            leftover.unlink()
-        _client(f"sqlite:///{partial}").get_experiment("0")  # The first use creates the tables.
-        partial.rename(folder / DATABASE)
+    """Creates the SQLite database, or migrates one that another version of MLflow wrote."""
+    set_environment()
+    prepare_database(local_folder(settings) / DATABASE)
 
 
 def set_environment() -> None:

@@ -5,46 +5,81 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollq.pipeline.data.columns import text_of
 from rollq.pipeline.metrics.statistics import details_of
 from rollq.schemas.job import Job
-from rollq.schemas.metrics import HISTOGRAMS, ROLLOUT_TABLE_COLUMNS
+from rollq.schemas.metrics import ROLLOUT_TABLE_COLUMNS
 from rollq.schemas.rollouts import details_column, score_column
 from rollq.workers.plan.records import Record
 from rollq.workers.store.job_store import JobStore
 
-# The table repeats a prompt for each of its rollouts, so one that is longer loses its middle.
-MAX_PROMPT_LENGTH = 100_000
+# A browser loads a table whole, and a step of 8,192 long rollouts has hundreds of megabytes.
+MAX_TABLE_BYTES = 5_000_000
+# Of that, what is kept free for the last row, which says what is left out.
+NOTICE_BYTES = 1000
+# A prompt or a response that is longer loses its middle, and so does a reward's detail.
+MAX_TEXT_LENGTH = 100_000
+MAX_DETAIL_LENGTH = 10_000
 ROLLOUTS_AT_ONCE = 8
 
 
 def read_shown(job_store: JobStore, record: Record, job: Job) -> pa.Table:
-    """Reads the columns of the table and the histograms, and nothing that is per token."""
-    wanted = {*_table_columns(job), *map(details_column, job.reward_names), *HISTOGRAMS}
+    """Reads the table's columns, of little more than the first rollouts that it has room for."""
+    wanted = {*_table_columns(job), *map(details_column, job.reward_names)}
+    parts = []
+    size = 0
     with job_store.open_rollouts(record, in_part=True) as file:
         # The earliest files have no details.
         lacking = set(map(details_column, job.reward_names)) - set(file.columns)
-        return file.read(sorted(wanted - lacking))
+        for part in file.parts(sorted(wanted - lacking)):
+            parts.append(part)
+            for name in ("prompt", "response"):
+                lengths = pc.min_element_wise(pc.binary_length(part[name]), MAX_TEXT_LENGTH)
+                size += pc.sum(lengths, min_count=0).as_py()
+            if size > MAX_TABLE_BYTES:
+                break
+    return pa.concat_tables(parts)
 
 
-def write_table(rollouts: pa.Table, job: Job, file: Path) -> None:
-    """Writes the rollouts as a table in JSON, with each reward's score and details."""
+def count_rollouts(job_store: JobStore, record: Record) -> int:
+    with job_store.open_rollouts(record, in_part=True) as file:
+        return len(file.read(["group"]))
+
+
+def write_table(rollouts: pa.Table, job: Job, file: Path, total: int | None = None) -> None:
+    """Writes as many rollouts as fit as a table in JSON, with each reward's score and details.
+
+    `total` is the number of rollouts in the step, if these are only its first.
+    """
     columns = _table_columns(job)
     details = {
         f"{reward}: {key}": values
         for reward in job.reward_names
         for key, values in details_of(rollouts, reward).items()
     }
+    head = f'{{"columns": {json.dumps([*columns, *details])}, "data": [\n'
+    room = MAX_TABLE_BYTES - NOTICE_BYTES - len(head)
     batches = rollouts.select(columns).to_batches(ROLLOUTS_AT_ONCE)
     rows = (row for batch in batches for row in batch.to_pylist())
-    with file.open("w", encoding="utf-8") as stream:
-        stream.write(f'{{"columns": {json.dumps([*columns, *details])}, "data": [')
-        for index, row in enumerate(rows):
-            row["prompt"] = _shortened(row["prompt"])
-            cells = [*row.values(), *_as_texts([values[index] for values in details.values()])]
-            stream.write(("," if index else "") + "\n" + json.dumps(cells))
-        stream.write("\n]}\n")
+    lines: list[str] = []
+    for index, row in enumerate(rows):
+        for name in ("prompt", "response"):
+            row[name] = _shortened(row[name], MAX_TEXT_LENGTH)
+        texts = _as_texts([values[index] for values in details.values()])
+        line = json.dumps([*row.values(), *texts])
+        room -= len(line) + len(",\n")
+        if room < 0:
+            break
+        lines.append(line)
+    left_out = (total or len(rollouts)) - len(lines)
+    if left_out:
+        notice = f"[{left_out:,} more rollouts are left out here. `rollq rollouts` shows them.]"
+        lines.append(
+            json.dumps([notice if name == "prompt" else "" for name in [*columns, *details]])
+        )
+    file.write_text(head + ",\n".join(lines) + "\n]}\n", encoding="utf-8")
 
 
 def _table_columns(job: Job) -> list[str]:
@@ -53,13 +88,15 @@ def _table_columns(job: Job) -> list[str]:
 
 def _as_texts(values: Sequence[object]) -> list[str]:
     """Turns details into text, as MLflow would take an object for a picture to load."""
-    return ["" if value is None else text_of(value) for value in values]
+    return [
+        "" if value is None else _shortened(text_of(value), MAX_DETAIL_LENGTH) for value in values
+    ]
 
 
-def _shortened(prompt: str) -> str:
-    excess = len(prompt) - MAX_PROMPT_LENGTH
+def _shortened(text: str, length: int) -> str:
+    excess = len(text) - length
     if excess <= 0:
-        return prompt
-    half = MAX_PROMPT_LENGTH // 2
+        return text
+    half = length // 2
     notice = f"\n[{excess:,} characters are left out here. `rollq rollouts` shows them.]\n"
-    return prompt[:half] + notice + prompt[-half:]
+    return text[:half] + notice + text[-half:]

@@ -9,7 +9,7 @@ from rollq.workers.plan.state import JobState
 MAX_VALUE_LENGTH = 40
 MAX_NAME_LENGTH = 250
 # The overrides of these sections say nothing about how a job trains.
-UNSHOWN_SECTIONS = ("name", "mlflow")
+UNSHOWN_SECTIONS = ("name", "mlflow", "notify")
 # Last parts of keys that mean little by themselves.
 VAGUE_ENDINGS = {"type", "path", "train", "eval", "every", "rank", "weight", "function", "model"}
 

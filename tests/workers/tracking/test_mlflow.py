@@ -16,8 +16,10 @@ from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
+from rollq.workers.tracking import mlflow_model
 from rollq.workers.tracking.histograms import bin_edges, draw_histogram
-from rollq.workers.tracking.mlflow_run import MlflowRun, listed_steps
+from rollq.workers.tracking.mlflow_artifacts import listed_steps, log_histograms, log_step_table
+from rollq.workers.tracking.mlflow_run import MlflowRun
 from rollq.workers.tracking.mlflow_setup import connect
 from rollq.workers.tracking.run_name import run_name
 from tests.drivers import Finished
@@ -49,8 +51,9 @@ def test_every_step_logs_every_metric_histogram_and_rollout_once(tmp_path, model
     job = write_job(tmp_path, model, rewards=[python_reward("share_of_a", name="pass@1")] * 2)
     logged = Logged(job)
     finished = logged.finished
-    again = MlflowRun(logged.settings, finished.state, load_job(job))
-    again.log_step(finished.records[0], finished.job_store)
+    again = MlflowRun.find(logged.settings, finished.state)
+    again.log_metrics(finished.records[0])
+    log_histograms(again, finished.job_store, finished.records[0])
 
     assert logged.run.info.status == "FINISHED"
     stepped = {name for name in logged.run.data.metrics if not name.startswith("system/")}
@@ -136,8 +139,7 @@ def test_a_run_has_the_jobs_names_a_card_a_timeline_and_a_model_that_mlflow_load
     assert rollq.resume(logged.status.id, 3, inline=True, ui=False).step == 3
     job_store = logged.finished.job_store
     state = job_store.read_state()
-    again = MlflowRun(logged.settings, state, job_store.read_job(state))
-    again.log_model(job_store, state)
+    mlflow_model.log_model(client, logged.run_id, job_store, state)
     assert [v.version for v in client.search_model_versions("name = 'tiny-rl'")] == [2, 1]
     for version, step in ((1, 2), (2, 3)):
         pipeline, uri = loaded(version)
@@ -175,7 +177,8 @@ def test_overrides_name_the_run(tmp_path, model, overrides, own, expected):
 def test_a_model_that_cannot_be_logged_is_a_warning_and_the_run_finishes(
     tmp_path, model, monkeypatch
 ):
-    monkeypatch.setattr(MlflowRun, "log_model", lambda *unused: {}["no room"])
+    monkeypatch.setattr(mlflow_model, "log_model", lambda *unused: {}["no room"])
+    monkeypatch.setenv("ROLLQ_LEASE_SECONDS", "3")
     logged = Logged(write_job(tmp_path, model, mlflow={"log_model": True}), "train.steps=1")
     assert logged.run.info.status == "FINISHED"
     assert "not logged or registered: KeyError: 'no room'" in logged.status.warnings[-1]
@@ -192,8 +195,9 @@ def test_mlflow_keeps_the_whole_list_of_a_long_runs_tables(tmp_path, model):
     job = write_job(tmp_path, model)
     logged = Logged(job, "train.steps=1")
     (record,) = logged.finished.records
-    run = MlflowRun(logged.settings, logged.finished.state, load_job(job))
-    run.log_step(record.model_copy(update={"step": 1000}), logged.finished.job_store)
+    run = MlflowRun.find(logged.settings, logged.finished.state)
+    late = record.model_copy(update={"step": 1000})
+    log_step_table(run, logged.finished.job_store, late, load_job(job))
 
     tag = logged.client.get_run(logged.run_id).data.tags["mlflow.loggedArtifacts"]
     assert json.loads(tag)[-1] == {"path": "samples/step-001000.json", "type": "table"}

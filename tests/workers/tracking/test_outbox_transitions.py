@@ -1,19 +1,16 @@
-"""The transitions by which workers take turns at logging a job to MLflow."""
+"""The transitions by which workers take turns at a job's outbox."""
 
 import pytest
 
-from rollq.workers.plan import tracking
-from rollq.workers.plan.state import JobState, Runtime, Tracking
+from rollq.workers.plan.outbox import points, turns, uploads
+from rollq.workers.plan.outbox.delays import delays
+from rollq.workers.plan.outbox.tracking import Tracking
+from rollq.workers.plan.outbox.uploads import Upload
+from rollq.workers.plan.state import JobState, Runtime
+from rollq.workers.tracking.mlflow_errors import in_own_words
 
-DEFAULT_LEASE_SECONDS = 20
-# Each transition that needs the lease, with its arguments and what it records.
-MARKS = [
-    (tracking.mark_run_started, ["7", "abc"], {"experiment_id": "7", "run_id": "abc"}),
-    (tracking.mark_step_logged, [2], {"step": 2}),
-    (tracking.mark_evaluation_logged, [0], {"evaluated_step": 0}),
-    (tracking.mark_state_logged, [1], {"changes": 1}),
-    (tracking.renew_lease, [], {}),
-]
+LEASE_SECONDS = 20
+PATIENCE = turns.Patience(tries=3, first_wait_seconds=10)
 
 
 @pytest.fixture
@@ -22,75 +19,115 @@ def state():
     return JobState(
         id="j",
         name="j",
-        steps=3,
+        steps=9,
         batches_per_step=1,
         staleness=0,
         state="running",
         runtime=Runtime(dtype="float32", engine="transformers"),
-        step=2,
+        step=5,
         changes=1,
     )
 
 
-def take(state, now, worker, **options):
-    return tracking.take_lease(state, now, worker, DEFAULT_LEASE_SECONDS, **options)
+def take(state, now, worker, lane="points"):
+    return turns.take_lease(state, now, lane, worker, LEASE_SECONDS)
 
 
-def test_one_worker_has_the_lease_until_it_runs_out_or_is_taken_by_force(state):
+def mark_step_2(state, now):
+    points.mark_step(state, now, 2)
+
+
+def test_one_worker_has_a_lane_until_its_lease_runs_out_and_another_may_have_the_next(state):
+    mark_step_2(state, 0)
     assert take(state, 0, "a")
     assert take(state, 1, "a")
-    assert not take(state, DEFAULT_LEASE_SECONDS, "b")
-    assert take(state, DEFAULT_LEASE_SECONDS + 1, "b")
-    assert take(state, DEFAULT_LEASE_SECONDS + 2, "c", force=True)
-    assert state.tracking.lease.worker == "c"
+    assert not take(state, LEASE_SECONDS, "b")
+    assert take(state, LEASE_SECONDS, "b", "uploads")
+    assert take(state, LEASE_SECONDS + 1, "b")
 
 
-def test_no_lease_is_given_when_there_is_nothing_to_log(state):
-    state.tracking = Tracking(step=2, changes=1)
-    assert not take(state, 0, "a", force=True)
-    assert state.tracking.lease is None
+@pytest.mark.parametrize("lane", ["points", "uploads", "notices"])
+def test_a_job_that_an_earlier_release_logged_has_nothing_left(state, lane):
+    state.tracking = Tracking.model_validate({"step": 5, "changes": 1, "lease": None})
+    assert state.is_logged
+    assert not take(state, 0, "a", lane)
 
 
-@pytest.mark.parametrize(("transition", "arguments", "recorded"), MARKS)
-def test_progress_is_recorded_renews_even_a_lapsed_lease_and_is_safe_to_repeat(
-    state, transition, arguments, recorded
-):
+def test_progress_is_recorded_renews_even_a_lapsed_lease_and_is_safe_to_repeat(state):
+    def mark(state, now):
+        points.mark_run(state, now, "there", "7", "abc")
+        points.mark_step(state, now, 2)
+        points.mark_evaluation(state, now, 0)
+        points.mark_state(state, now, 1, 0, model=False)
+
     take(state, 0, "a")
-    for _ in range(2):
-        assert transition(state, 100, "a", *arguments)
-        assert state.tracking == Tracking(lease=state.tracking.lease, **recorded)
-        assert state.tracking.lease.expires == 100 + DEFAULT_LEASE_SECONDS
+    assert turns.with_lease(state, 100, "points", "a", mark)
+    once = state.tracking.model_copy(deep=True)
+    assert turns.with_lease(state, 100, "points", "a", mark)
+    assert state.tracking == once
+    assert (once.run_id, once.step, once.evaluated_step, once.changes) == ("abc", 2, 0, 1)
+    assert once.leases["points"].expires == 100 + LEASE_SECONDS
 
 
-@pytest.mark.parametrize(
-    ("transition", "arguments"),
-    [(transition, arguments) for transition, arguments, _ in MARKS]
-    + [(tracking.release_lease, ["OSError"])],
-)
-def test_a_worker_that_lost_the_lease_changes_nothing(state, transition, arguments):
+def test_a_worker_that_lost_the_lease_changes_nothing(state):
     take(state, 0, "a")
-    take(state, DEFAULT_LEASE_SECONDS, "b")
-    before = state.model_copy(deep=True)
-    assert not transition(state, DEFAULT_LEASE_SECONDS + 1, "a", *arguments)
-    assert state == before
+    take(state, LEASE_SECONDS, "b")
+    before = state.tracking.model_copy(deep=True)
+    assert not turns.with_lease(state, LEASE_SECONDS + 1, "points", "a", mark_step_2)
+    turns.release_lease(state, LEASE_SECONDS + 1, "points", "a")
+    assert state.tracking == before
 
 
-def test_an_error_stays_until_a_later_turn_ends_well(state):
-    take(state, 0, "a")
-    assert tracking.release_lease(state, 1, "a", "OSError")
-    assert not tracking.release_lease(state, 1, "a", None)
-    assert take(state, 2, "b")
-    assert state.tracking.error == "OSError"
-    assert tracking.release_lease(state, 3, "b", None)
-    assert state.tracking == Tracking()
+def test_an_upload_to_a_run_that_was_replaced_does_not_count(state):
+    points.mark_run(state, 0, "there", "7", "old")
+    mark_step_2(state, 0)
+    assert take(state, 0, "a", "uploads")
+    points.mark_run(state, 1, "there", "7", "new")
+    assert not turns.renew_lease(state, 2, "uploads", "a")
+    assert (state.tracking.step, state.tracking.backlogs) == (0, {})
 
 
-def test_a_warning_replaces_the_earlier_one_of_its_kind(state):
-    for text in ("first", "second", "second"):
-        tracking.warn(state, 0, "model_not_logged", text)
-    assert state.warnings == {"model_not_logged": "second"}
+def test_a_file_that_changes_during_its_upload_is_uploaded_again(state):
+    points.mark_evaluation(state, 0, 0)
+    under_way = uploads.next_upload(state, 0)
+    points.mark_evaluation(state, 0, 5)
+    uploads.mark_uploaded(state, 0, under_way)
+    assert uploads.next_upload(state, 0).kind == "evaluation"
+
+
+def test_failing_uploads_wait_ever_longer_hold_up_no_other_kind_and_are_left_out_in_the_end(state):
+    uploads.ask_for_steps(state, "tables", 1, 1000)
+    tried = []
+    for now in range(100):
+        upload = uploads.next_upload(state, now)
+        if upload:
+            tried.append((now, upload.number))
+            uploads.mark_failed(state, now, upload, "Timed out.", PATIENCE)
+        if now == 5:
+            assert "tried again: Timed out." in delays(state)[0]
+            uploads.ask_for(state, "card")
+            assert uploads.next_upload(state, now) == Upload("card", 1)
+            uploads.mark_uploaded(state, now, Upload("card", 1))
+    assert tried == [(0, 1), (10, 1), (30, 1), (31, 2)]
+    assert "Timed out." in state.warnings["tables_not_logged"]
+    uploads.ask_again(state, 100)
+    assert uploads.next_upload(state, 100) == Upload("tables", 1)
+
+
+def test_no_artifact_is_tried_while_mlflow_is_away(state):
+    mark_step_2(state, 0)
+    points.mark_error(state, 0, "there", "Connection refused.")
+    assert not take(state, 0, "a", "uploads")
+    points.mark_error(state, 0, "there", None)
+    assert take(state, 0, "a", "uploads")
+
+
+def test_an_error_keeps_its_words_but_not_the_signature_of_a_url():
+    error = OSError("403 for https://s3/a?X-Amz-Signature=abc123&x=1 <Connection at 0x7f3a>\x1b")
+    expected = "OSError: 403 for https://s3/a?X-Amz-Signature=***&x=1 <Connection>\\x1b."
+    assert in_own_words(error) == expected
 
 
 def test_the_system_metrics_are_logged_once_an_interval_even_by_a_worker_that_is_early(state):
-    turns = [tracking.take_usage_turn(state, now, 10) for now in (100, 100, 108, 109.5, 110)]
-    assert turns == [100, None, None, 109.5, None]
+    taken = [turns.take_usage_turn(state, now, 10) for now in (100, 100, 108, 109.5, 110)]
+    assert taken == [100, None, None, 109.5, None]
