@@ -60,7 +60,7 @@ bench: install .venv-trl/installed
 	$(BIN)/python -m ops.benchmark $(BENCH)
 
 chaos: install
-	PYTHONPATH=. $(BIN)/python ops/chaos.py
+	$(BIN)/python -m ops.chaos
 
 soak: install install-chromium
 	PYTHONPATH=. $(BIN)/python ops/benchmark/soak.py

@@ -47,8 +47,9 @@ class UnitConfig(Section):
     attempts: int = Field(
         5,
         ge=1,
-        description="The most attempts at one unit of work. The job fails once a unit has raised, "
-        "hung or lost its worker this many times, and at once for an error that would only recur.",
+        description="The most failures of one unit of work before the job fails. An error or a "
+        "hang counts once every able worker has met it, and a worker's death always counts. An "
+        "error that would only recur fails the job the first time that it counts.",
     )
     timeout_seconds: float = Field(
         3600.0,

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from ops import chaos
+from ops.chaos.run import main
 
 
 @pytest.mark.faults
@@ -11,5 +11,6 @@ def test_one_fault_of_each_kind_changes_no_weight_and_no_metric(
     tmp_path, capsys, empty_mlflow_database
 ):
     shutil.copy(empty_mlflow_database, tmp_path)
-    chaos.main(faults=len(chaos.FAULTS), keep=tmp_path, quick=True)
-    assert capsys.readouterr().out.count("bit-identical") == 2
+    main(rounds=1, keep=tmp_path)
+    output = capsys.readouterr().out
+    assert (output.count("bit-identical"), output.count("A broken job failed")) == (2, 1)

@@ -9,7 +9,7 @@ from rollq.schemas.job import STAGES
 from rollq.workers.plan.units import Unit
 from tests.drivers import undisturbed
 from tests.gate import close_gate, open_gate
-from tests.processes.ailing import ERRORS, STALLING, AilingPool
+from tests.processes.ailing import BROKEN_LOSS, ERRORS, STALLING, AilingPool
 from tests.processes.forking import forked_rollq
 from tests.processes.pool import EVERY_STAGE
 from tests.processes.services import wait_until
@@ -21,12 +21,6 @@ LACKS_A_PACKAGE = """
 import os
 if os.environ.get("LACKS_A_PACKAGE"):
     import a_package_that_is_not_there
-"""
-BROKEN_LOSS = """
-import rollq
-class Broken(rollq.Grpo):
-    def loss(self, batch):
-        raise ValueError("no luck")
 """
 
 

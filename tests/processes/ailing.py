@@ -25,6 +25,13 @@ ERRORS = {
 }
 # A worker with this ailment waits in its unit until it gets another or is cured.
 STALLING = "stalling"
+# An algorithm that fails on every worker.
+BROKEN_LOSS = """
+import rollq
+class Broken(rollq.Grpo):
+    def loss(self, batch):
+        raise ValueError("no luck")
+"""
 
 
 class AilingPool(QuickPool):
@@ -34,8 +41,10 @@ class AilingPool(QuickPool):
     that are a multiple of `nan_every` get a NaN log-prob.
     """
 
-    def __init__(self, folder, with_mlflow_server=False, at_loading=False, nan_every=None):
-        super().__init__(folder, with_mlflow_server)
+    def __init__(
+        self, folder, with_mlflow_server=False, redis_url=None, at_loading=False, nan_every=None
+    ):
+        super().__init__(folder, with_mlflow_server, redis_url)
         self._ailments = folder / "ailments"
         self._ailments.mkdir()
         self._prepare = functools.partial(_patch_worker, self._ailments, at_loading, nan_every)

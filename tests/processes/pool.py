@@ -31,7 +31,7 @@ class Pool(contextlib.ExitStack):
     def __init__(self, folder, with_mlflow_server=True, redis_url=None):
         super().__init__()
         self.folder = folder
-        self._port = free_port()
+        self.mlflow_port = free_port()
         # Short, as the path of a socket must be.
         self._redis_folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.redis_server = self.enter_context(contextlib.ExitStack())
@@ -43,7 +43,7 @@ class Pool(contextlib.ExitStack):
             "ROLLQ_HOME": str(folder / "home"),
             "ROLLQ_REDIS_URL": self.redis_url,
             "ROLLQ_STORE": str(folder / "store"),
-            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{self._port}" if with_mlflow_server else "",
+            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{self.mlflow_port}" if with_mlflow_server else "",
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": "1",
         }
@@ -66,7 +66,7 @@ class Pool(contextlib.ExitStack):
         self.redis_url = self.redis_server.enter_context(running_redis(self._redis_folder))
 
     def start_mlflow(self, wait=True):
-        self.mlflow_server.enter_context(mlflow_server(self.folder, self._port, wait=wait))
+        self.mlflow_server.enter_context(mlflow_server(self.folder, self.mlflow_port, wait=wait))
 
     def wait_for_workers(self):
         """Waits until every worker that is running has advertised itself."""

@@ -27,7 +27,8 @@ class PoolPeers(Peers):
         self._ledger.roster.tell(worker, notice)
 
     def able_workers(self, state: JobState, stage: Stage) -> list[str]:
-        able = {other.worker for other in self._others_for(state, stage) if stage not in other.sick}
+        others = self._others_for(state, stage)
+        able = {other.worker for other in others if stage not in other.aside}
         if stage == "update":
             # One that holds another job may not be free for days.
             able -= {job.holder for job in self._ledger.board.listings(OPEN)}

@@ -178,6 +178,7 @@ class Worker:
         advert.loaded_jobs = runner.jobs.ids
         advert.unit = f"{claim.job_id} {claim.unit.key}" if claim else None
         advert.sick = runner.standing.sick
+        advert.aside = runner.standing.aside
         for notice in self._ledger.roster.advertise(advert):
             self._heed(notice)
         idle_for = self._chores.idle_seconds

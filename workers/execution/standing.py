@@ -54,6 +54,11 @@ class Standing:
         with self._lock:
             return {stage: cause for stage, (cause, end) in self._illnesses.items() if now < end}
 
+    @property
+    def aside(self) -> list[Stage]:
+        """The stages in which the worker is sick, and not due to be tried again."""
+        return [stage for stage in self.sick if self._is_waiting(None, stage)]
+
     def may_run(self, job_id: str, stage: Stage) -> bool:
         return not self._is_waiting(job_id, stage) and not self._is_waiting(None, stage)
 

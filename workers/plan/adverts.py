@@ -18,8 +18,8 @@ class Member(BaseModel):
     # What it has that a stage of a job may require, such as "vllm".
     offers: list[str] = []
     default_engine: EngineName = "transformers"
-    # The stages in which it stands aside, each with the error that other workers did not meet.
-    sick: dict[Stage, str] = {}
+    # The stages in which it takes no unit for now, as it is sick.
+    aside: list[Stage] = []
 
     @property
     def runs_policy(self) -> bool:
@@ -47,6 +47,8 @@ class Advert(Member):
     loaded_jobs: list[str] = []
     unit: str | None = None
     is_leaving: bool = False
+    # The error that other workers did not meet, in each stage in which it has yet to succeed again.
+    sick: dict[Stage, str] = {}
     # The latest reading of its system metrics.
     usage: dict[str, float] = {}
 

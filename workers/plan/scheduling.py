@@ -41,7 +41,7 @@ def must_yield(worker: str, jobs: Sequence[Listing], workers: Sequence[Member]) 
     held = [job for job in jobs if job.holder and not job.wants_holder and not job.yielding]
     holders = {job.holder for job in held}
     updaters = [other for other in workers if "update" in other.stages]
-    spare = [u for u in updaters if u.worker not in holders and "update" not in u.sick]
+    spare = [u for u in updaters if u.worker not in holders and "update" not in u.aside]
     # The best of the jobs that no updater is coming free for displaces the worst that runs.
     left_waiting = startable(jobs, workers)[len(spare) :]
     best_first = sorted(held, key=rank)
