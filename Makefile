@@ -3,9 +3,10 @@ BIN := .venv/bin
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 EXTRAS := dev$(shell [ -z "$(HAS_GPU)" ] || echo ,vllm)
 IN_PARALLEL := --numprocesses 2 --dist worksteal
+TEST :=
 
-.PHONY: install install-chromium install-for-ci demo test test-vllm test-faults test-deploy \
-	test-faults-and-deploy test-without-contracts gpu-check lint docs bench chaos soak compare-losses pins
+.PHONY: install install-chromium demo test test-vllm test-faults test-deploy gpu-check lint docs \
+	bench chaos soak compare-losses pins ci-install ci-compile ci-beside-test
 
 install: .venv/installed
 	@ops/install_redis.sh $(BIN)
@@ -13,19 +14,12 @@ install: .venv/installed
 install-chromium:
 	@ops/install_chromium.sh
 
-# The import compiles what the tests use once, and not in each of their processes at the same time.
-install-for-ci: .venv-user/installed install-chromium .venv-vllm/installed .venv/tools/installed
-	$(BIN)/python -c 'import tests.fixtures, tests.processes.pool, tests.processes.warm_imports'
-
 demo: install
 	$(BIN)/rollq run example:arithmetic
 
+# Such as: make test TEST="tests/schemas -k help"
 test: install
-	$(BIN)/pytest $(IN_PARALLEL)
-
-# For CI, in which `gpu-check` runs the CPU's contracts.
-test-without-contracts: install
-	$(BIN)/pytest $(IN_PARALLEL) -m 'not (vllm or faults or deploy or (contract and not gpu))'
+	$(BIN)/pytest $(IN_PARALLEL) $(TEST)
 
 # It installs nothing, so it also runs on a bare machine. Without a GPU: make gpu-check CHECK=--cpu
 gpu-check:
@@ -40,9 +34,17 @@ test-faults: install .venv/tools/installed
 test-deploy: install install-chromium .venv/tools/installed .venv-user/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m deploy -rs
 
-# Both at once, which keeps two cores busier than one after the other.
-test-faults-and-deploy: install install-chromium .venv/tools/installed .venv-user/installed
-	$(BIN)/pytest $(IN_PARALLEL) -m 'faults or deploy' -rs
+# What `test` needs once it also has the tests of `test-faults` and `test-deploy`.
+ci-install: .venv-user/installed install-chromium .venv/tools/installed ci-compile
+
+# Compiles what the tests import once, and not in each of their processes at the same time.
+ci-compile: .venv/installed
+	$(BIN)/python -c 'import tests.fixtures, tests.processes.pool, tests.processes.warm_imports'
+
+# The checks that cannot share a process with `test`. They share its cores, so no thread may spin.
+ci-beside-test: install
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) gpu-check CHECK="--cpu --minutes 30 --processes 1"
+	$(MAKE) test-vllm IN_PARALLEL=
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -101,7 +101,6 @@ def test_each_failure_and_crash_of_a_contract_is_reported_and_redis_is_blocked(
     (tmp_path / "test_sample.py").write_text(SAMPLE_TESTS)
     (tmp_path / "test_broken.py").write_text("import mlflow")
     monkeypatch.setattr(contracts, "files_to_collect", lambda: sorted(tmp_path.glob("test_*.py")))
-    monkeypatch.setattr(contracts, "MOST_PROCESSES", 1)
     contracts.check(run, report)
     text = written(report, tmp_path)
     assert "1 passed, 4 failed, 1 were skipped and 0 did not end" in text

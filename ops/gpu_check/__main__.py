@@ -5,6 +5,7 @@ imports no others, and each part runs in a child, so whatever crashes is in the 
 """
 
 import argparse
+import os
 import signal
 import sys
 import tempfile
@@ -18,6 +19,8 @@ from ops.gpu_check.running import Run
 
 EXIT_FAILED = 1
 EXIT_REFUSED = 2
+# They share the GPU. Each takes about 1 GB of it, and 2 GB of host memory.
+MOST_PROCESSES = 6
 # Each part, and the share of the whole time by which it must have ended.
 PARTS = (
     ("Set-up", set_up.check, 0.15),
@@ -30,7 +33,7 @@ def main() -> int:
     options = _parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="rollq-gpu-check-") as scratch:
-        run = Run("cpu" if options.cpu else "cuda", Path(scratch))
+        run = Run("cpu" if options.cpu else "cuda", Path(scratch), processes=options.processes)
         report = Report(options.report, run)
         try:
             _run_parts(run, report, 60 * options.minutes)
@@ -50,7 +53,15 @@ def _parse_arguments() -> argparse.Namespace:
         "--report", type=Path, default=Path("gpu-check.txt"), help="the file (gpu-check.txt)"
     )
     parser.add_argument("--minutes", type=float, default=9.5, help="the time for it all (9.5)")
+    parser.add_argument(
+        "--processes",
+        type=int,
+        default=min(MOST_PROCESSES, len(os.sched_getaffinity(0))),
+        help=f"how many processes run the contracts (one a core, up to {MOST_PROCESSES})",
+    )
     options = parser.parse_args()
+    if options.processes < 1:
+        parser.error("--processes must be 1 or more")
     if not options.minutes > 0:
         parser.error("--minutes must be above 0")
     if options.report.is_dir() or not options.report.parent.is_dir():

@@ -23,18 +23,15 @@ SIGNS_OF_A_CONTRACT = re.compile(
     r"^ *def \w+\([^)]*\bdevice\b|\bDEVICES\b|on_devices\(|mark\.(gpu|contract)\b", re.MULTILINE
 )
 LEFT_OUT_FOLDERS = ("deploy", "vllm")
-# They share the GPU. Each takes about 1 GB of it, and 2 GB of host memory.
-MOST_PROCESSES = 6
 # pytest's status if some tests failed, each of which is in the report by itself.
 TESTS_FAILED = 1
 
 
 def check(run: Run, report: Report) -> None:
-    processes = min(MOST_PROCESSES, len(os.sched_getaffinity(0)))
     ended = run.python(
         "pytest",
         *("-p", __name__, "-p", "xdist.plugin", "-p", "pytest_timeout", "-p", "no:cacheprovider"),
-        *("-m", SELECTIONS[run.device], f"--numprocesses={processes}", "--dist=worksteal"),
+        *("-m", SELECTIONS[run.device], f"--numprocesses={run.processes}", "--dist=worksteal"),
         *("--tb=short", "--color=no", "--continue-on-collection-errors"),
         f"--basetemp={run.scratch / 'tests'}",
         *map(str, files_to_collect()),

@@ -42,6 +42,8 @@ class Run:
     scratch: Path
     # Of the present part, on the monotonic clock.
     deadline: float = math.inf
+    # How many run the contracts.
+    processes: int = 1
 
     @property
     def seconds_left(self) -> float:

@@ -226,7 +226,6 @@ class LocalRun:
             raise
 
 
-
 def _is_being_logged(state: JobState) -> bool:
     """Says whether a worker gets on with the job's outbox, such as with uploading the model."""
     is_failing = state.tracking.error or any(retry.failures for retry in turns.all_retries(state))

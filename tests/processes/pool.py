@@ -43,7 +43,9 @@ class Pool(contextlib.ExitStack):
             "ROLLQ_HOME": str(folder / "home"),
             "ROLLQ_REDIS_URL": self.redis_url,
             "ROLLQ_STORE": str(folder / "store"),
-            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{self.mlflow_port}" if with_mlflow_server else "",
+            "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{self.mlflow_port}"
+            if with_mlflow_server
+            else "",
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": "1",
         }
