@@ -115,7 +115,7 @@ def _finish(lookup: Lookup, ledger: Ledger, job_id: str) -> JobState:
 
 
 def _is_for_this_mlflow(settings: Settings, state: JobState) -> bool:
-    """Says whether logging from here cannot start the job's run in an MLflow that is not its own."""
+    """Says whether logging from here cannot start the job's run in the wrong MLflow."""
     tracking = state.tracking
     return tracking.run_id is not None or tracking.server in (None, server_name(settings))
 

@@ -32,7 +32,7 @@ def broker_settings(redis_url: str) -> dict[str, Any]:
     }
 
 
-class Channel(kombu_redis.Channel):  # type: ignore[misc]
+class Channel(kombu_redis.Channel):
     """Kombu's channel on rollq's connections. Its own would stay on a former primary."""
 
     keyprefix_fanout: str
@@ -46,11 +46,12 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
         self.keyprefix_fanout = self.keyprefix_fanout.format(db=pool.connection_kwargs.get("db", 0))
         # Kombu derives a class from this one, which tells its event loop of a closed socket.
         self.connection_class = pool.connection_class
-        pool.connection_class = self._connparams(asynchronous)["connection_class"]
+        parameters = self._connparams(asynchronous)  # type: ignore[no-untyped-call]
+        pool.connection_class = parameters["connection_class"]
         return pool
 
 
-class Transport(kombu_redis.Transport):  # type: ignore[misc]
+class Transport(kombu_redis.Transport):
     """Kombu's transport for Redis, with the channel above."""
 
     Channel = Channel

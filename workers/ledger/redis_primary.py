@@ -113,20 +113,20 @@ class _Sentinels(Sentinel):
     """Sentinels that say why they name no primary, so that a wrong URL is not waited on."""
 
     def discover_master(self, service_name: str) -> tuple[str, int]:
-        refusals = []
-        outages = []
+        refusals: list[str] = []
+        outages: list[str] = []
         is_known = False
         for sentinel in self.sentinels:
             where = "{host}:{port}".format_map(sentinel.get_connection_kwargs())
             try:
-                primaries = sentinel.sentinel_masters()
+                primaries: Any = sentinel.sentinel_masters()
             except redis.RedisError as error:
                 (refusals if is_refusal(error) else outages).append(f"{where}: {error}")
                 continue
             primary = primaries.get(service_name)
             if not primary:
                 refusals.append(f"{where} monitors only {sorted(primaries)}.")
-            elif self.check_master_state(primary, service_name):
+            elif self.check_master_state(primary, service_name):  # type: ignore[no-untyped-call]
                 # First next time, as one that is away may cost a time-out.
                 self.sentinels = sorted(self.sentinels, key=lambda other: other is not sentinel)
                 return primary["ip"], primary["port"]

@@ -41,8 +41,8 @@ def upload_artifact(run: MlflowRun, job_store: JobStore, state: JobState, upload
             record = job_store.read_record(state, upload.number)
             log_step_table(run, job_store, record, job_store.read_job(state))
         case "evaluation":
-            record = state.evaluations[state.evaluated_step]
-            _log_table(run, job_store, record, job_store.read_job(state), EVALUATION_TABLE)
+            latest = state.evaluations[state.evaluated_step]
+            _log_table(run, job_store, latest, job_store.read_job(state), EVALUATION_TABLE)
         case "job_file":
             # Params cannot change, so a job that was extended has its new length only here.
             run.client.log_text(run.run_id, dump_job(job_store.read_job(state)), "job.yaml")
