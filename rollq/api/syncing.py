@@ -47,6 +47,8 @@ def log_before_removal(lookup: Lookup, job_id: str) -> None:
     """Returns once MLflow has all of a stopped job, or raises if it cannot be given that."""
     try:
         found = lookup.find(job_id)
+        if "job.json" not in found.job_store.names():
+            return  # An earlier removal has got that far.
         found.job_store.read_job(found.state)
     except Outage:
         raise

@@ -45,6 +45,39 @@ def test_a_job_goes_on_through_a_failover_of_valkey_that_loses_steps(tmp_path, o
     assert SENTINEL_PASSWORD not in log
 
 
+def test_a_failover_undoes_no_command_in_silence(tmp_path, own_home, gated_job):
+    with (
+        ReplicatedRedis() as servers,
+        QuickPool(tmp_path, with_mlflow_server=False, redis_url=servers.url) as pool,
+    ):
+        client = pool.client
+        pool.start("generate,logprob,update")
+        pool.start("reward")
+        close_gate(gated_job)
+        paused, cancelled, removed, raised = (client.submit(gated_job) for _ in range(4))
+        pool.reach(paused, 2)
+        servers.stop_replicating()
+        client.cancel(cancelled)
+        client.cancel(removed)
+        client.remove(removed, force=True)
+        client.set_priority(raised, 7)
+        client.pause(paused)
+        wait_until(lambda: client.status(paused).state == "paused")
+        submitted = client.submit(gated_job, ["train.steps=1"])
+        servers.fail_over()
+        open_gate(gated_job)
+        assert pool.finish(raised).state.priority == 7
+        wait_until(lambda: pool.ledger.read(cancelled).state == "cancelled")
+        assert (pool.ledger.read(paused).state, pool.ledger.read(paused).step) == ("paused", 2)
+        assert "Redis lost it" in client.status(submitted).error
+        # Nothing in the store tells a removed job from one whose store a worker cannot see.
+        pool.wait_for_reason(removed, "state.json in the store")
+        assert not (tmp_path / "store/jobs" / removed).exists()
+        client.cancel(removed)
+        client.remove(removed)
+        assert removed not in [job.id for job in client.jobs()]
+
+
 def test_a_worker_that_waits_for_a_message_leaves_a_former_primary(tmp_path, own_home):
     with (
         moving_primary() as address,

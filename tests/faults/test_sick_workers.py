@@ -133,6 +133,17 @@ def test_a_broken_job_fails_with_its_cause_once_every_able_worker_has_tried(pool
     assert not any(worker.sick for worker in workers)
 
 
+def test_a_unit_that_hangs_is_stopped_while_its_worker_retries_mlflow(pool, tmp_path, model):
+    pool.environment["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{pool.mlflow_port}"
+    job = write_job(tmp_path, model, unit={"timeout_seconds": 5, "attempts": 1})
+    # With no other worker, this one also logs.
+    pool.afflict(pool.start(), STALLING)
+    job_id = pool.client.submit(job)
+    wait_until(lambda: pool.ledger.read(job_id).tracking.error)
+    wait_until(lambda: pool.ledger.read(job_id).has_ended)
+    assert "it made no progress for 5 s" in pool.ledger.read(job_id).error
+
+
 def test_a_drained_worker_finishes_its_unit_and_hands_its_job_back(pool, gated_job):
     drained = pool.start()
     close_gate(gated_job)

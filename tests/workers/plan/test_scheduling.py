@@ -1,8 +1,9 @@
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.leases import Lease
 from rollq.workers.plan.listings import listing_of
-from rollq.workers.plan.scheduling import default_engine_of, must_yield, startable
+from rollq.workers.plan.scheduling import choices, default_engine_of, must_yield, startable
 from rollq.workers.plan.state import JobState
+from tests.workers.plan.states import started
 
 STAGES = ["generate", "reward", "logprob", "update"]
 
@@ -43,6 +44,19 @@ def test_only_as_many_jobs_yield_as_must_and_the_lowest_first():
     assert yielding([*running, job("x", 2), job("y", 3)], "ab") == {"a": "y", "b": "x"}
     running[0].yielding = True
     assert yielding([*running, job("x", 2)], "ab") == {}
+
+
+def test_an_updater_that_stands_aside_is_no_spare():
+    jobs = [job("low", 0, holder="a"), job("urgent", 2)]
+    assert must_yield("a", jobs, [*workers("a"), *workers("b", aside=["update"])]).id == "urgent"
+
+
+def test_a_worker_takes_the_units_of_the_highest_priority_first():
+    priorities = {"low": -1, "urgent": 5, "usual": 0}
+    jobs = [listing_of(started(id=name, priority=number)) for name, number in priorities.items()]
+    (sampler,) = workers("a", stages=["generate"])
+    order = [choice.job_id for choice in choices(sampler, jobs, lambda job_id, stage: True)]
+    assert order == ["urgent", "usual", "low"]
 
 
 def test_auto_is_vllm_if_a_worker_that_samples_prefers_it():
