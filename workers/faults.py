@@ -18,6 +18,10 @@ class NoRoom(RollqError):
     """A disk, the store or Redis is full. The job pauses until somebody makes room."""
 
 
+class StoreRefuses(NoRoom):
+    """A remote store refuses a write, as it is full or does not allow it."""
+
+
 class Corrupt(RollqError):
     """A stored file is missing, or is not what was written."""
 

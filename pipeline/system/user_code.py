@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import shutil
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +13,8 @@ from typing import Any
 
 from rollq.schemas.errors import InputError, suggest
 
+# A user's file is imported under a name of its own, in case it is called math.py.
+MODULE_PREFIX = "rollq_user_"
 # The folder of user's code that is on sys.path, once there is one.
 _folders_on_path: list[str] = []
 
@@ -59,12 +62,17 @@ def load_object(code_name: str, folder: Path) -> Any:
     return getattr(module, name)
 
 
+def raised_in_user_code(error: BaseException) -> bool:
+    """Returns whether the error's traceback passes through a file that a job names."""
+    frames = [frame for frame, _line in traceback.walk_tb(error.__traceback__)]
+    return any(str(frame.f_globals.get("__name__")).startswith(MODULE_PREFIX) for frame in frames)
+
+
 def _import_file(file: Path) -> ModuleType:
     # The folder is in the store, which is written once.
     sys.dont_write_bytecode = True
     _switch_to(file.parent)
-    # Under a name of its own, in case the file is called math.py.
-    spec = importlib.util.spec_from_file_location(f"rollq_user_{file.stem}", file)
+    spec = importlib.util.spec_from_file_location(f"{MODULE_PREFIX}{file.stem}", file)
     assert spec
     assert spec.loader
     module = importlib.util.module_from_spec(spec)

@@ -13,6 +13,7 @@ from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.outbox.delays import delays
 from rollq.workers.plan.scheduling import unserved
 from rollq.workers.plan.state import JobState, Owner, State
+from rollq.workers.plan.voting import failures_in
 
 # A process's start time moves a little when the clock is set.
 START_TIME_TOLERANCE_SECONDS = 60
@@ -217,7 +218,8 @@ def _trouble_with_workers(state: JobState, workers: Sequence[Advert]) -> str | N
         if all(stage in advert.sick for advert in serving):
             example = f"{serving[0].worker}: {serving[0].sick[stage]}"
             return f"every worker that serves {stage} stands aside, such as {example}"
-    if state.votes:
-        vote = state.votes[-1]
+    failures = [vote for stage in STAGES for vote in failures_in(state, stage)]
+    if failures:
+        vote = failures[-1]
         return f"to try {vote.unit.key} again, which failed on {vote.worker}: {vote.cause}"
     return None

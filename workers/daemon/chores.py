@@ -185,7 +185,8 @@ class Chores:
         in_line = heapq.merge(orphans, self._ledger.board.listings(QUEUED), key=scheduling.rank)
         for job in itertools.chain(own, in_line):
             can_run = not scheduling.unserved(job.requires, workers)
-            if job in own or (can_run and runner.standing.may_run(job.id, "update")):
+            is_well = scheduling.may_hold(self._advert, job)
+            if job in own or (can_run and is_well and runner.standing.may_run(job.id, "update")):
                 _for_each([job], take)
             if runner.held_job:
                 return

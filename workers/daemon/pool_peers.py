@@ -8,6 +8,7 @@ from rollq.workers.ledger.redis_keys import OPEN
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.plan.adverts import Advert, Member, Notice
 from rollq.workers.plan.state import JobState
+from rollq.workers.plan.voting import Able
 
 
 class PoolPeers(Peers):
@@ -26,13 +27,11 @@ class PoolPeers(Peers):
     def tell(self, worker: str, notice: Notice) -> None:
         self._ledger.roster.tell(worker, notice)
 
-    def able_workers(self, state: JobState, stage: Stage) -> list[str]:
-        others = self._others_for(state, stage)
-        able = {other.worker for other in others if stage not in other.aside}
-        if stage == "update":
-            # One that holds another job may not be free for days.
-            able -= {job.holder for job in self._ledger.board.listings(OPEN)}
-        return [self._advert.worker, *sorted(able)]
+    def able_workers(self, state: JobState, stage: Stage) -> list[Able]:
+        jobs = self._ledger.board.listings(OPEN) if stage == "update" else []
+        busy = {job.holder for job in jobs if job.id != state.id}
+        members = [self._advert, *self._others_for(state, stage)]
+        return [Able(member.worker, member.host, member.worker in busy) for member in members]
 
     def unshared_stages(self, state: JobState) -> list[Stage]:
         advert = self._advert

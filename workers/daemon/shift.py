@@ -36,7 +36,8 @@ class Shift:
 
     def on_message(self, job_id: str, stage: Stage, passes: int) -> None:
         """Works until no unit waits for this worker. If none did, it may pass the message on."""
-        is_declined = self._runner.is_leaving or not self._runner.standing.may_run(job_id, stage)
+        is_waiting = stage in self._advert.aside or not self._runner.standing.may_run(job_id, stage)
+        is_declined = self._runner.is_leaving or is_waiting
         job = self._board.listing(job_id) if is_declined else None
         if job:
             self._dispatcher.pass_on(job, stage, passes)

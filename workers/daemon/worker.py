@@ -192,9 +192,7 @@ class Worker:
             logger.info("This worker is drained: it finishes its unit and exits.")
             self._leave()
             return
-        if notice.is_sick:
-            self._runner.standing.stand_aside(notice.stage, notice.cause)
-        self._runner.standing.stop_waiting(notice.job_id, notice.stage)
+        self._runner.standing.heed(notice)
 
     def _show_health(self, health_file: Path) -> None:
         """Touches the file unless the worker is sick.

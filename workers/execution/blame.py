@@ -12,11 +12,12 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from rollq.pipeline.system.memory import is_out_of_memory
+from rollq.pipeline.system.user_code import raised_in_user_code
 from rollq.pipeline.training.trainer import NodeAway
 from rollq.schemas.errors import RewardFailing, RollqError, ServiceAway
 from rollq.schemas.job import Stage
 from rollq.schemas.report import Report
-from rollq.workers.faults import NoRoom, is_disk_full
+from rollq.workers.faults import NoRoom, StoreRefuses, is_disk_full
 from rollq.workers.plan.failing import Consequence
 
 
@@ -57,6 +58,8 @@ _NO_MEMORY = "{cause} Smaller micro-batches did not help: use a smaller model or
 # The first row that applies counts.
 TABLE = (
     Blame(_is(ServiceAway, NodeAway), "service", "none"),
+    # It may be this worker's credentials that the store refuses.
+    Blame(_is(StoreRefuses), "undecided", "pause_for_room", "{cause}" + _THEN_RESUME),
     Blame(_is(NoRoom), "job", "pause_for_room", "{cause}" + _THEN_RESUME),
     Blame(lambda error, stage: is_disk_full(error), "undecided", "pause_for_room", _DISK_FULL),
     Blame(_fails_the_step, "job", "pause", _REWARD_FAILS),
@@ -72,6 +75,12 @@ TABLE = (
 
 def blame_for(error: Exception, stage: Stage) -> Blame:
     return next(row for row in TABLE if row.applies(error, stage))
+
+
+def is_in_job_code(error: Exception) -> bool:
+    """Returns whether the job's own code raised the error, and no machine's want explains it."""
+    is_of_a_machine = isinstance(error, OSError | ImportError | MemoryError)
+    return raised_in_user_code(error) and not is_of_a_machine and not is_out_of_memory(error)
 
 
 def mostly_unscored(report: Report) -> MostlyUnscored | None:

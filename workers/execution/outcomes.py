@@ -10,18 +10,19 @@ from rollq.schemas.errors import RollqError, describe, printable
 from rollq.schemas.redaction import redact
 from rollq.schemas.report import Report
 from rollq.workers.execution.batches import BatchesLost
-from rollq.workers.execution.blame import Blame, Hung, blame_for, mostly_unscored
+from rollq.workers.execution.blame import Blame, Hung, blame_for, is_in_job_code, mostly_unscored
 from rollq.workers.execution.claims import Claim
 from rollq.workers.execution.peers import Peers
-from rollq.workers.execution.standing import BEFORE_RETRY, FOR_OTHERS, Standing
+from rollq.workers.execution.standing import BEFORE_RETRY, FOR_MANY, FOR_OTHERS, Standing
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.lifecycle.archive import reconcile
-from rollq.workers.plan import claiming, control, failing
+from rollq.workers.plan import claiming, control, failing, voting
 from rollq.workers.plan.adverts import Verdict
 from rollq.workers.plan.failing import MAX_VOTE_LENGTH, Failure
 from rollq.workers.plan.planner import claimed
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
+from rollq.workers.plan.voting import Able
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 
@@ -29,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 # How many characters from the end of a traceback go into the job's events.
 TRACE_LENGTH = 1500
+# So many workers may need longer for their tries than the usual wait for others.
+MANY_WORKERS = 3
 
 
 class Outcomes:
@@ -46,6 +49,7 @@ class Outcomes:
         self._ledger = ledger
         self._store = store
         self._worker = worker
+        self._host = socket.gethostname()
         self._peers = peers
         self._standing = standing
         # Finds out whether this worker would fail any unit. It then exits.
@@ -56,22 +60,30 @@ class Outcomes:
         error = mostly_unscored(report)
         if error is None:
             return
-        others_failed = [v for v in failing.votes_on(state, unit) if v.worker != self._worker]
-        is_confirmed = bool(others_failed) and self._standing.is_proven(state.id, unit.stage)
-        may_be_mine = self._others_may_try(state, unit) and not is_confirmed
-        if may_be_mine or self._is_old_illness(unit, printable(describe(error))):
+        cause = _as_in_a_vote(error)
+        if self._standing.is_shared(state.id, unit.stage, cause):
+            return
+        if self._is_old_illness(unit, cause):
+            raise error
+        able = self._peers.able_workers(state, unit.stage)
+        others = [v.host for v in voting.failures_at(state, unit) if v.worker != self._worker]
+        is_seconded = voting.is_seconded([self._host, *others], able)
+        is_confirmed = is_seconded and self._standing.is_proven(state.id, unit.stage)
+        if self._others_to_try(state, unit) and not is_confirmed:
             raise error
 
     def record_success(self, state: JobState, unit: Unit, report: Report) -> None:
         """Tells the workers that failed at a unit, which this one has now committed."""
-        is_sound = mostly_unscored(report) is None
-        if is_sound:
+        trouble = mostly_unscored(report)
+        others = [v for v in voting.failures_at(state, unit) if v.worker != self._worker]
+        if trouble is None:
             self._standing.note_success(state.id, unit.stage)
-        for vote in failing.votes_on(state, unit):
-            if vote.worker != self._worker:
-                cause = vote.cause
-                verdict = Verdict(job_id=state.id, stage=unit.stage, cause=cause, is_sick=is_sound)
-                self._peers.tell(vote.worker, verdict)
+        elif others:
+            self._standing.note_shared(state.id, unit.stage, _as_in_a_vote(trouble))
+        for vote in others:
+            is_sick = trouble is None
+            verdict = Verdict(job_id=state.id, stage=unit.stage, cause=vote.cause, is_sick=is_sick)
+            self._peers.tell(vote.worker, verdict)
 
     def record_failure(self, claim: Claim, error: Exception) -> None:
         """Ends the attempt that raised this error, in the way that its cause calls for."""
@@ -91,15 +103,15 @@ class Outcomes:
         if isinstance(error, BatchesLost):
             change(job_id, failing.sample_again, unit, claim.fence, error.batches)
         elif blame.whose == "service":
-            self._standing.wait(job_id, unit.stage, BEFORE_RETRY)
-            change(job_id, claiming.hand_back, unit, claim.fence, outage=failure.cause)
+            self._wait_for_service(claim, failure)
         elif blame.whose == "job":
             change(job_id, failing.give_up, unit, claim.fence, failure)
         elif self._is_broken():
             change(job_id, failing.break_worker, unit, claim.fence, failure)
         elif self._is_old_illness(unit, failure.cause):
             self._standing.stand_aside(unit.stage, failure.cause[:MAX_VOTE_LENGTH])
-            change(job_id, claiming.hand_back, unit, claim.fence, outage=failure.cause)
+            self._standing.wait(job_id, unit.stage, FOR_OTHERS)
+            change(job_id, claiming.abstain, unit, claim.fence, failure)
         else:
             self._vote(state, claim, failure)
 
@@ -126,7 +138,7 @@ class Outcomes:
             self._standing.wait(job_id, "update", BEFORE_RETRY)
             self._ledger.change(job_id, control.note_outage, self._worker, describe(error))
             return
-        self._wait_before_retry(state, update)
+        self._wait_before_retry(state, update, failure)
         able = self._peers.able_workers(state, "update")
         if not able and blame.consequence == "retry":
             raise error  # Inline, no other worker will come.
@@ -134,17 +146,27 @@ class Outcomes:
 
     def _failure(self, job_id: str, unit: Unit, error: Exception, blame: Blame) -> Failure:
         cause = blame.wording.format(cause=describe(error), job_id=job_id, step=unit.step)
-        is_proven = self._standing.is_proven(job_id, unit.stage)
         return Failure(
             worker=self._worker,
             cause=printable(cause),
             consequence=blame.consequence,
             trace=_trace_of(error)[-TRACE_LENGTH:] if blame.consequence == "retry" else "",
-            proven_host=socket.gethostname() if is_proven else None,
+            kind=type(error).__name__,
+            host=self._host,
+            is_proven=self._standing.is_proven(job_id, unit.stage),
+            is_in_job_code=is_in_job_code(error),
         )
 
+    def _wait_for_service(self, claim: Claim, failure: Failure) -> None:
+        job_id, unit = claim.job_id, claim.unit
+        self._standing.wait(job_id, unit.stage, BEFORE_RETRY)
+        if self._standing.is_cut_off(job_id, unit.stage):
+            self._ledger.change(job_id, claiming.abstain, unit, claim.fence, failure)
+        else:
+            self._ledger.change(job_id, claiming.hand_back, unit, claim.fence, outage=failure.cause)
+
     def _vote(self, state: JobState, claim: Claim, failure: Failure) -> None:
-        self._wait_before_retry(state, claim.unit)
+        self._wait_before_retry(state, claim.unit, failure)
         able = self._peers.able_workers(state, claim.unit.stage)
         self._ledger.change(state.id, failing.give_up, claim.unit, claim.fence, failure, able)
 
@@ -158,13 +180,25 @@ class Outcomes:
         """Returns whether the worker has stood aside for this very error, which is then its own."""
         return self._standing.sick.get(unit.stage) == cause[:MAX_VOTE_LENGTH]
 
-    def _others_may_try(self, state: JobState, unit: Unit) -> bool:
+    def _others_to_try(self, state: JobState, unit: Unit) -> list[Able]:
         able = self._peers.able_workers(state, unit.stage)
-        return bool(failing.untried(state, unit, able) - {self._worker})
+        return [a for a in voting.untried(state, unit.stage, able) if a.worker != self._worker]
 
-    def _wait_before_retry(self, state: JobState, unit: Unit) -> None:
-        waits = FOR_OTHERS if self._others_may_try(state, unit) else BEFORE_RETRY
+    def _wait_before_retry(self, state: JobState, unit: Unit, failure: Failure) -> None:
+        """Leaves the job's stage alone: briefly if this failure will count, and else for others."""
+        able = self._peers.able_workers(state, unit.stage)
+        outlook = state.model_copy()
+        voting.cast(outlook, failure.as_vote(unit))
+        idle = [other for other in voting.untried(outlook, unit.stage, able) if not other.is_busy]
+        if voting.is_agreed(outlook, unit, able):
+            waits = BEFORE_RETRY
+        else:
+            waits = FOR_MANY if len(idle) >= MANY_WORKERS else FOR_OTHERS
         self._standing.wait(state.id, unit.stage, waits)
+
+
+def _as_in_a_vote(error: Exception) -> str:
+    return printable(describe(error))[:MAX_VOTE_LENGTH]
 
 
 def _trace_of(error: Exception) -> str:

@@ -3,6 +3,7 @@
 from rollq.schemas.job import Stage
 from rollq.workers.plan.adverts import Notice
 from rollq.workers.plan.state import JobState
+from rollq.workers.plan.voting import Able
 
 
 class Peers:
@@ -14,7 +15,7 @@ class Peers:
     def tell(self, worker: str, notice: Notice) -> None:
         """Leaves a notice for another worker."""
 
-    def able_workers(self, state: JobState, stage: Stage) -> list[str]:
+    def able_workers(self, state: JobState, stage: Stage) -> list[Able]:
         """Returns the workers that could take a unit of this stage of the job, with this one."""
         return []
 

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from rollq.schemas.job import Stage
+from rollq.workers.plan.adverts import Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +26,14 @@ class Waits(NamedTuple):
 BEFORE_RETRY = Waits(first=1, longest=8)
 # While other workers try. Their verdict ends it early.
 FOR_OTHERS = Waits(first=10, longest=60)
+# While many others try, whose turns its own retries would take.
+FOR_MANY = Waits(first=60, longest=60)
 # In a whole stage, of every job, once another worker has done what this one could not.
 ASIDE = Waits(first=10, longest=600)
 # A worker that gets no unit to prove itself on counts as sick for this long after its wait.
 FORGOTTEN_TICKS = 600
+# After this many waits for a service in a row, about 30 ticks, a worker counts as cut off from it.
+CUT_OFF_WAITS = 6
 
 
 class Standing:
@@ -43,6 +48,8 @@ class Standing:
         # The error for which it last stood aside in each stage, and when that is forgotten.
         self._illnesses: dict[Stage, tuple[str, float]] = {}
         self._proven: set[tuple[str, Stage]] = set()
+        # By job and stage: a trouble that other workers have met as well.
+        self._shared: dict[tuple[str, Stage], str] = {}
 
     @property
     def sick(self) -> dict[Stage, str]:
@@ -60,11 +67,21 @@ class Standing:
         return [stage for stage in self.sick if self._is_waiting(None, stage)]
 
     def may_run(self, job_id: str, stage: Stage) -> bool:
-        return not self._is_waiting(job_id, stage) and not self._is_waiting(None, stage)
+        return not self._is_waiting(job_id, stage)
 
     def is_proven(self, job_id: str, stage: Stage) -> bool:
         """Returns whether the worker has done a unit of this stage of the job."""
         return (job_id, stage) in self._proven
+
+    def is_cut_off(self, job_id: str, stage: Stage) -> bool:
+        return self._failures[job_id, stage, BEFORE_RETRY] >= CUT_OFF_WAITS
+
+    def is_shared(self, job_id: str, stage: Stage, cause: str) -> bool:
+        """Returns whether others have met this trouble too, since this worker's last success."""
+        return self._shared.get((job_id, stage)) == cause
+
+    def note_shared(self, job_id: str, stage: Stage, cause: str) -> None:
+        self._shared[job_id, stage] = cause
 
     def wait(self, job_id: str | None, stage: Stage, waits: Waits) -> float:
         """Leaves this stage of the job alone for a while, and returns the seconds."""
@@ -74,8 +91,14 @@ class Standing:
             self._waits_until[job_id, stage] = time.monotonic() + seconds
         return seconds
 
-    def stop_waiting(self, job_id: str, stage: Stage) -> None:
-        self._waits_until.pop((job_id, stage), None)
+    def heed(self, verdict: Verdict) -> None:
+        job_id, stage = verdict.job_id, verdict.stage
+        if verdict.is_sick:
+            self.stand_aside(stage, verdict.cause)
+            self.wait(job_id, stage, FOR_OTHERS)
+        else:
+            self.note_shared(job_id, stage, verdict.cause)
+            self._waits_until.pop((job_id, stage), None)
 
     def stand_aside(self, stage: Stage, cause: str) -> None:
         """Leaves this stage of every job alone, for longer each time until it succeeds."""
@@ -93,10 +116,11 @@ class Standing:
     def note_success(self, job_id: str, stage: Stage) -> None:
         with self._lock:
             self._proven.add((job_id, stage))
+            self._shared.pop((job_id, stage), None)
             self._illnesses.pop(stage, None)
             self._waits_until.pop((None, stage), None)
             self._failures.pop((None, stage, ASIDE), None)
-            for waits in (BEFORE_RETRY, FOR_OTHERS):
+            for waits in (BEFORE_RETRY, FOR_OTHERS, FOR_MANY):
                 self._failures.pop((job_id, stage, waits), None)
 
     def _is_waiting(self, job_id: str | None, stage: Stage) -> bool:

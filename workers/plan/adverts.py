@@ -14,11 +14,12 @@ class Member(BaseModel):
     """The part of a worker's advert that seldom changes, and that every other worker knows."""
 
     worker: str
+    host: str = ""
     stages: list[Stage]
     # What it has that a stage of a job may require, such as "vllm".
     offers: list[str] = []
     default_engine: EngineName = "transformers"
-    # The stages in which it takes no unit for now, as it is sick.
+    # The stages in which it is sick, and for now takes only units that have failed elsewhere.
     aside: list[Stage] = []
 
     @property
@@ -34,7 +35,6 @@ class Member(BaseModel):
 class Advert(Member):
     """What a worker says about itself at every tick. One whose advert runs out counts as gone."""
 
-    host: str = ""
     pid: int = 0
     ranks: int = 1
     versions: dict[str, str] = {}

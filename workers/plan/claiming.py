@@ -5,11 +5,12 @@ So a worker that was given up for dead can change nothing once another has claim
 """
 
 from rollq.workers.plan.control import holds_optimiser, move_on, note_outage, release_optimiser
-from rollq.workers.plan.failing import lose_worker
+from rollq.workers.plan.failing import Failure, lose_worker
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, Lease, is_free
 from rollq.workers.plan.planner import claimed, openings, samplings_wanted, version_of
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Lane, Unit
+from rollq.workers.plan.voting import ABSTAINS, cast
 
 # A unit that has waited this long has found no idle worker.
 UNWANTED_SECONDS = 0.5
@@ -98,6 +99,14 @@ def hand_back(
             # The holder may be the only worker that is cut off.
             release_optimiser(state, now, worker)
     move_on(state, now)
+
+
+def abstain(state: JobState, now: float, unit: Unit, fence: str, failure: Failure) -> None:
+    """Hands back a unit that this worker cannot try, so that no failure waits for its opinion."""
+    is_awaited = any(vote.unit.stage == unit.stage for vote in state.votes)
+    if is_awaited and claimed(state, unit, fence):
+        cast(state, failure._replace(kind=ABSTAINS).as_vote(unit))
+    hand_back(state, now, unit, fence, outage=failure.cause)
 
 
 def _is_open_to(state: JobState, unit: Unit, worker: str) -> bool:

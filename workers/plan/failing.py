@@ -1,12 +1,9 @@
-"""The transitions that end a failed attempt, and decide whether the failure is the job's.
-
-No worker can tell by itself whether it or the job is broken. So its failure is only a vote. The
-unit goes to the other able workers, and the failure is the job's once they have all failed too.
-"""
+"""The transitions that end a failed attempt, and fail or pause a job that is to blame."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from rollq.workers.plan import voting
 from rollq.workers.plan.control import (
     end,
     move_on,
@@ -17,15 +14,16 @@ from rollq.workers.plan.control import (
     release_optimiser,
 )
 from rollq.workers.plan.entering import enter
+from rollq.workers.plan.leases import is_free
 from rollq.workers.plan.planner import claimed
 from rollq.workers.plan.state import JobState, Vote
 from rollq.workers.plan.units import BATCH_STAGES, Unit, UnitState
+from rollq.workers.plan.voting import Able
 
 # What a failure does to the job if it is the job's. `retry` fails it after `unit.attempts`.
 Consequence = Literal["none", "retry", "fail", "pause", "pause_for_room"]
 
 MAX_VOTE_LENGTH = 300
-MAX_WORKERS_NAMED = 3
 DIED = "its worker died. If it was killed for memory, lower the micro-batch sizes."
 
 
@@ -36,49 +34,56 @@ class Failure(NamedTuple):
     cause: str
     consequence: Consequence = "retry"
     trace: str = ""
-    # The worker's machine, if the worker has done other units of this stage of the job.
-    proven_host: str | None = None
+    # These four are as in a `Vote`.
+    kind: str = ""
+    host: str = ""
+    is_proven: bool = False
+    is_in_job_code: bool = False
 
-
-def untried(state: JobState, unit: Unit, able: Sequence[str]) -> set[str]:
-    """Returns those of the able workers that have no open failure in the unit's stage."""
-    return set(able) - {vote.worker for vote in state.votes if vote.unit.stage == unit.stage}
-
-
-def votes_on(state: JobState, unit: Unit) -> list[Vote]:
-    """Returns the failures at this unit that nobody has been blamed for yet."""
-    return [vote for vote in state.votes if vote.unit == unit]
+    def as_vote(self, unit: Unit) -> Vote:
+        return Vote(
+            worker=self.worker,
+            unit=unit,
+            cause=self.cause[:MAX_VOTE_LENGTH],
+            kind=self.kind,
+            host=self.host,
+            is_proven=self.is_proven,
+            is_in_job_code=self.is_in_job_code,
+        )
 
 
 def give_up(
-    state: JobState, now: float, unit: Unit, fence: str, failure: Failure, able: Sequence[str] = ()
+    state: JobState, now: float, unit: Unit, fence: str, failure: Failure, able: Sequence[Able] = ()
 ) -> None:
-    """Ends an attempt that failed. `able` names the workers that could do the unit."""
+    """Ends an attempt that failed. `able` has the workers that could do the unit."""
     entry = claimed(state, unit, fence)
     if not entry:
         return
     entry.lease = None
     entry.retries += 1
-    _vote(state, unit, failure)
-    is_agreed = _is_agreed(state, unit, able)
+    voting.cast(state, failure.as_vote(unit))
+    is_agreed = voting.is_agreed(state, unit, able)
+    is_disputed = is_agreed and voting.ask_dissenters_again(state, unit.stage, failure.kind, able)
+    if is_disputed:
+        failure = failure._replace(consequence="retry")
     if failure.consequence == "retry" or not is_agreed:
         _note_failure(state, now, unit, failure)
     if is_agreed:
         _blame_the_job(state, now, unit, entry, failure, _naming_workers(state, unit, able))
-    elif unit.stage == "update":
+    if unit.stage == "update" and (is_disputed or not is_agreed):
         release_optimiser(state, now, failure.worker)
     move_on(state, now)
 
 
-def cannot_start(state: JobState, now: float, failure: Failure, able: Sequence[str] = ()) -> None:
+def cannot_start(state: JobState, now: float, failure: Failure, able: Sequence[Able] = ()) -> None:
     """Records that a worker could not take the optimiser, and fails the job if none ever will."""
-    if not state.is_active:
+    if not state.is_active or not is_free(state.holder, now):
         return
     update = Unit("update", state.step + 1)
-    _vote(state, update, failure)
+    voting.cast(state, failure.as_vote(update))
     if failure.consequence == "retry":
         note_outage(state, now, failure.worker, failure.cause)
-    elif _is_agreed(state, update, able):
+    elif voting.is_agreed(state, update, able):
         workers = _naming_workers(state, update, able)
         end(state, now, "failed", f"The job cannot start: {failure.cause}{workers}")
 
@@ -87,7 +92,7 @@ def lose_worker(state: JobState, now: float, unit: Unit, fence: str) -> None:
     """Ends an attempt whose worker has died. That always counts, as it cannot be asked again."""
     entry = claimed(state, unit, fence)
     if entry and entry.lease:
-        _count_loss(state, now, unit, entry, Failure(entry.lease.worker, DIED), is_free=False)
+        _count_loss(state, now, unit, entry, Failure(entry.lease.worker, DIED), counts=True)
 
 
 def break_worker(state: JobState, now: float, unit: Unit, fence: str, failure: Failure) -> None:
@@ -96,7 +101,7 @@ def break_worker(state: JobState, now: float, unit: Unit, fence: str, failure: F
     if entry:
         is_first = not entry.has_broken_a_worker
         entry.has_broken_a_worker = True
-        _count_loss(state, now, unit, entry, failure, is_free=is_first)
+        _count_loss(state, now, unit, entry, failure, counts=not is_first)
         move_on(state, now)
 
 
@@ -119,27 +124,6 @@ def sample_again(
     move_on(state, now)
 
 
-def _vote(state: JobState, unit: Unit, failure: Failure) -> None:
-    """Keeps the failure as its worker's latest in that stage."""
-    vote = Vote(
-        worker=failure.worker,
-        unit=unit,
-        cause=failure.cause[:MAX_VOTE_LENGTH],
-        proven_host=failure.proven_host,
-    )
-    others = [v for v in state.votes if (v.worker, v.unit.stage) != (vote.worker, unit.stage)]
-    state.votes = [*others, vote]
-
-
-def _is_agreed(state: JobState, unit: Unit, able: Sequence[str]) -> bool:
-    """Returns whether enough workers have failed for the failure to be the job's.
-
-    In a large pool it is enough that the unit fails on several machines where its like succeed.
-    """
-    proven_hosts = {vote.proven_host for vote in votes_on(state, unit) if vote.proven_host}
-    return not untried(state, unit, able) or len(proven_hosts) >= state.unit.attempts
-
-
 def _blame_the_job(
     state: JobState, now: float, unit: Unit, entry: UnitState, failure: Failure, workers: str
 ) -> None:
@@ -158,12 +142,12 @@ def _blame_the_job(
 
 
 def _count_loss(
-    state: JobState, now: float, unit: Unit, entry: UnitState, failure: Failure, *, is_free: bool
+    state: JobState, now: float, unit: Unit, entry: UnitState, failure: Failure, *, counts: bool
 ) -> None:
     entry.lease = None
     entry.retries += 1
     _note_failure(state, now, unit, failure)
-    if not is_free:
+    if counts:
         _strike(state, now, unit, entry, f"{failure.cause} (on {failure.worker})")
 
 
@@ -180,14 +164,9 @@ def _note_failure(state: JobState, now: float, unit: Unit, failure: Failure) -> 
     note(state, now, text.strip())
 
 
-def _naming_workers(state: JobState, unit: Unit, able: Sequence[str]) -> str:
+def _naming_workers(state: JobState, unit: Unit, able: Sequence[Able]) -> str:
     """Returns the words after a cause that say where it was met. An inline run needs none."""
-    if not able:
-        return ""
-    latest_first = [vote.worker for vote in reversed(state.votes) if vote.unit.stage == unit.stage]
-    named = ", ".join(latest_first[:MAX_WORKERS_NAMED])
-    unnamed = len(latest_first) - MAX_WORKERS_NAMED
-    return f" (on {named} and {unnamed} more)" if unnamed > 0 else f" (on {named})"
+    return voting.naming_workers(voting.failures_in(state, unit.stage)) if able else ""
 
 
 def _subject(unit: Unit) -> str:

@@ -7,7 +7,7 @@ from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.sections.section import EngineName
 from rollq.workers.plan.adverts import Member
 from rollq.workers.plan.listings import Listing
-from rollq.workers.plan.units import Lane
+from rollq.workers.plan.units import Lane, Unit
 
 
 class Choice(NamedTuple):
@@ -63,15 +63,30 @@ def choices(
     first_tries = []
     for job in sorted(jobs, key=lambda job: (-job.priority, job.progressed_at)):
         lanes = [lane for lane in _open_lanes(worker, job) if may_run(job.id, lane.stage)]
-        own_failures = {unit.stage for unit, name in job.failed if name == worker.worker}
         failed_elsewhere = [
             Lane.of_unit(unit)
-            for unit, _name in job.failed
-            if unit.stage not in own_failures and any(lane.has(unit) for lane in lanes)
+            for unit in awaiting_opinion(worker, job)
+            if any(lane.has(unit) for lane in lanes)
         ]
         second_tries.append(Choice(job.id, failed_elsewhere))
-        first_tries.append(Choice(job.id, lanes))
+        well_in = [lane for lane in lanes if lane.stage not in worker.aside]
+        first_tries.append(Choice(job.id, well_in))
     return [choice for choice in [*second_tries, *first_tries] if choice.lanes]
+
+
+def awaiting_opinion(worker: Member, job: Listing) -> list[Unit]:
+    """Returns the job's units that have failed elsewhere, in stages in which this worker has not.
+
+    It tries them even if it stands aside, as it may have what only this job needs.
+    """
+    own_failures = {unit.stage for unit, name in job.failed if name == worker.worker}
+    return [unit for unit, _name in job.failed if unit.stage not in own_failures]
+
+
+def may_hold(worker: Member, job: Listing) -> bool:
+    """Returns whether an update worker may take the job, as far as its health goes."""
+    is_asked = any(unit.stage == "update" for unit in awaiting_opinion(worker, job))
+    return is_asked or "update" not in worker.aside
 
 
 def default_engine_of(workers: Sequence[Member]) -> EngineName:

@@ -64,8 +64,13 @@ class Vote(BaseModel):
     worker: str
     unit: Unit
     cause: str
-    # The worker's machine, if the worker has done other units of this stage of the job.
-    proven_host: str | None = None
+    # Such as the error's class. Failures of one kind are taken for the same.
+    kind: str = ""
+    host: str = ""
+    # Whether the worker has done other units of this stage of the job.
+    is_proven: bool = False
+    # Whether the job's own code raised it, and it is no error of a machine.
+    is_in_job_code: bool = False
 
 
 class JobState(Stored):

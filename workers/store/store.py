@@ -14,7 +14,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.schemas.errors import InputError, RollqError, describe
-from rollq.workers.faults import STORE_FULL, NoRoom, Outage, is_disk_full
+from rollq.workers.faults import STORE_FULL, Outage, StoreRefuses, is_disk_full
 from rollq.workers.store.scratch import scratch_folder
 
 # Another process may add a file to a folder while it is being deleted.
@@ -217,7 +217,7 @@ class Store:
 
     @contextlib.contextmanager
     def _reaching(self, *, writes: bool = False) -> Iterator[None]:
-        """Turns what a remote store raises into an `Outage`, or `NoRoom` for a refused write.
+        """Turns what a remote store raises into an `Outage`, or into `StoreRefuses` for a write.
 
         Each kind of store has errors of its own for a server that does not answer.
         """
@@ -227,7 +227,7 @@ class Store:
             if self._is_local or isinstance(error, FileNotFoundError) or is_disk_full(error):
                 raise
             if writes and (isinstance(error, PermissionError) or STORE_FULL.search(str(error))):
-                raise NoRoom(
+                raise StoreRefuses(
                     f"The store refuses a write: {describe(error)}. Make room, or allow it."
                 ) from None
             raise Outage(

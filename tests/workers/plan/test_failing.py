@@ -5,6 +5,7 @@ import pytest
 from rollq.workers.plan import claiming, failing
 from rollq.workers.plan.failing import Failure
 from rollq.workers.plan.units import Unit
+from rollq.workers.plan.voting import Able
 from tests.workers.plan.states import commit, run_up_to, started
 
 GENERATE = Unit("generate", 1)
@@ -13,7 +14,8 @@ UPDATE = Unit("update", 1)
 
 def fail(state, worker, able, unit=GENERATE, **fields):
     assert claiming.claim(state, 0, unit, worker, "fence")
-    failing.give_up(state, 0, unit, "fence", Failure(worker, "no luck", **fields), able)
+    failure = Failure(worker, "no luck", **fields)
+    failing.give_up(state, 0, unit, "fence", failure, [Able(name) for name in able])
 
 
 @pytest.mark.parametrize("consequence", ["retry", "fail", "pause"])
@@ -48,7 +50,7 @@ def test_a_large_pool_is_not_asked_once_the_unit_fails_on_machines_where_its_lik
     state = started(unit={"attempts": 2})
     able = [str(number) for number in range(256)]
     for worker, host in zip(able, hosts, strict=False):
-        fail(state, worker, able, consequence="fail", proven_host=host)
+        fail(state, worker, able, consequence="fail", host=host or worker, is_proven=bool(host))
     assert state.state == expected
 
 
@@ -57,6 +59,12 @@ def test_an_updater_that_fails_gives_the_optimiser_to_one_that_has_not_tried():
     run_up_to(state, UPDATE)
     fail(state, "w", ["w", "spare"], UPDATE)
     assert (state.state, state.holder) == ("queued", None)
+
+
+def test_a_worker_that_cannot_start_a_job_does_not_fail_it_once_another_has():
+    state = started()
+    failing.cannot_start(state, 0, Failure("late", "no luck", "fail"), [Able("late")])
+    assert state.state == "running"
 
 
 def test_the_first_gpu_that_breaks_in_a_unit_is_free_and_the_next_counts():

@@ -27,6 +27,7 @@ from rollq.workers.plan.leases import is_free
 from rollq.workers.plan.planner import inputs_of, openings, ready_units, version_of
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
+from rollq.workers.plan.voting import Able
 from tests.workers.ledger.clocked import ClockedMemory, ClockedRedis, contents, snapshot
 from tests.workers.plan.states import RUNTIME, commit, started, waiting_units
 
@@ -282,7 +283,7 @@ class Job(RuleBasedStateMachine):
         take(self.claims, pick)
 
     @precondition(lambda self: self.claims)
-    @rule(pick=picks, able=st.sampled_from([[], ["w", "v"]]))
+    @rule(pick=picks, able=st.sampled_from([[], [Able("w"), Able("v")]]))
     def fail(self, pick, able):
         claim = take(self.claims, pick)
         failure = failing.Failure(claim.worker, "a test")
