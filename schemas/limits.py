@@ -16,7 +16,6 @@ MAX_BATCH_ROLLOUTS = 2**16
 MAX_BY_KEY = {
     "generate.rollouts_per_prompt": MAX_BATCH_ROLLOUTS,
     "generate.max_new_tokens": 2**24,
-    "generate.micro_batch_size": 2**20,
     "generate.tensor_parallel_size": 2**10,
     "train.prompts_per_step": MAX_STEP_ROLLOUTS,
     "train.passes": 1000,

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # One worker, until the queue is empty. Usage: sbatch [--nodes N] [--gpus-per-node N] worker.sbatch STAGES
-# Where nodes cannot reach the hub, download the model first and export HF_HUB_OFFLINE=1.
+# Where nodes cannot reach the hub, submit the job with model.store_weights=true.
 #SBATCH --job-name=rollq
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1

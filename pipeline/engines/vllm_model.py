@@ -17,6 +17,7 @@ from rollq.pipeline.system.gpus import BYTES_PER_MIB, visible_gpus
 from rollq.pipeline.system.vllm_setup import LORA_RANKS, start_vllm
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
+from rollq.schemas.limits import MAX_BATCH_ROLLOUTS
 
 # As `max_model_len`, this has vLLM take the longest that it has memory for.
 FIT_IN_MEMORY = -1
@@ -62,7 +63,7 @@ def start_policy(inputs: Inputs, empty_model: Any, folder: str | None, sequences
         generation_config="vllm",
         logprobs_mode="raw_logprobs",
         max_model_len=_longest_rollout(inputs.job) or FIT_IN_MEMORY,
-        max_num_seqs=sequences,
+        max_num_seqs=min(sequences, MAX_BATCH_ROLLOUTS),
         tensor_parallel_size=generate.tensor_parallel_size,
         gpu_memory_utilization=gpu_share(inputs),
         enable_sleep_mode=torch.cuda.is_available(),

@@ -6,6 +6,7 @@ import time
 from rollq.api.lookup import Lookup
 from rollq.api.status import is_gone, is_here
 from rollq.schemas.errors import RollqError
+from rollq.workers.lifecycle.submit import is_made_like_an_id
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.submissions import note_path
 
@@ -21,6 +22,8 @@ def is_killed_submit(lookup: Lookup, job_id: str) -> bool:
 
 def is_leftover(lookup: Lookup, job_id: str) -> bool:
     """Says whether what the store has under this id is no job, and will not become one."""
+    if not (is_made_like_an_id(job_id) or lookup.submissions.read(job_id)):
+        return False  # The store may be a folder that also holds its owner's files.
     job_store = JobStore(lookup.store, job_id)
     # Once more after the process is known to be dead, as it may have finished in between.
     return _is_no_job(lookup, job_store) and (

@@ -16,6 +16,7 @@ from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.plan.records import Record
 from rollq.workers.plan.restoring import is_ahead
 from rollq.workers.plan.state import JobState, Owner
@@ -146,8 +147,10 @@ class Lookup:
             if needs_redis:
                 raise
             return in_store
-        latest = stored if is_ahead(stored, state) else state
-        return Found(latest, job_store, self.ledger)
+        if is_ahead(stored, state):
+            # Else a command would change the stale copy, and be undone with it.
+            state = reconcile(self.ledger, job_store, job_id)
+        return Found(state, job_store, self.ledger)
 
     def state_in_ledger(self, job_id: str) -> JobState | None:
         """Reads the job from the shared Redis, if there is one and it has the job."""

@@ -14,6 +14,7 @@ from rollq.api.removing import remove_job
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.schemas.errors import RollqError, describe
 from rollq.workers.faults import Outage
+from rollq.workers.lifecycle.submit import is_made_like_an_id
 from rollq.workers.plan.state import JobState
 from rollq.workers.settings import cache_folder
 from rollq.workers.store.job_store import JobStore
@@ -140,8 +141,8 @@ def _in_logs(lookup: Lookup, job_ids: list[str]) -> Iterator[Waste]:
     """Yields the logs of jobs that are gone, unless a job of another store may be writing them."""
     all_logs = lookup.settings.home / "logs"
     files = Store(str(all_logs))
-    for name in sorted(set(files.names_in("")) - {"up", *job_ids}):
+    for name in sorted(set(files.names_in("")) - set(job_ids)):
         folder = all_logs / name
-        if folder.is_dir() and time.time() - files.modified_at(name) > SILENT_SECONDS:
+        if is_made_like_an_id(name) and time.time() - files.modified_at(name) > SILENT_SECONDS:
             delete = functools.partial(shutil.rmtree, folder)
             yield Waste("stale logs", str(folder), files.size(name), delete)

@@ -12,7 +12,7 @@ from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.plan import ownership
 from rollq.workers.plan.outbox import turns, uploads
-from rollq.workers.plan.outbox.tracking import lanes_with_work
+from rollq.workers.plan.outbox.tracking import MLFLOW_LANES, lanes_with_work
 from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.mlflow_run import MlflowRun
@@ -35,6 +35,7 @@ def sync(lookup: Lookup, job_id: str) -> JobState:
     status = found.status()
     if status.is_active and not found.ledger:
         raise InputError(f"{job_id} is {status.state} elsewhere, and is logged from there.")
+    _check_can_sync(found, lookup.settings)
     ledger = _ledger_of(found)
     ledger.change(job_id, uploads.ask_again)
     if status.is_active or status.worker:
@@ -57,20 +58,39 @@ def log_before_removal(lookup: Lookup, job_id: str) -> None:
     ledger = _ledger_of(found)
     _leave_to_workers(found, lookup.settings)
     state = ledger.read(job_id)
-    if not state.is_logged and _is_for_this_mlflow(lookup.settings, state):
+    if lacks_in_mlflow(state) and _is_for_this_mlflow(lookup.settings, state):
         if _is_run_deleted(lookup.settings, state):
             return
         state = _finish(lookup, ledger, job_id)
-    if {"points", "uploads"} & set(lanes_with_work(state)):
-        problem = f"MLflow does not have all of it: {state.tracking.error or 'an upload failed.'}"
-    elif uploads.lacks_model(state):
-        problem = "MLflow does not have its model. `rollq status` says why."
-    else:
-        return
-    raise RollqError(
-        f"{job_id} was not removed, as {problem} Mend that and run `rollq sync {job_id}`, or do "
-        f"without: `rollq rm --force {job_id}`."
-    )
+    if lacks_in_mlflow(state):
+        raise RollqError(
+            f"{job_id} was not removed, as MLflow does not have all of it: "
+            f"{state.tracking.error or 'an upload failed.'} Mend that and run `rollq sync "
+            f"{job_id}`, or do without: `rollq rm --force {job_id}`."
+        )
+    if uploads.lacks_model(state):
+        logger.warning("MLflow never got the model of %s.", job_id)
+
+
+def lacks_in_mlflow(state: JobState) -> bool:
+    """Says whether any point or artifact of the job is still on its way."""
+    return not set(MLFLOW_LANES).isdisjoint(lanes_with_work(state))
+
+
+def _check_can_sync(found: Found, settings: Settings) -> None:
+    """Raises if this terminal seems to lack the settings of the job's pool."""
+    state = found.state
+    if found.is_lost and state.is_active:
+        raise InputError(
+            f"{state.id} is not in this Redis, and may be running in another. Check "
+            f"ROLLQ_REDIS_URL, or else run `rollq resume {state.id}` or `rollq cancel {state.id}`."
+        )
+    server = state.tracking.server
+    if not settings.tracking_uri and server not in (None, server_name(settings)):
+        raise InputError(
+            f"{state.id} is logged to {server}. Set MLFLOW_TRACKING_URI to that, or to the server "
+            "that the job is to move to."
+        )
 
 
 def _ledger_of(found: Found) -> Ledger:
@@ -98,17 +118,19 @@ def _leave_to_workers(found: Found, settings: Settings) -> None:
         state = ledger.read(job_id)
         if ledger.change(job_id, turns.is_in_a_turn):
             seen_at = time.monotonic()
-        elif state.is_logged or not ledger.live_workers():
+        elif not lacks_in_mlflow(state) or not ledger.live_workers():
             return
-        if state.tracking.has_error:
+        if state.tracking.error:
             return
         notice.show_if_due()
         time.sleep(POLL_SECONDS)
 
 
 def _finish(lookup: Lookup, ledger: Ledger, job_id: str) -> JobState:
-    """Empties the job's outbox from this process, as far as it can, and returns the job's state."""
-    outbox = Outbox(ledger, lookup.store, lookup.settings, f"sync-{secrets.token_hex(4)}")
+    """Logs the rest of the job from this process, as far as it can, and returns the job's state."""
+    # Notices are left to the workers, which have the webhook's URL.
+    name = f"sync-{secrets.token_hex(4)}"
+    outbox = Outbox(ledger, lookup.store, lookup.settings, name, MLFLOW_LANES)
     try:
         outbox.finish(job_id, _WaitNotice(job_id).show_if_due)
         return ledger.read(job_id)

@@ -17,8 +17,8 @@ def sync(job_id: JobId) -> None:
     if state.is_active or state.holder:
         say(f"{job_id} is {state.state}, and its workers will log what is missing.")
         return
-    problems = [*refusals(state), *delays(state)]
-    if problems or not state.is_logged:
+    if refusals(state) or syncing.lacks_in_mlflow(state):
+        problems = [*refusals(state), *delays(state)]
         raise RollqError("\n".join([f"MLflow does not have all of {job_id}.", *problems]))
     if state.tracking.run_id:
         say(f"{job_id} is logged, as the run {state.tracking.run_id} in {state.tracking.server}.")

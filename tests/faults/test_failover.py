@@ -54,9 +54,11 @@ def test_a_failover_undoes_no_command_in_silence(tmp_path, own_home, gated_job):
         pool.start("generate,logprob,update")
         pool.start("reward")
         close_gate(gated_job)
-        paused, cancelled, removed, raised = (client.submit(gated_job) for _ in range(4))
+        paused, cancelled, removed, raised, resumed = (client.submit(gated_job) for _ in range(5))
+        client.pause(resumed)
         pool.reach(paused, 2)
         servers.stop_replicating()
+        client.resume(resumed)
         client.cancel(cancelled)
         client.cancel(removed)
         client.remove(removed, force=True)
@@ -67,6 +69,7 @@ def test_a_failover_undoes_no_command_in_silence(tmp_path, own_home, gated_job):
         servers.fail_over()
         open_gate(gated_job)
         assert pool.finish(raised).state.priority == 7
+        pool.reach(resumed, 1)
         wait_until(lambda: pool.ledger.read(cancelled).state == "cancelled")
         assert (pool.ledger.read(paused).state, pool.ledger.read(paused).step) == ("paused", 2)
         assert "Redis lost it" in client.status(submitted).error
@@ -76,6 +79,17 @@ def test_a_failover_undoes_no_command_in_silence(tmp_path, own_home, gated_job):
         client.cancel(removed)
         client.remove(removed)
         assert removed not in [job.id for job in client.jobs()]
+
+
+def test_a_command_after_a_failover_acts_on_what_the_store_knows(tmp_path, own_home, gated_job):
+    with QuickPool(tmp_path, with_mlflow_server=False) as pool:
+        job_id = pool.client.submit(gated_job)
+        earlier = pool.ledger.read(job_id)
+        pool.client.set_priority(job_id, 5)
+        pool.client.set_priority(job_id, 9)
+        pool.ledger.create(earlier)
+        cancelled = pool.client.cancel(job_id)
+        assert (cancelled.state, cancelled.priority) == ("cancelled", 9)
 
 
 def test_a_worker_that_waits_for_a_message_leaves_a_former_primary(tmp_path, own_home):

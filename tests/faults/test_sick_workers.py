@@ -1,5 +1,6 @@
 """Workers that stay alive and fail, and jobs that would fail on any worker."""
 
+import socket
 import time
 
 import pytest
@@ -155,11 +156,14 @@ def test_a_drained_worker_finishes_its_unit_and_hands_its_job_back(pool, gated_j
     wait_until(lambda: pool.client.workers()[0].is_leaving)
     open_gate(gated_job)
     assert drained.wait(60) == 0
+    assert not redis.from_url(pool.redis_url).keys(f"*{name}*")
     state = pool.ledger.read(job_id)
     assert (state.state, list(state.checkpoints)) == ("queued", [2])
     assert state.units[Unit("reward", 3)].output
-    pool.start()
+    last = pool.start()
     assert pool.finish(job_id).checksum == undisturbed(gated_job).checksum
+    assert "has exited" in forked_rollq("worker", "drain", socket.gethostname(), "--wait").stdout
+    assert (pool.client.workers(), last.wait(60)) == ([], 0)
 
 
 def test_a_worker_that_starts_before_redis_waits_and_says_for_what(pool, gated_job):

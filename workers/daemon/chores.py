@@ -147,7 +147,7 @@ class Chores:
     def _count_idle_time(self, open_jobs: list[Listing]) -> None:
         # A job that only waits for MLflow to come back is no reason to stay.
         has_work = any(
-            job.is_active or job.holder or not job.has_logging_error for job in open_jobs
+            job.is_active or job.holder or not job.is_logging_held_up for job in open_jobs
         ) or self._ledger.board.has_jobs(QUEUED)
         now = time.monotonic()
         self._idle_since = math.inf if has_work else min(self._idle_since, now)

@@ -57,7 +57,8 @@ class Dispatcher:
             lanes = [opening.lane for opening in job.openings]
             counts = self._ledger.board.count_waiting(job.id, lanes)
             for opening, count in zip(job.openings, counts, strict=True):
-                if count:
+                # The queue of a holder that has gone would stay for ever.
+                if count and not (opening.holder_only and job.wants_holder):
                     waiting[opening.lane.stage, queue_for(job, opening)] += count
         return waiting
 

@@ -22,6 +22,7 @@ from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.findings import Finding
 from rollq.schemas.job import Stage
 from rollq.workers.background import Repeating
+from rollq.workers.daemon.catching_up import CatchingUp
 from rollq.workers.daemon.celery_app import create_app, queues_of
 from rollq.workers.daemon.chores import Chores
 from rollq.workers.daemon.dispatcher import Dispatcher
@@ -112,6 +113,7 @@ class Worker:
         chores = [
             Repeating(self._chores.plan, tick),
             Repeating(self._chores.archive, tick),
+            Repeating(CatchingUp(self._ledger, self._store, self._runner.lease_seconds).look, tick),
             Repeating(self._chores.log, tick),
             Repeating(self._chores.prefetch, PREFETCH_SECONDS),
             Repeating(self._chores.measure, tick),

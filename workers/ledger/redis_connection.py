@@ -32,6 +32,8 @@ class RedisConnection:
             reraise=True,
         )
         self._has_answered = False
+        # How many calls have found Redis away.
+        self.outages = 0
         try:
             self.client: Any = redis.Redis.from_pool(primary_pool(url))
             self._attempt(self.client.ping)
@@ -63,6 +65,7 @@ class RedisConnection:
                 if not self._has_answered:
                     raise _unusable(error) from None
             elif _is_outage(error):
+                self.outages += 1
                 # The idle connections lead to the same server, and each would fail in its turn.
                 self.client.connection_pool.disconnect(inuse_connections=False)
             raise

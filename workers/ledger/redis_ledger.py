@@ -50,6 +50,7 @@ class RedisLedger:
         lease_seconds: float = DEFAULT_LEASE_SECONDS,
     ) -> None:
         connection = RedisConnection(url, keep_waiting)
+        self._connection = connection
         self._redis = connection.client
         self._call = connection.call
         self._scripts = Scripts(connection, lease_seconds)
@@ -61,6 +62,11 @@ class RedisLedger:
         )
         self.board = Board(self._scripts, migrate=self._migrate)
         self.roster = Roster(self._scripts, lease_seconds)
+
+    @property
+    def outages(self) -> int:
+        """A number that grows whenever this process finds Redis away."""
+        return self._connection.outages
 
     def create(self, state: JobState) -> None:
         """Enters a job, unless it is there. Unlike a change, this is refused by a full Redis."""

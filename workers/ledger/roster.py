@@ -48,13 +48,14 @@ class Roster:
     def withdraw(self, worker: str) -> None:
         """Removes a worker, with its notices and its private queue."""
         queue = f"rollq.update.{worker}"
+        bindings = [f"_kombu.{kind}.{queue}" for kind in ("binding", "binding_permanent")]
         self._scripts.write(
             [
                 ("HDEL", ADVERTS, worker),
                 ("HDEL", MEMBERS, worker),
                 ("ZREM", MEMBER_LEASES, worker),
                 ("SET", MEMBERS_VERSION, secrets.token_hex(8)),
-                ("DEL", notices_of(worker), queue, f"_kombu.binding.{queue}"),
+                ("DEL", notices_of(worker), queue, *bindings),
             ]
         )
 

@@ -82,6 +82,10 @@ def check_priority(priority: int) -> None:
         raise InputError(f"priority: choose from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
 
 
+def is_made_like_an_id(name: str) -> bool:
+    return re.fullmatch(r"[a-z0-9-]+-[0-9a-f]{8}", name) is not None
+
+
 def _new_id(name: str) -> str:
     """Makes a job's id from the words of its name and a random ending."""
     words = re.findall(r"[a-z0-9]+", name.lower())

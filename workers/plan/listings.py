@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from rollq.schemas.job import Stage
+from rollq.workers.plan.outbox.tracking import is_held_up
 from rollq.workers.plan.planner import Opening, openings
 from rollq.workers.plan.state import JobState, State
 from rollq.workers.plan.units import Unit
@@ -30,6 +31,7 @@ class Listing(BaseModel):
     is_archived: bool
     is_logged: bool
     has_logging_error: bool
+    is_logging_held_up: bool
 
     @property
     def is_active(self) -> bool:
@@ -57,4 +59,5 @@ def listing_of(state: JobState) -> Listing:
         is_archived=state.archived_step >= state.published_step,
         is_logged=state.is_logged,
         has_logging_error=state.tracking.has_error,
+        is_logging_held_up=is_held_up(state),
     )

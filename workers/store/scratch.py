@@ -4,6 +4,7 @@ A process that uses a folder has a shared lock on it, and a folder with no lock 
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import secrets
@@ -49,7 +50,7 @@ def using(folder: Path) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             try:
                 lock = stack.enter_context((folder / LOCK_FILE).open("a+"))
-                fcntl.flock(lock, fcntl.LOCK_SH)
+                _share(lock)
                 if not _is_lock_of(folder, lock):
                     continue
             except FileNotFoundError:
@@ -81,6 +82,15 @@ def delete_if_unused(folder: Path) -> None:
         # Out of the way first, so that nobody starts to use half of it.
         moved = folder.rename(folder.with_name(f"-{secrets.token_hex(8)}"))
         shutil.rmtree(moved)
+
+
+def _share(lock: IO[str]) -> None:
+    """Takes a shared lock. Where there are no locks, as on some Lustre mounts, nothing deletes."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK):
+            raise
 
 
 def _in_cache() -> Path:

@@ -1,8 +1,6 @@
 """Logs a job's final model to its MLflow run, and registers it. Safe to repeat."""
 
-import tempfile
 from importlib import metadata
-from pathlib import Path
 
 import mlflow.transformers
 from mlflow import MlflowClient
@@ -12,6 +10,7 @@ from mlflow.utils.uri import is_databricks_unity_catalog_uri
 from rollq.workers.lifecycle.model_folder import write_model
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.scratch import scratch_folder
 
 # The run's tags that say which step's model was logged last, and where.
 STEP_TAG = "rollq.model_step"
@@ -38,10 +37,10 @@ def _upload(
     client: MlflowClient, run_id: str, job_store: JobStore, state: JobState, path: str
 ) -> None:
     """Writes the model in MLflow's own form, and copies that to `path` in the run's artifacts."""
-    with tempfile.TemporaryDirectory(prefix="rollq-") as scratch:
-        write_model(job_store, state, state.step, Path(scratch))
-        exported = str(Path(scratch, "model"))
-        logged = str(Path(scratch, "logged"))
+    with scratch_folder() as scratch:
+        write_model(job_store, state, state.step, scratch)
+        exported = str(scratch / "model")
+        logged = str(scratch / "logged")
         mlflow.transformers.save_model(
             exported,
             logged,

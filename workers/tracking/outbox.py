@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from rollq.schemas.errors import RollqError, describe
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
@@ -46,11 +46,19 @@ class Outbox:
     Each turn at a lane runs in a thread of its own, so that no server that hangs delays the rest.
     """
 
-    def __init__(self, ledger: Ledger, store: Store, settings: Settings, worker: str) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        store: Store,
+        settings: Settings,
+        worker: str,
+        lanes: Collection[Lane] = tuple(WORK),
+    ) -> None:
         self._ledger = ledger
         self._store = store
         self._settings = settings
         self._worker = worker
+        self._lanes = lanes
         self._tick = tick_seconds(settings.lease_seconds)
         self._patience = turns.Patience(TRIES, self._tick)
         self._rest_seconds = REST_LEASES * settings.lease_seconds
@@ -70,7 +78,7 @@ class Outbox:
 
     def drain(self, job_id: str) -> None:
         """Starts a turn at each of the job's lanes that has work, and returns at once."""
-        for lane in lanes_with_work(self._ledger.read(job_id)):
+        for lane in self._lanes_with_work(job_id):
             self._start(job_id, lane)
 
     def finish(self, job_id: str, on_wait: Callable[[], None] = lambda: None) -> None:
@@ -120,8 +128,10 @@ class Outbox:
             hopeless = {lane for lane in WORK if self._failures[job_id, lane] >= HURRIED_TRIES}
         if "points" in hopeless:
             hopeless.add("uploads")
-        lanes = lanes_with_work(self._ledger.read(job_id))
-        return [lane for lane in lanes if lane not in hopeless]
+        return [lane for lane in self._lanes_with_work(job_id) if lane not in hopeless]
+
+    def _lanes_with_work(self, job_id: str) -> list[Lane]:
+        return [lane for lane in lanes_with_work(self._ledger.read(job_id)) if lane in self._lanes]
 
     def _start(self, job_id: str, lane: Lane) -> None:
         """Starts a thread for a turn, unless the lane has one or has just failed here."""

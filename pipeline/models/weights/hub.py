@@ -78,7 +78,7 @@ def _explaining_failure(name: str) -> Iterator[None]:
                 "set HF_TOKEN on each worker, or submit with `store_weights: true` for it."
             ) from None
         raise ServiceAway(
-            f"the weights of {name} are not on this machine, which cannot reach the Hugging Face "
-            f"hub ({reason}). Download them into its HF_HOME, or submit with "
-            "`store_weights: true` for that model."
+            f"the weights of {name} are not on this machine, which "
+            f"cannot reach the Hugging Face hub ({reason}). Download them into its HF_HOME, or "
+            "submit with `store_weights: true` for that model."
         ) from None

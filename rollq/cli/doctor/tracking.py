@@ -19,15 +19,20 @@ TRIAL_FILE = "trial.txt"
 
 def try_mlflow(settings: Settings) -> Finding:
     """Logs a metric, a small artifact and a large one, and reports the first that fails."""
+    is_let_in = False
     try:
         client = connect(settings)
         client.search_experiments(max_results=1)
+        is_let_in = True
         with _trial_run(settings) as run_id:
             client.log_metric(run_id, "trial", 1.0, synchronous=True)
             refusal = _try_artifacts(settings, run_id)
     except RollqError as error:
         return Finding("problem", "mlflow", str(error))
     except Exception as error:
+        if is_let_in and _status_of(error) == HTTPStatus.FORBIDDEN:
+            fix = "If you may not create experiments, name an existing one in `mlflow.experiment`."
+            return Finding("warning", "mlflow", f"{in_own_words(error)} {fix}")
         return Finding("problem", "mlflow", f"{in_own_words(error)} {_fix_for_mlflow(error)}")
     where = server_name(settings)
     return refusal or Finding("ok", "mlflow", f"It takes metrics and artifacts, at {where}.")
@@ -71,12 +76,16 @@ def _try_artifacts(settings: Settings, run_id: str) -> Finding | None:
     return None
 
 
-def _fix_for_mlflow(error: Exception) -> str:
+def _status_of(error: Exception) -> int | None:
     from mlflow.exceptions import MlflowException
 
+    return error.get_http_status_code() if isinstance(error, MlflowException) else None
+
+
+def _fix_for_mlflow(error: Exception) -> str:
     if "Invalid Host header" in str(error):
         return "Add this host name, as NAME:*, to the server's --allowed-hosts."
-    if isinstance(error, MlflowException) and error.get_http_status_code() in NOT_LET_IN:
+    if _status_of(error) in NOT_LET_IN:
         return (
             "Correct MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
             "or MLFLOW_TRACKING_TOKEN."

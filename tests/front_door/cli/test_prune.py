@@ -103,6 +103,14 @@ def test_a_submit_of_another_machine_keeps_its_files_and_its_parent_for_a_day(qu
         assert wasted() == ["jobs/new"]
 
 
+def test_files_that_rollq_did_not_write_are_no_waste(queue):
+    write_file(queue.folder.with_name("notes"))
+    write_file(queue.home / "logs/notes")
+    queue.folder.with_name("train.yaml").write_text("mine")
+    make_older(queue.home, days=400)
+    assert wasted() == []
+
+
 @pytest.mark.parametrize("damage", [os.remove, lambda file: file.write_text("{")])
 def test_a_job_whose_state_is_damaged_is_no_leftover(queue, damage):
     queue.ledger.delete(queue.id)

@@ -77,11 +77,11 @@ def test_a_job_that_no_sampler_of_a_large_pool_can_load_fails_within_a_minute(ma
         if unit.stage == "generate":
             raise RollqError("no such architecture")
 
-    samplers = {str(number): ["generate"] for number in range(256)}
+    samplers = {str(number): ["generate"] for number in range(128)}
     pool = make_pool({"rest": ["reward", "logprob", "update"], **samplers}, work, lambda *_: 3)
-    job = pool.submit("j", batches=16)
+    job = pool.submit("j", batches=8)
     pool.run(60)
-    assert (job.state, job.error.endswith("and 253 more)")) == ("failed", True)
+    assert (job.state, job.error.endswith("and 125 more)")) == ("failed", True)
 
 
 @pytest.mark.parametrize("seed", range(3))

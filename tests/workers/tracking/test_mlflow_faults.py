@@ -14,10 +14,11 @@ from rollq.cli.doctor.tracking import try_mlflow
 from rollq.cli.sync import sync
 from rollq.schemas.errors import RollqError
 from rollq.workers.ledger.memory_ledger import MemoryLedger
+from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.plan import control
 from rollq.workers.plan.outbox.delays import delays
-from rollq.workers.plan.outbox.tracking import Tracking
-from rollq.workers.settings import Settings
+from rollq.workers.plan.outbox.tracking import Tracking, Webhook, lanes_with_work
+from rollq.workers.settings import Settings, cache_folder
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.tracking.experiments import find_or_create_experiment
@@ -232,15 +233,54 @@ def test_a_worker_with_another_mlflow_does_not_take_the_run_away(trained, proxy,
     assert f"its run is in {proxy.url}, and not in {own_home}" in job.state.tracking.error
 
 
+def test_sync_moves_a_job_only_to_a_server_that_is_named(trained, proxy, own_home, monkeypatch):
+    job = trained()
+    job.log()
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    with pytest.raises(RollqError, match=f"is logged to {proxy.url}. Set MLFLOW_TRACKING_URI"):
+        sync(job.id)
+    assert job.state.tracking.server == proxy.url
+    other = f"sqlite:///{own_home}/mlflow/mlflow.db"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", other)
+    sync(job.id)
+    job.client = MlflowClient(other)
+    job.assert_has_every_point()
+
+
+def test_sync_does_not_end_a_job_that_runs_in_another_redis(trained, redis_url, monkeypatch):
+    job = trained()
+    job.job_store.write_state(job.state.model_copy(update={"state": "running", "steps": 9}))
+    monkeypatch.setenv("ROLLQ_REDIS_URL", redis_url)
+    with pytest.raises(RollqError, match="may be running in another"):
+        sync(job.id)
+    assert job.state.state == "running"
+
+
+def test_sync_logs_a_job_of_the_queue_and_leaves_its_notices_to_the_workers(
+    trained, redis_url, monkeypatch
+):
+    job = trained()
+    state = job.state
+    state.tracking.webhook = Webhook(url_env="ROLLQ_SET_ONLY_ON_WORKERS")
+    ledger = RedisLedger(redis_url)
+    ledger.create(state)
+    monkeypatch.setenv("ROLLQ_REDIS_URL", redis_url)
+    sync(job.id)
+    job.assert_has_every_point()
+    assert lanes_with_work(ledger.read(job.id)) == ["notices"]
+
+
 def test_after_one_503_the_model_is_registered_once_and_only_then_is_the_run_finished(
     trained, proxy
 ):
     job = trained("mlflow.register_as=retried")
     statuses = []
+    staged = []
 
     def fail_once(request):
         if request.is_upload and "safetensors" in request.path:
             statuses.append(job.run.info.status)
+            staged.extend(cache_folder().rglob("logged"))
             return AWAY if len(statuses) == 1 else None
         # As Unity Catalog does.
         is_by_run = "model-versions/search" in request.path and "run_id" in request.path
@@ -248,7 +288,7 @@ def test_after_one_503_the_model_is_registered_once_and_only_then_is_the_run_fin
 
     proxy.rule = fail_once
     job.log()
-    assert statuses == ["RUNNING", "RUNNING"]
+    assert (statuses, len(staged)) == (["RUNNING", "RUNNING"], 2)
     (version,) = proxy.client.search_model_versions("name = 'retried'")
     assert version.run_id == job.run.info.run_id
     job.assert_has_every_point()
@@ -344,3 +384,9 @@ def test_doctor_tries_a_write_and_shows_the_whole_refusal(proxy, limit, level, w
     assert finding.level == level
     assert words in finding.text
     assert not proxy.client.search_experiments(filter_string="name LIKE 'rollq doctor%'")
+
+
+def test_doctor_only_warns_a_user_who_may_not_create_experiments(proxy):
+    proxy.rule = lambda request: (403, "Not you") if "experiments/create" in request.path else None
+    finding = try_mlflow(Settings.from_environment())
+    assert (finding.level, "name an existing one" in finding.text) == ("warning", True)

@@ -8,7 +8,10 @@ import pytest
 import rollq
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
-from rollq.workers.plan import control
+from rollq.workers.plan import claiming, control
+from rollq.workers.plan.listings import listing_of
+from rollq.workers.plan.outbox import notices
+from rollq.workers.plan.units import Unit
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.tracking.outbox import Outbox
@@ -16,6 +19,7 @@ from tests.drivers import submit_inline
 from tests.processes.scripted_server import scripted_server
 from tests.processes.services import free_port, wait_until
 from tests.tiny import write_job
+from tests.workers.plan.states import commit, run_up_to, started
 
 SECRET = "Xq7secretPath"
 
@@ -64,6 +68,27 @@ def test_each_pause_warning_and_ending_is_told_once(hook, job_file):
     assert hook.told("message") == ["Rewards look odd.", None, None, None]
     assert len(set(hook.told("id"))) == 4
     assert hook.told("text")[-1] == f"rollq: {job.id} was cancelled, at step 0 of 3."
+
+
+def test_a_pause_is_told_once_its_holder_has_saved_its_work():
+    state = started(tracking={"webhook": {"url_env": "TEAM_CHAT"}})
+    update = Unit("update", 1)
+    run_up_to(state, update)
+    claiming.claim(state, 0, update, "w", "u")
+    control.pause(state, 0)
+    notices.collect(state, 0)
+    assert commit(state, 0, update, "u")
+    control.release_optimiser(state, 0, "w")
+    notices.collect(state, 0)
+    assert [(n.event, n.step) for n in state.tracking.webhook.unsent] == [("paused", 1)]
+
+
+def test_a_webhook_that_is_away_lets_no_idle_worker_leave_before_mlflow_has_the_job():
+    state = started(tracking={"webhook": {"url_env": "TEAM_CHAT", "retries": {"error": "away"}}})
+    control.end(state, 0, "cancelled")
+    assert not listing_of(state).is_logging_held_up
+    state.tracking.changes = state.changes
+    assert listing_of(state).is_logging_held_up
 
 
 def test_an_errors_text_stays_text_in_a_chat(hook, job_file):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rollq.workers.plan.state import JobState
 
 Lane = Literal["points", "uploads", "notices"]
+MLFLOW_LANES: tuple[Lane, ...] = ("points", "uploads")
 Artifact = Literal["job_file", "card", "timeline", "evaluation", "model", "histograms", "tables"]
 
 
@@ -95,9 +96,15 @@ def lanes_with_work(state: "JobState") -> list[Lane]:
     return [lane for lane, is_due in has_work.items() if is_due]
 
 
+def is_held_up(state: "JobState") -> bool:
+    """Says whether what is left in the outbox only waits for MLflow or the webhook to answer."""
+    tracking = state.tracking
+    return bool(tracking.error) or (tracking.has_error and lanes_with_work(state) == ["notices"])
+
+
 def stop_of(state: "JobState") -> str | None:
-    """Names the way in which a job has stopped, unless it is active."""
-    return None if state.is_active else f"{state.state}@{state.step}"
+    """Names the way in which a job has stopped, unless it is active or still saving its work."""
+    return None if state.is_active or state.holder else f"{state.state}@{state.step}"
 
 
 def _has_points(state: "JobState") -> bool:
