@@ -50,12 +50,12 @@ def test_prune_shows_what_it_would_free_and_then_frees_only_that(queue):
     with scratch_folder() as in_use:
         write_file(in_use / "mine")
         make_older(queue.home, days=400)
-        write_file(queue.home / "logs/of-another-store")
+        write_file(queue.home / "logs/of-another-store-0123abcd")
         needed = files_in(queue.home)
         for folder in DEAD_CLAIMS:
             write_file(queue.folder / folder)
-        write_file(queue.home / "logs/gone")
-        make_older(queue.home / "logs/gone", days=2)
+        write_file(queue.home / "logs/gone-0123abcd")
+        make_older(queue.home / "logs/gone-0123abcd", days=2)
         Forked(dict(os.environ), die_while_staging).wait()
         everything = files_in(queue.home)
 
