@@ -15,7 +15,7 @@ from tests.tiny import make_model, write_job
 
 BATCH_STAGES = "generate,reward,logprob"
 # The stages and the number of the workers in each process. The one for rewards also logs to MLflow.
-LARGE_POOL = [("update", 1), ("reward", 1), *[(BATCH_STAGES, 127)] * 2]
+LARGE_POOL = [("update", 1), ("reward", 1), (BATCH_STAGES, 30), *[(BATCH_STAGES, 32)] * 7]
 SMALL_POOL = [("update", 1), ("reward", 1), (BATCH_STAGES, 8)]
 STEPS_MEASURED = 3
 SMALL_STEP = 16

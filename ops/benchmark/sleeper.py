@@ -24,6 +24,7 @@ from rollq.workers.daemon import worker
 from rollq.workers.daemon.celery_app import queues_of
 from rollq.workers.execution import job_work
 from rollq.workers.settings import Settings
+from rollq.workers.tracking.usage import Usage
 
 SECONDS = {"generate": 10.0, "reward": 1.0, "logprob": 2.0, "update": 5.0}
 BATCH = {"rollouts": 32, "tokens": 512}
@@ -122,6 +123,9 @@ def main(stages: str, count: int, bare: bool = False) -> None:
     job_work.JobStages = Stages
     job_work.LocalTrainer = Trainer
     job_work.check_metrics = lambda metrics, job: None
+    # So that a process can hold many: no walk of the process table, and fewer fights for the GIL.
+    Usage.read = lambda usage: {}
+    sys.setswitchinterval(0.05)
     settings = Settings.from_environment()
     for _ in range(count):
         one = ThreadWorker(settings, stages.split(","), threads=None, nodes=Nodes())

@@ -1,5 +1,6 @@
 """The workers of a pool, and the notices that are left for them."""
 
+import functools
 import secrets
 
 from pydantic import TypeAdapter
@@ -17,6 +18,8 @@ from rollq.workers.plan.adverts import Advert, Member, Notice
 NOTICE_SECONDS = 3600
 
 _NOTICE: TypeAdapter[Notice] = TypeAdapter(Notice)
+# When one worker comes or goes, the others are not parsed again.
+_parse_member = functools.lru_cache(maxsize=4096)(Member.model_validate_json)
 
 
 class Roster:
@@ -82,7 +85,7 @@ class Roster:
         known_version, members = self._known
         if version != known_version:
             version, texts = self._scripts.query([("GET", MEMBERS_VERSION), ("HVALS", MEMBERS)])
-            members = sorted(map(Member.model_validate_json, texts), key=lambda one: one.worker)
+            members = sorted(map(_parse_member, texts), key=lambda one: one.worker)
             self._known = version, members
         return members
 
