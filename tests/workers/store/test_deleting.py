@@ -1,5 +1,7 @@
 """Deleting from the store, and the folders in which large files are staged."""
 
+import errno
+import fcntl
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,6 +99,19 @@ def test_what_a_killed_process_staged_goes_at_the_next_use_of_the_cache(
         with next_use(tmp_path):
             assert not list(tmp_path.rglob("weights"))
         assert (live / "mine").exists()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_stages_and_loses_no_folder_in_use(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with scratch_folder(tmp_path) as first:
+        (first / "mine").touch()
+        with scratch_folder(tmp_path):
+            assert (first / "mine").exists()
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_export_clears_up_after_a_killed_one(tmp_path, model):

@@ -241,6 +241,7 @@ def test_sync_moves_a_job_only_to_a_server_that_is_named(trained, proxy, own_hom
         sync(job.id)
     assert job.state.tracking.server == proxy.url
     other = f"sqlite:///{own_home}/mlflow/mlflow.db"
+    monkeypatch.chdir(own_home)  # MLflow keeps the artifacts of a named database in ./mlruns.
     monkeypatch.setenv("MLFLOW_TRACKING_URI", other)
     sync(job.id)
     job.client = MlflowClient(other)
