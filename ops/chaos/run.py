@@ -38,6 +38,7 @@ def main(
     set_environment()
     with contextlib.ExitStack() as stack:
         folder = keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder.mkdir(parents=True, exist_ok=True)
         servers = stack.enter_context(ReplicatedRedis())
         pool = AilingPool(folder, redis_url=servers.url, nan_every=NAN_EVERY)
         stack.enter_context(pool)
