@@ -71,9 +71,14 @@ class Pool(contextlib.ExitStack):
         self.mlflow_server.enter_context(mlflow_server(self.folder, self.mlflow_port, wait=wait))
 
     def wait_for_workers(self):
-        """Waits until every worker that is running has advertised itself."""
-        running = {pid for pid, process in self.processes.items() if process.poll() is None}
-        wait_until(lambda: running <= {advert.pid for advert in self.ledger.live_workers()})
+        """Waits until every worker has advertised itself or exited."""
+
+        def all_are_known():
+            advertised = {advert.pid for advert in self.ledger.live_workers()}
+            unknown = [process for pid, process in self.processes.items() if pid not in advertised]
+            return all(process.poll() is not None for process in unknown)
+
+        wait_until(all_are_known)
 
     def holder(self, job_id):
         """Returns the process that holds the job's optimiser."""
