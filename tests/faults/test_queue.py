@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -134,10 +135,11 @@ def test_a_hung_unit_meets_its_deadline_and_its_worker_goes_on(pool, gated_job):
     before = {worker.id for worker in pool.client.workers()}
     close_gate(gated_job)
     job_id = pool.client.submit(gated_job, ["unit={timeout_seconds: 10, attempts: 1}"])
-    assert (
-        "Step 3 stopped in reward after 1 attempts: it made no progress for 10 s"
-        in pool.finish(job_id).state.error
-    )
+    error = pool.finish(job_id).state.error
+    assert re.match(r"Step 3 stopped in reward after \d+ attempts: .* no progress for 10 s", error)
+    # Each must have tried it, whichever of them did the steps before.
+    scorers = [worker.id for worker in pool.client.workers() if "reward" in worker.stages]
+    assert [scorer in error for scorer in scorers] == [True, True]
     open_gate(gated_job)
     pool.client.resume(job_id)
     finished = pool.finish(job_id)

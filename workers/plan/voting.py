@@ -14,6 +14,7 @@ from rollq.workers.plan.units import Unit
 # The kind of vote of a worker that could not try the unit, for a cause known to be its own.
 ABSTAINS = "abstains"
 MAX_WORKERS_NAMED = 3
+MIN_WITNESSES = 2
 
 
 class Able(NamedTuple):
@@ -49,7 +50,7 @@ def untried(state: JobState, stage: Stage, able: Sequence[Able]) -> list[Able]:
 def is_seconded(hosts: Sequence[str], able: Sequence[Able]) -> bool:
     """Returns whether workers on these hosts are two witnesses: on two machines, if there are."""
     is_one_machine = len({other.host for other in able}) == 1
-    return len(hosts if is_one_machine else set(hosts)) >= 2
+    return len(hosts if is_one_machine else set(hosts)) >= MIN_WITNESSES
 
 
 def is_agreed(state: JobState, unit: Unit, able: Sequence[Able]) -> bool:
@@ -57,9 +58,9 @@ def is_agreed(state: JobState, unit: Unit, able: Sequence[Able]) -> bool:
     left = untried(state, unit.stage, able)
     if not left:
         return True
-    # So that a large pool is not asked worker by worker.
+    # So that a large pool is not asked worker by worker. One machine may just have fallen ill.
     proven_hosts = {vote.host for vote in failures_at(state, unit) if vote.is_proven}
-    if len(proven_hosts) >= state.unit.attempts:
+    if len(proven_hosts) >= max(state.unit.attempts, MIN_WITNESSES):
         return True
     hosts = [vote.host for vote in failures_in(state, unit.stage) if vote.is_in_job_code]
     return bool(hosts) and (is_seconded(hosts, able) or all(other.is_busy for other in left))

@@ -19,10 +19,11 @@ def fail(state, worker, able, unit=GENERATE, **fields):
 
 
 @pytest.mark.parametrize("consequence", ["retry", "fail", "pause"])
-def test_a_failure_costs_the_job_nothing_while_an_able_worker_has_not_tried(consequence):
+@pytest.mark.parametrize("is_proven", [False, True])
+def test_a_failure_costs_the_job_nothing_while_an_able_worker_has_not_tried(consequence, is_proven):
     state = started(unit={"attempts": 1})
     for _ in range(10):
-        fail(state, "sick", ["sick", "well"], consequence=consequence)
+        fail(state, "sick", ["sick", "well"], consequence=consequence, is_proven=is_proven)
     assert (state.state, state.units[GENERATE].strikes) == ("running", 0)
     assert claiming.claim(state, 0, GENERATE, "well", "fence")
     assert commit(state, 0, GENERATE, "fence")
