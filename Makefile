@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(or $(wildcard .venv-python/bin/python),python3)
 BIN := .venv/bin
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 EXTRAS := dev$(shell [ -z "$(HAS_GPU)" ] || echo ,vllm)

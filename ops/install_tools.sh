@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Gets the programs that some tests run from conda-forge. Usage: install_tools.sh FOLDER PACKAGE...
+# Gets the programs that the tests need from conda-forge. Usage: install_tools.sh FOLDER PACKAGE...
 set -uo pipefail
 folder=$1
 shift

@@ -11,8 +11,6 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with: {python-version: "3.11"}
       - uses: mamba-org/setup-micromamba@v2
       - name: Make room for torch and its CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
