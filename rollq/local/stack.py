@@ -137,7 +137,7 @@ class Stack(contextlib.ExitStack):
             seconds_to_stop=REDIS_FLUSH_SECONDS,
         )
         self._start(redis)
-        while not _accepts(socket.AF_UNIX, socket_path):
+        while not is_redis_ready(socket_path):
             if redis.is_dead():
                 raise redis.failure()
             time.sleep(0.02)
@@ -194,7 +194,7 @@ class Stack(contextlib.ExitStack):
         assert self._ui
         if self._ui.is_dead():
             raise self._ui.failure()
-        return _accepts(socket.AF_INET, ("127.0.0.1", self._ui_port))
+        return _accepts(self._ui_port)
 
     def restart_dead(self) -> None:
         """Starts Redis or a worker again if it has died, and raises if it has died too often."""
@@ -255,7 +255,17 @@ class Stack(contextlib.ExitStack):
         service.start()
 
 
-def _accepts(family: socket.AddressFamily, address: str | tuple[str, int]) -> bool:
-    """Says whether a server accepts connections at that address."""
-    with socket.socket(family) as probe:
-        return probe.connect_ex(address) == 0
+def is_redis_ready(socket_path: str) -> bool:
+    """Says whether a Redis takes commands there. It accepts connections while it loads its file."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+        probe.connect(socket_path)
+        probe.sendall(b"PING\r\n")
+        reply = probe.recv(64)
+        return bool(reply) and not reply.startswith(b"-LOADING")
+    return False
+
+
+def _accepts(port: int) -> bool:
+    """Says whether a server on this machine accepts connections at that port."""
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

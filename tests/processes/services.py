@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from rollq.local.stack import find_redis_server
+from rollq.local.stack import find_redis_server, is_redis_ready
 from rollq.pipeline.system.processes import PYTHON, kill_tree, spawn
 
 ROLLQ = [*PYTHON, "-m", "rollq"]
@@ -92,10 +92,9 @@ def running_redis(folder, *options):
     """It is killed at the end, and finds its data again if given the same folder."""
     program, path = find_redis_server(), folder / "redis.sock"
     assert program, "there is no redis-server: run `make install`"
-    path.unlink(missing_ok=True)
     command = [program, "--port", 0, "--unixsocket", path, "--dir", folder, "--save", ""]
     with running([*command, "--appendonly", "yes", *options], stdout=subprocess.DEVNULL):
-        wait_until(path.exists)
+        wait_until(lambda: is_redis_ready(str(path)))
         yield f"unix://{path}"
 
 

@@ -7,6 +7,7 @@ import signal
 
 import psutil
 import pytest
+import redis
 
 from rollq import Client
 from rollq.local import log_files
@@ -39,6 +40,17 @@ def test_the_stack_rotates_its_logs_and_keeps_its_redis_in_the_cache(tmp_path, m
         wait_until((tmp_path / "logs/job/redis.log.1").exists)
         assert list((tmp_path / "cache").rglob("*.aof"))
     assert not list((tmp_path / "cache").glob("*/*"))
+
+
+def test_the_stack_waits_while_its_redis_loads_a_large_ledger(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLQ_HOME", str(tmp_path))
+    with Stack(Settings.from_environment()) as stack:
+        url = stack.start_redis(find_redis_server(), logs="up", data=tmp_path)
+        redis.from_url(url).eval("for _ = 1, 300000 do redis.call('INCR', KEYS[1]) end", 1, "count")
+    with Stack(Settings.from_environment()) as stack:
+        url = stack.start_redis(find_redis_server(), logs="up", data=tmp_path)
+        RedisLedger(url)
+        assert redis.from_url(url).get("count") == b"300000"
 
 
 @pytest.mark.faults
