@@ -156,7 +156,8 @@ def test_a_pool_tells_of_a_job_that_cannot_start_and_of_the_next_while_mlflow_ha
         pool.environment["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "1000"
         pool.start()
         wait_until(lambda: len(hook.requests) == 2)
-    told = dict(zip(hook.told("job"), hook.told("event"), strict=True))
-    assert told == {broken: "failed", sound: "succeeded"}
-    assert "corrupt" in hook.told("message")[0]
+    # Each job's notices are sent by a thread of its own, so either may come first.
+    told = {request.body["job"]: request.body for request in hook.requests}
+    assert (told[broken]["event"], told[sound]["event"]) == ("failed", "succeeded")
+    assert "corrupt" in told[broken]["message"]
     wait_until(lambda: pool.ledger.read(broken).is_at_rest)
