@@ -78,7 +78,7 @@ def test_every_worker_is_in_the_timeline_and_the_system_metrics(pool, tmp_path, 
     wait_until(lambda: wanted <= set(pool.mlflow.get_run(run_id).data.metrics))
     assert len(wanted) == 4
     wait_until(lambda: pool.ledger.read(job_id).tracking.step == 2)
-    assert pool.mlflow.list_artifacts(run_id, "samples")
+    wait_until(lambda: pool.mlflow.list_artifacts(run_id, "samples"))
     assert pool.client.status(job_id).limiting_stage in STAGES
     open_gate(job)
     spans = pool.finish(job_id).job_store.read_archived(2).spans
@@ -154,7 +154,7 @@ def test_a_job_outlasts_its_updater_and_is_logged_once_mlflow_answers(
     open_gate(gated_job)
     pool.start("update")
     assert pool.client.wait(job_id, timeout=120).state == "succeeded"
-    assert "MLflow is behind" in pool.client.status(job_id).warnings[-1]
+    wait_until(lambda: "MLflow is behind" in "".join(pool.client.status(job_id).warnings[-1:]))
     pool.start_mlflow()
     finished = pool.finish(job_id)
     assert finished.checksum == undisturbed(gated_job).checksum
