@@ -71,6 +71,8 @@ class Services(contextlib.ExitStack):
         # It refuses to run as root, and may lie in a folder that only root can enter.
         as_nobody = ["setpriv", f"--reuid={NOBODY}", "--inh-caps=+dac_read_search"]
         as_nobody += ["--ambient-caps=+dac_read_search", "--pdeathsig=KILL"]
+        # initdb looks for its programs with access(2), which otherwise ignores capabilities.
+        as_nobody += ["--securebits=+no_setuid_fixup"]
         options = ["--auth=scram-sha-256", "--pwfile=password", f"--username={self.login['user']}"]
         output(*as_nobody, tool("initdb"), "data", *options, cwd=root)
         create = f"CREATE DATABASE {self.login['user']}"
