@@ -251,6 +251,22 @@ class Job(Section):
     def batches_per_step(self) -> int:
         return math.ceil(self.train.prompts_per_step / self.prompts_per_batch)
 
+    def groups_of(self, batch: int) -> range:
+        """Returns the numbers of a batch's groups.
+
+        Batches and groups are numbered on through the rounds of dynamic sampling.
+        """
+        round_number, batch_in_round = divmod(batch, self.batches_per_step)
+        round_start = round_number * self.train.prompts_per_step
+        round_end = round_start + self.train.prompts_per_step
+        start = round_start + batch_in_round * self.prompts_per_batch
+        return range(start, min(start + self.prompts_per_batch, round_end))
+
+    def batch_with(self, group: int) -> int:
+        """Returns the number of the batch that a group is in."""
+        round_number, group_in_round = divmod(group, self.train.prompts_per_step)
+        return round_number * self.batches_per_step + group_in_round // self.prompts_per_batch
+
     def for_evaluation(self) -> "Job":
         """Returns a copy that samples as the evaluation does, with a step of all its prompts."""
         assert self.eval

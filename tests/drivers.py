@@ -46,7 +46,7 @@ class Stages:
         return self.job_stages.models
 
     def generate(self, step=1):
-        return self.job_stages.generate(step, 0, START, self.report)
+        return self.job_stages.sampling()(step, 0, START, self.report)
 
     def reward(self, batch):
         with contextlib.closing(RewardStage(self.inputs)) as stage:

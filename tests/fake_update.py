@@ -71,7 +71,7 @@ def count_update(inputs, prompt_tokens, gpu_bytes, ranks=1):
         stage(rollouts, Report())
     return Counts(
         tally.peak,
-        stage.checkpoints_activations,
+        stage.passes.checkpointing.is_on,
         tally.calls[aten._flash_attention_forward.default] / ROLLOUTS,
         tally.calls[aten._flash_attention_backward.default] / ROLLOUTS,
     )
@@ -165,7 +165,8 @@ class _Tally(TorchDispatchMode):
         if not self._is_paused:
             self.calls[function] += 1
             for tensor in tree_leaves(result):
-                if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                # A sparse tensor's values have been counted as the tensor that it was made of.
+                if isinstance(tensor, torch.Tensor) and not (tensor.is_meta or tensor.is_sparse):
                     self._note(tensor.untyped_storage())
         return result
 

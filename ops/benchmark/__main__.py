@@ -14,6 +14,7 @@ from ops.benchmark import (
     growth,
     large_data,
     large_step,
+    learning,
     long_attention,
     many_workers,
     overlap,
@@ -29,14 +30,16 @@ def main(
     repeats: int = 3,
     trl_python: Path = Path(".venv-trl/bin/python"),
     gsm8k: Annotated[
-        Path | None, typer.Option(help="Its train.jsonl, in place of the hub.")
+        Path | None, typer.Option(help="Its train.jsonl, beside test.jsonl, in place of the hub.")
     ] = None,
 ) -> None:
     benchmarks = {
         "short": lambda *given: against_trl.short(*given, trl_python),
         "long": lambda *given: against_trl.long(*given, trl_python, gsm8k),
+        "learning": lambda *given: learning.main(*given, trl_python, gsm8k),
         "trl-batching": lambda *given: against_trl.continuous_batching(*given, trl_python),
         "growth": growth.main,
+        "plans": overlap.plans,
         "staleness": overlap.staleness,
         "stale-learning": overlap.stale_learning,
         "samplers": overlap.samplers,

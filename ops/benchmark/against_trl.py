@@ -13,14 +13,15 @@ import torch
 from ops.benchmark import workloads
 from ops.benchmark.measure import measure, show
 from rollq.local.stack import find_redis_server
+from rollq.pipeline.models.fast_path.cpu_linear import speed_up_linear_layers
 from rollq.pipeline.models.fast_path.tree import build_tree
 from rollq.pipeline.system.processes import PYTHON
 from rollq.schemas.job import STAGES
 
 # The number of weights in SmolLM2-135M, whose embedding is its output head too.
 WEIGHTS = 134_515_008
-# Sampling, recomputing, and three for the update.
-FORWARD_PASSES = 5
+# One to sample, one for the log-probs, and the worth of two for the backward pass.
+FORWARD_PASSES = 4
 
 
 @dataclass
@@ -37,15 +38,14 @@ class Result:
 
     @property
     def seconds(self) -> float:
-        """The mean time of a step, less the model's loading, which TRL's clock leaves out too."""
-        loading = self.steps[0].get("generate/load_seconds", 0)
-        return self.mean("step/seconds") - loading / len(self.steps)
+        """The mean time of a step after the first, which loads the model and warms up."""
+        return fmean(step["step/seconds"] for step in self.steps[1:])
 
 
 def short(folder: Path, repeats: int, trl_python: Path) -> None:
     """Compares rollq with TRL, and with its own inline run, on short responses."""
     jobs = [workloads.short(folder / str(seed), seed) for seed in range(repeats)]
-    runs = [(_rollq(job), _rollq(job, "--inline"), _trl(job, trl_python)) for job in jobs]
+    runs = [(run_rollq(job), run_rollq(job, "--inline"), run_trl(job, trl_python)) for job in jobs]
     _compare([(ours, trl) for ours, _, trl in runs])
     show("inline: seconds a step", (inline.seconds for _, inline, _ in runs))
     show("Celery / inline", (ours.seconds / inline.seconds for ours, inline, _ in runs))
@@ -55,13 +55,13 @@ def short(folder: Path, repeats: int, trl_python: Path) -> None:
 def long(folder: Path, repeats: int, trl_python: Path, gsm8k: Path | None) -> None:
     """Compares rollq with TRL on long responses."""
     jobs = [workloads.long(folder / str(seed), seed, gsm8k) for seed in range(repeats)]
-    _compare([(_rollq(job), _trl(job, trl_python)) for job in jobs])
+    _compare([(run_rollq(job), run_trl(job, trl_python)) for job in jobs])
 
 
 def continuous_batching(folder: Path, repeats: int, trl_python: Path) -> None:
     """Measures whether TRL would do better with its continuous batching."""
     jobs = [workloads.short(folder / str(seed), seed, "train.steps=2") for seed in range(repeats)]
-    runs = [(_trl(job, trl_python, "--continuous"), _trl(job, trl_python)) for job in jobs]
+    runs = [(run_trl(job, trl_python, "--continuous"), run_trl(job, trl_python)) for job in jobs]
     show("TRL's seconds a step, with it / without", (on.seconds / off.seconds for on, off in runs))
     show("TRL's peak memory, with it / without", (on.peak_gb / off.peak_gb for on, off in runs))
 
@@ -78,7 +78,8 @@ def _compare(runs: list[tuple[Result, Result]]) -> None:
     show("rollq's memory / TRL's", (ours.peak_gb / trl.peak_gb for ours, trl in runs))
     rate = _matmul_rate()
     show("matmul, GFLOP/s", [rate / 1e9])
-    limits = [(FORWARD_PASSES * 2 * WEIGHTS * fmean(ours.tokens) / rate, ours) for ours, _ in runs]
+    seconds_a_token = FORWARD_PASSES * 2 * WEIGHTS / rate
+    limits = [(seconds_a_token * fmean(ours.tokens[1:]), ours) for ours, _ in runs]
     show("compute limit, seconds a step", (limit for limit, _ in limits))
     show("share of the compute limit", (limit / ours.seconds for limit, ours in limits))
     for metric in (*(f"{stage}/seconds" for stage in STAGES), "update/publish_seconds"):
@@ -86,7 +87,7 @@ def _compare(runs: list[tuple[Result, Result]]) -> None:
         show(f"{metric}, after step 1", means)
 
 
-def _rollq(job: Path, *options: str) -> Result:
+def run_rollq(job: Path, *options: str) -> Result:
     if not find_redis_server():
         raise SystemExit("There is no redis-server, so rollq would run inline. Run `make install`.")
     out = job.with_name("out")
@@ -94,7 +95,7 @@ def _rollq(job: Path, *options: str) -> Result:
     return _run(command, out)
 
 
-def _trl(job: Path, python: Path, *options: str) -> Result:
+def run_trl(job: Path, python: Path, *options: str) -> Result:
     script = Path(__file__).with_name("train_with_trl.py")
     out = job.with_name("out")
     return _run([str(python), str(script), str(job), str(out), *options], out)
@@ -114,11 +115,13 @@ def _run(command: list[str], out: Path) -> Result:
 
 
 def _matmul_rate(size: int = 2048) -> float:
-    """Returns this machine's FLOP/s in the fastest of ten large matrix products."""
+    """Returns this machine's FLOP/s in the fastest of ten large products of rollq's own layer."""
     matrix = torch.randn(size, size)
+    layer = torch.nn.Linear(size, size, bias=False)
+    speed_up_linear_layers(layer)
     seconds = []
     for _ in range(10):
         started = time.perf_counter()
-        torch.mm(matrix, matrix)
+        layer(matrix)
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)

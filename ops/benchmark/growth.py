@@ -25,7 +25,8 @@ ATTENTION_FLOP = 4 * 30 * 576
 
 
 def main(folder: Path, repeats: int) -> None:
-    stages = Stages(workloads.short(folder), f"train.micro_batch_tokens={MICRO_BATCH_TOKENS}")
+    settings = [f"train.micro_batch_tokens={MICRO_BATCH_TOKENS}", "train.recompute=separate"]
+    stages = Stages(workloads.short(folder), *settings)
     for _ in range(2):  # So that both stages' models and the optimiser's state are there.
         _costs(stages, GROUP, 2)
     runs = [{name: _costs(stages, *size) for name, size in SIZES.items()} for _ in range(repeats)]

@@ -44,7 +44,7 @@ class SleepingPool(Pool):
     def __init__(self, folder: Path, processes: list[tuple[str, int]], *options: str) -> None:
         super().__init__(folder, with_mlflow_server=False)
         self.size = sum(count for _stages, count in processes)
-        self._job = write_job(folder, make_model(folder / "model"))
+        self._job = write_job(folder, make_model(folder / "model"), train={"recompute": "separate"})
         self._sleeps = folder / "sleeps"
         sleeps = self.enter_context(self._sleeps.open("a"))
         for stages, count in processes:

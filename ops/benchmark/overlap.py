@@ -21,6 +21,31 @@ BATCHES = 12
 STEADY = slice(2, 6)
 
 
+def plans(folder: Path, repeats: int) -> None:
+    """Compares the fused plan with the separate one, on a sampler and an updater of one thread."""
+
+    def steps_after_the_first(seed: int, recompute: str) -> list[dict[str, float]]:
+        sizes = ["train.steps=3", "train.prompts_per_step=8", "generate.prompts_per_batch=1"]
+        job = workloads.waiting(folder, 0, *sizes, f"seed={seed}", f"train.recompute={recompute}")
+        return [record.metrics for record in pool.finish(pool.client.submit(job), 900).records[1:]]
+
+    def mean(steps: list[dict[str, float]], metric: str = "step/seconds") -> float:
+        return fmean(step[metric] for step in steps)
+
+    with Pool(folder, with_mlflow_server=False) as pool:
+        pool.start("generate,logprob", "--threads", 1)
+        pool.start("update", "--threads", 1)
+        pool.start("reward")
+        runs = [
+            [steps_after_the_first(seed, recompute) for recompute in ("auto", "separate")]
+            for seed in range(repeats)
+        ]
+    for side, plan in enumerate(("fused", "separate")):
+        for part in ("step", "generate", "logprob", "update"):
+            show(f"{plan}: {part}/seconds", (mean(run[side], f"{part}/seconds") for run in runs))
+    show("steps a minute, fused / separate", (mean(apart) / mean(fused) for fused, apart in runs))
+
+
 def staleness(folder: Path, repeats: int) -> None:
     """Compares staleness 1 with 0, given a reward that takes as long as the other stages."""
 
@@ -70,6 +95,7 @@ def samplers(folder: Path, repeats: int) -> None:
             "train.steps=1",
             f"train.prompts_per_step={BATCHES}",
             "generate.prompts_per_batch=1",
+            "train.recompute=separate",
         ]
         job_id = pool.client.submit(workloads.waiting(folder, 0, *SMALL, *sizes))
         wait_until(lambda: pool.ledger.read(job_id).holder, 300)

@@ -8,13 +8,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ops.benchmark.measure import show
-from rollq.pipeline.engines.interface import Request, Sampling
+from rollq.pipeline.engines.interface import Request
 from rollq.pipeline.engines.transformers_engine import TransformersEngine
 from rollq.pipeline.models.devices import DTYPES, find_device, resolve_dtype
 from rollq.pipeline.models.paths import policy_for
 from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.system.memory import Budget
-from rollq.pipeline.versions import START
+from tests.pipeline.engines.rig import responses_to
 
 SHAPE = {"vocab_size": 8192, "hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
@@ -26,14 +26,17 @@ HYBRIDS = {
 }
 PROMPT_LENGTHS = (20, 35, 50, 65)
 ROLLOUTS_PER_PROMPT = 8
-SAMPLING = Sampling(max_new_tokens=24, temperature=1.0, top_k=0, top_p=1.0, eos_ids=frozenset())
+NEW_TOKENS = 24
 
 
 def main(folder: Path, repeats: int) -> None:
     """Samples groups of rollouts for prompts of different lengths, from random weights."""
     generator = np.random.default_rng(0)
     prompts = [generator.integers(SHAPE["vocab_size"], size=length) for length in PROMPT_LENGTHS]
-    requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts * ROLLOUTS_PER_PROMPT)]
+    requests = [
+        Request(prompt, seed, NEW_TOKENS)
+        for seed, prompt in enumerate(prompts * ROLLOUTS_PER_PROMPT)
+    ]
     dtype = DTYPES[resolve_dtype("auto")]
     for model_type, changes in HYBRIDS.items():
         torch.manual_seed(0)
@@ -51,5 +54,5 @@ def main(folder: Path, repeats: int) -> None:
 def _seconds(policy: Policy, requests: list[Request], at_once: int) -> float:
     engine = TransformersEngine(lambda version: policy, str, Budget(at_once))
     started = time.perf_counter()
-    engine.generate(START, requests, SAMPLING)
+    responses_to(engine, requests)
     return time.perf_counter() - started

@@ -17,12 +17,13 @@ import pyarrow as pa
 import typer
 from kombu import Message
 
-from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.rollouts import schema_after
 from rollq.workers.daemon import worker
 from rollq.workers.daemon.celery_app import queues_of
-from rollq.workers.execution import job_work
+from rollq.workers.execution import held_optimiser, loaded_job
+from rollq.workers.execution.runner import Runner
+from rollq.workers.plan.units import Unit
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.usage import Usage
 
@@ -57,24 +58,15 @@ def made_up(schema: pa.Schema) -> pa.Table:
     return batch.set_column(0, schema.field("step"), pa.array([1] * rollouts, pa.int32()))
 
 
-class Stages(JobStages):
-    """Stages that sleep, and then return a made-up batch."""
-
-    def generate(self, *unused: object) -> pa.Table:
-        return self._stage("generate")
-
-    def reward(self, *unused: object) -> pa.Table:
-        return self._stage("reward")
-
-    def logprob(self, *unused: object) -> pa.Table:
-        return self._stage("logprob")
-
-    def _stage(self, stage: str) -> pa.Table:
-        sleep(stage)
-        return made_up(schema_after(stage, self.inputs.job))
+def run_stage(
+    runner: Runner, loaded: loaded_job.LoadedJob, state: object, unit: Unit, *unused: object
+) -> pa.Table:
+    """Sleeps in place of a stage, and returns a made-up batch."""
+    sleep(unit.stage)
+    return made_up(schema_after(unit.stage, loaded.job))
 
 
-class Trainer(job_work.LocalTrainer):
+class Trainer(loaded_job.LocalTrainer):
     """A trainer that sleeps, and has no weights."""
 
     def update(self, rollouts: pa.Table, report: object, steps: int) -> pa.Table:
@@ -120,9 +112,9 @@ def main(stages: str, count: int, bare: bool = False) -> None:
     )
     sys.modules["rollq.pipeline.models.devices"] = devices
     worker.default_engine = lambda: "transformers"
-    job_work.JobStages = Stages
-    job_work.LocalTrainer = Trainer
-    job_work.check_metrics = lambda metrics, job: None
+    Runner._run_stage = run_stage
+    loaded_job.LocalTrainer = Trainer
+    held_optimiser.check_metrics = lambda metrics, job: None
     # So that a process can hold many: no walk of the process table, and fewer fights for the GIL.
     Usage.read = lambda usage: {}
     sys.setswitchinterval(0.05)

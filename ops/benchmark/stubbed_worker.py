@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rollq.cli import main
-from rollq.pipeline.engines.interface import Request, Response, Sampling
+from rollq.pipeline.engines.interface import Request, Response
 from rollq.pipeline.engines.transformers_engine import TransformersEngine
 from rollq.pipeline.models.fast_path.policy import FastPolicy
 from rollq.pipeline.models.policy import Head, TokenScores
@@ -21,15 +21,14 @@ WORDS = range(100, 5000)
 WAKE_SECONDS = 0.01
 
 
-def generate(
-    engine: object, version: object, requests: Sequence[Request], sampling: Sampling, ahead: object
-) -> list[Response]:
+def take(engine: TransformersEngine) -> dict[Request, Response]:
     """Gives each request a random response of the greatest length."""
-    responses = []
-    for request in requests:
+    responses = {}
+    while engine._waiting:
+        request = engine._waiting.popleft()
         stream = np.random.default_rng(request.seed)
-        ids = stream.integers(WORDS.start, WORDS.stop, sampling.max_new_tokens, dtype=np.int32)
-        responses.append(Response(ids, -stream.random(len(ids), dtype=np.float32), "length"))
+        ids = stream.integers(WORDS.start, WORDS.stop, request.max_new_tokens, dtype=np.int32)
+        responses[request] = Response(ids, -stream.random(len(ids), dtype=np.float32), "length")
     return responses
 
 
@@ -58,7 +57,7 @@ def print_waits() -> None:
 
 
 if __name__ == "__main__":
-    TransformersEngine.generate = generate
+    TransformersEngine.take = take
     FastPolicy.score = score
     FastPolicy.values = lambda policy, rollouts, head: (
         score(policy, rollouts, 1.0, head=head).values

@@ -4,7 +4,9 @@ import json
 import runpy
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
@@ -13,15 +15,41 @@ from trl import GRPOConfig, GRPOTrainer
 
 
 class StepTimer(TrainerCallback):  # type: ignore[misc]
-    """Notes the time when training begins, and when each step ends."""
+    """Times each step, and calls `evaluate` between steps, off the clock."""
 
-    def __init__(self) -> None:
-        self.marks: list[float] = []
+    def __init__(self, evaluate: Callable[[int], dict[str, float]]) -> None:
+        self._evaluate = evaluate
+        # By step, from 0.
+        self.lines: list[dict[str, float]] = []
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.marks.append(time.perf_counter())
+        self._end_step({})
 
-    on_step_end = on_train_begin
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._end_step({"step/seconds": time.perf_counter() - self._started})
+
+    def _end_step(self, metrics: dict[str, float]) -> None:
+        step = len(self.lines)
+        self.lines.append({"step": step, **metrics, **self._evaluate(step)})
+        self._started = time.perf_counter()
+
+
+def read_chats(file: str) -> list[dict[str, Any]]:
+    rows = map(json.loads, Path(file).read_text().splitlines())
+    return [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+
+
+def greedy_responses(trainer: GRPOTrainer, chats: list[dict[str, Any]], tokens: int) -> list[str]:
+    tokenizer = trainer.processing_class
+    inputs = tokenizer.apply_chat_template(
+        [chat["prompt"] for chat in chats],
+        add_generation_prompt=True,
+        padding=True,
+        tokenizer_kwargs={"padding_side": "left"},
+        return_tensors="pt",
+    )
+    ids = trainer.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, use_cache=True)
+    return tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
 
 def main(job_file: Path, out: Path, continuous: bool) -> None:
@@ -34,8 +62,14 @@ def main(job_file: Path, out: Path, continuous: bool) -> None:
     def reward(completions: list[Any], answer: list[str], **unused: object) -> Any:
         return function([completion[0]["content"] for completion in completions], answer=answer)
 
-    rows = map(json.loads, Path(job["data"]["train"]).read_text().splitlines())
-    chats = [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+    def evaluate(step: int) -> dict[str, float]:
+        if "eval" not in job or step % job["eval"]["every"]:
+            return {}
+        chats = read_chats(job["data"]["eval"])[: job["eval"]["prompts"]]
+        responses = greedy_responses(trainer, chats, generate["max_new_tokens"])
+        scores = function(responses, answer=[chat["answer"] for chat in chats])
+        return {"eval/reward_mean": fmean(scores)}
+
     config = GRPOConfig(
         output_dir=str(out / "trl"),
         max_steps=train["steps"],
@@ -59,20 +93,16 @@ def main(job_file: Path, out: Path, continuous: bool) -> None:
         save_strategy="no",
         report_to="none",
     )
-    timer = StepTimer()
-    trainer = GRPOTrainer(
-        job["model"]["path"], reward, config, Dataset.from_list(chats), callbacks=[timer]
-    )
+    timer = StepTimer(evaluate)
+    dataset = Dataset.from_list(read_chats(job["data"]["train"]))
+    trainer = GRPOTrainer(job["model"]["path"], reward, config, dataset, callbacks=[timer])
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "reward" in entry]
-    lines = [
-        {
-            "step/seconds": end - start,
-            "reward/mean": entry["reward"],
-            "generate/response_len_mean": entry["completions/mean_length"],
-        }
-        for start, end, entry in zip(timer.marks[:-1], timer.marks[1:], logs, strict=True)
-    ]
+    for line, entry in zip(timer.lines[1:], logs, strict=True):
+        line["reward/mean"] = entry["reward"]
+        line["generate/response_len_mean"] = entry["completions/mean_length"]
+    # As in rollq, there is a step 0 only if it is evaluated.
+    lines = timer.lines if "eval" in job else timer.lines[1:]
     (out / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 

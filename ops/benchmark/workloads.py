@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 from rollq.examples import job_file
@@ -26,18 +27,24 @@ def short(folder: Path, seed: int = 0, *overrides: str) -> Path:
 
 
 def long(folder: Path, seed: int, gsm8k: Path | None) -> Path:
-    """Writes a job with long responses, on GSM8K from that file or else from the hub."""
-    if gsm8k:
-        problems = list(map(json.loads, gsm8k.read_bytes().splitlines()))
-    else:
-        import datasets
-
-        problems = list(datasets.load_dataset("openai/gsm8k", "main", split="train"))
+    """Writes a job with long responses, on GSM8K."""
+    problems = _gsm8k(gsm8k, "train")
     rows = [{"prompt": problem["question"], "answer": ""} for problem in problems]
     sizes = ["train.steps=3", "train.prompts_per_step=2", "generate.max_new_tokens=96"]
-    # One group to a micro-batch, which repeats no token and halves the activations.
-    sizes += ["train.learning_rate=1e-6", "train.micro_batch_tokens=1024"]
+    sizes += ["train.learning_rate=1e-6"]
     return _write(folder, rows, seed, [*sizes, f"rewards.0.function={folder}/rewards.py:digits"])
+
+
+def calculator(folder: Path, seed: int, gsm8k: Path | None, *overrides: str) -> Path:
+    """Writes a job on the calculator steps in GSM8K's solutions, with its test split's held out."""
+    held_out = _calculator_steps(_gsm8k(gsm8k, "test"))
+    seen = {row["prompt"] for row in held_out}
+    rows = [row for row in _calculator_steps(_gsm8k(gsm8k, "train")) if row["prompt"] not in seen]
+    # Every seed is evaluated on the same ones.
+    random.Random(0).shuffle(held_out)
+    folder.mkdir(parents=True, exist_ok=True)
+    _write_rows(folder / "eval.jsonl", held_out)
+    return _write(folder, rows, seed, [f"data.eval={folder}/eval.jsonl", *overrides])
 
 
 def waiting(folder: Path, seconds: float, *overrides: str) -> Path:
@@ -49,11 +56,35 @@ def waiting(folder: Path, seconds: float, *overrides: str) -> Path:
     )
 
 
+def _gsm8k(train_file: Path | None, split: str) -> list[dict[str, str]]:
+    """Reads a split of GSM8K from the folder of its train.jsonl, or without one from the hub."""
+    if train_file:
+        return list(map(json.loads, train_file.with_stem(split).read_bytes().splitlines()))
+    import datasets
+
+    return list(datasets.load_dataset("openai/gsm8k", "main", split=split))
+
+
+def _calculator_steps(problems: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Makes a row of each distinct step that calculates a whole number, such as <<9*2=18>>."""
+    results = {
+        expression: result
+        for problem in problems
+        for expression, result in re.findall(r"<<([^=>]+)=(\d+)>>", problem["answer"])
+        if re.search(r"[-+*/]", expression[1:])
+    }
+    return [{"prompt": f"What is {asked}?", "answer": result} for asked, result in results.items()]
+
+
+def _write_rows(file: Path, rows: list[dict[str, str]]) -> None:
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def _write(folder: Path, rows: list[dict[str, str]], seed: int, overrides: list[str]) -> Path:
     """Writes the data, the rewards and the resolved job to `folder`, and returns the job file."""
     folder.mkdir(parents=True, exist_ok=True)
     random.Random(seed).shuffle(rows)
-    (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:400]))
+    _write_rows(folder / "train.jsonl", rows[:400])
     (folder / "rewards.py").write_text(REWARDS)
     data = [f"data.train={folder}/train.jsonl", "data.shuffle=false", f"seed={seed}"]
     job = load_job(job_file("example:arithmetic"), [*data, *overrides])

@@ -32,8 +32,9 @@ def check_job(pool: Pool, job_id: str, file: Path) -> None:
     metrics = _check_points(pool, disturbed)
     retries = {stage: int(sum(disturbed.metric(f"{stage}/retries"))) for stage in STAGES}
     print(
-        f"{job_id}: {state.steps} steps, {len(skipped)} with a NaN, are bit-identical to an inline "
-        f"run, and MLflow has {metrics} metrics once a step. Units done again: {retries}"
+        f"{job_id}, with the {state.plan} plan: {state.steps} steps, {len(skipped)} with a NaN, "
+        f"are bit-identical to an inline run, and MLflow has {metrics} metrics once a step. Units "
+        f"done again: {retries}"
     )
 
 

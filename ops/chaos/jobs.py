@@ -11,11 +11,13 @@ from tests.processes.services import wait_until
 from tests.tiny import make_model, write_job
 
 ALGORITHMS = {"grpo": {"beta": 0.05}, "ppo": {"type": "ppo", "target_kl": 1.0, "kl_horizon": 500}}
+# With one update a step, GRPO has the fused plan. PPO has the separate one.
+MINIBATCHES = {"grpo": 1, "ppo": 2}
 # A job is kept at least this far from its end, so that every fault meets it running.
 SPARE_STEPS = 6
 SECTIONS = {
-    "generate": {"rollouts_per_prompt": 8, "max_new_tokens": 24, "prompts_per_batch": 4},
-    "train": {"steps": SPARE_STEPS, "prompts_per_step": 8, "minibatches": 2, "learning_rate": 1e-3},
+    "generate": {"rollouts_per_prompt": 8, "max_new_tokens": 24, "prompts_per_batch": 3},
+    "train": {"steps": SPARE_STEPS, "prompts_per_step": 8, "learning_rate": 1e-3},
     "data": {"eval": "train.jsonl"},
     "eval": {"every": 1 + SPARE_STEPS},
     "checkpoint": {"every": 5},
@@ -34,7 +36,8 @@ class Jobs:
         self.files: dict[str, Path] = {}
         for name, algorithm in ALGORITHMS.items():
             folder = pool.folder / name
-            file = write_job(folder, self.model, name=name, algorithm=algorithm, **SECTIONS)
+            sections = SECTIONS | {"train": SECTIONS["train"] | {"minibatches": MINIBATCHES[name]}}
+            file = write_job(folder, self.model, name=name, algorithm=algorithm, **sections)
             self.files[pool.client.submit(file)] = file
 
     def states(self) -> list[JobState]:

@@ -53,7 +53,7 @@ class Rollq:
                 return report.metrics["update/grad_norm"]
 
             timing = time_steps(train, self._device)
-        notes = ["activation checkpointing"] if update.checkpoints_activations else []
+        notes = ["activation checkpointing"] if update.passes.checkpointing.is_on else []
         if any(splits):
             notes.append(f"halved its micro-batches {sum(splits)} times")
         return timing, notes

@@ -9,12 +9,15 @@ from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
 
 
-def apply_filters(samples: Sequence[Sample], job: Job) -> Metrics:
-    """Applies the job's filters and length penalty to the samples, and returns their metrics."""
+def apply_filters(samples: Sequence[Sample], job: Job, groups_before: int = 0) -> Metrics:
+    """Applies the job's filters and length penalty to the samples, and returns their metrics.
+
+    Dynamic sampling has kept `groups_before` groups of the step's earlier samples.
+    """
     metrics: Metrics = {}
     # Before the length penalty, by which the rewards of nearly every group would differ.
     if job.algorithm.sampling_rounds > 1:
-        metrics |= _keep_informative_groups(samples, job.train.prompts_per_step)
+        metrics |= _keep_informative_groups(samples, job.train.prompts_per_step, groups_before)
     if job.algorithm.overlong_buffer:
         metrics |= _penalise_length(samples, job)
     if job.algorithm.overlong_filter:
@@ -24,12 +27,12 @@ def apply_filters(samples: Sequence[Sample], job: Job) -> Metrics:
     return metrics
 
 
-def _keep_informative_groups(samples: Sequence[Sample], wanted: int) -> Metrics:
+def _keep_informative_groups(samples: Sequence[Sample], wanted: int, before: int) -> Metrics:
     """Keeps the first `wanted` groups whose rewards differ, and leaves the rest out of the loss."""
     groups = by_group(samples)
     kept = 0
     for group in groups:
-        if kept < wanted and rewards_differ(sample.reward for sample in group):
+        if before + kept < wanted and rewards_differ(sample.reward for sample in group):
             kept += 1
         else:
             for sample in group:

@@ -103,6 +103,15 @@ def widened(sample: Sample, name: str) -> Any:
     return value.astype(np.float64) if _is_narrow(value) else value
 
 
+def set_scores(sample: Sample, logprobs: PerToken, entropy: PerToken) -> None:
+    """Gives a sample its log-probs and entropy. If it has no reference's, those are the same."""
+    fields = vars(sample)
+    if fields["ref_logprobs"] is fields["logprobs"]:
+        sample.ref_logprobs = logprobs
+    sample.logprobs = logprobs
+    sample.entropy = entropy
+
+
 def _is_narrow(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.float32
 

@@ -1,6 +1,6 @@
 """What every engine takes and gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -16,30 +16,25 @@ NOT_FINITE = "the model's logits are not finite. Lower train.learning_rate."
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to sample, and when a response ends. A `top_k` of 0 and a `top_p` of 1 are off."""
+    """How a token is drawn from its logits. A `top_k` of 0 and a `top_p` of 1 are off."""
 
-    max_new_tokens: int
     temperature: float
     top_k: int
     top_p: float
-    eos_ids: frozenset[int]
-    stop: Sequence[str] = ()
 
 
 @dataclass(eq=False)
 class Request:
-    """A prompt to sample one response to, and the seed of that response."""
+    """A prompt to sample one response to, with that response's seed and with what ends it."""
 
     prompt_ids: Ids
     seed: int
+    max_new_tokens: int
+    eos_ids: frozenset[int] = frozenset()
+    stop: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.prompt_ids = np.asarray(self.prompt_ids, dtype=np.int32)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Request):
-            return NotImplemented
-        return self.seed == other.seed and np.array_equal(self.prompt_ids, other.prompt_ids)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,29 +48,31 @@ class Response:
     finish_reason: Literal["stop", "length"]
 
 
-# Returns the requests of a later call with the same version and settings, or an empty list.
-Ahead = Callable[[], Sequence[Request]]
-
-
 class Engine(Protocol):
-    """What samples responses from a version of the policy."""
+    """A stream of responses from a version of the policy: requests go in, and come out finished.
 
-    # How many rollouts it samples at once.
+    A response depends on its request's seed, and not on the other requests. After an error the
+    engine has no request left.
+    """
+
+    # How many rollouts it samples at once. Further requests wait inside it.
     budget: Budget
 
-    def load(self, version: Version) -> None:
-        """Loads a version, unless it is loaded. `generate` does this too."""
+    @property
+    def wants_more(self) -> bool:
+        """Whether it has room for another batch, and may be given one whenever that is ready."""
 
-    def generate(
-        self, version: Version, requests: Sequence[Request], sampling: Sampling, ahead: Ahead = list
-    ) -> list[Response]:
-        """Samples a response for each request, which depends on its seed and not on the others.
+    def start(self, version: Version, sampling: Sampling) -> None:
+        """Drops any unfinished request, and gets ready to sample from this version."""
 
-        An engine with room to spare may start on what `ahead` gives. Those calls must follow next.
-        """
+    def add(self, request: Request) -> None:
+        """Queues a request."""
+
+    def take(self) -> dict[Request, Response]:
+        """Samples for a while, and returns the requests that have finished, which may be none."""
 
     def sleep(self) -> None:
-        """Gives up the engine's own GPU memory, until the next `generate`."""
+        """Gives up the engine's own GPU memory, until it is used again."""
 
     def close(self) -> None:
         """Frees all that the engine has loaded or started."""

@@ -1,26 +1,24 @@
 """Samples with the transformers model that the other stages use."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections import deque
+from collections.abc import Callable
 
 import numpy as np
-import torch
 
-from rollq.pipeline.engines.interface import NOT_FINITE, Ahead, Request, Response, Sampling
-from rollq.pipeline.engines.sampling import draw, keep_likeliest
-from rollq.pipeline.models.policy import Policy, tempered_logprobs
-from rollq.pipeline.models.tokens import Ids
-from rollq.pipeline.system.memory import Budget, in_micro_batches
+from rollq.pipeline.engines.decoding import Decoding, ToText
+from rollq.pipeline.engines.interface import Request, Response, Sampling
+from rollq.pipeline.models.policy import Policy
+from rollq.pipeline.system.memory import Budget, is_out_of_memory, release_memory
 from rollq.pipeline.system.progress import note_progress
 from rollq.pipeline.versions import Version
-from rollq.schemas.errors import RollqError
-
-# A slot, and the token that continues it.
-Branch = tuple[int, int]
-ToText = Callable[[list[int]], str]
 
 
 class TransformersEngine:
     """The `Engine` that decodes in this process, with the policy that `policy_of` loads."""
+
+    # Rows that are decoded together round each other's numbers, so timing must not choose them.
+    wants_more = False
 
     def __init__(
         self, policy_of: Callable[[Version], Policy], to_text: ToText, budget: Budget
@@ -28,102 +26,91 @@ class TransformersEngine:
         self._policy_of = policy_of
         self._to_text = to_text
         self.budget = budget
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []
+        self._decoding: Decoding | None = None
 
-    def load(self, version: Version) -> None:
+    def start(self, version: Version, sampling: Sampling) -> None:
+        self.close()
         self._policy_of(version)
+        self._version = version
+        self._sampling = sampling
 
-    def generate(
-        self, version: Version, requests: Sequence[Request], sampling: Sampling, ahead: Ahead = list
-    ) -> list[Response]:
-        policy = self._policy_of(version)
-        parts = in_micro_batches(
-            lambda some: _decode(policy, some, sampling, self._to_text), requests, self.budget
-        )
-        return [response for part in parts for response in part]
+    def add(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    def take(self) -> dict[Request, Response]:
+        """Samples one more token of each running request, after filling the rows that are free."""
+        try:
+            return self._decode_a_token()
+        except BaseException as error:
+            rows = len(self._running)
+            if not is_out_of_memory(error):
+                self.close()
+                raise
+            if rows <= 1:
+                self.close()
+                raise self.budget.refusal() from error
+        # Only out here has the traceback let go of the cache. The same seeds give the same tokens.
+        self.budget.halve(rows)
+        self._waiting.extendleft(reversed(self._running))
+        self._running = []
+        self._decoding = None
+        release_memory()
+        return {}
 
     def sleep(self) -> None:
-        """Does nothing, as the engine has no memory of its own between calls."""
+        """Does nothing, as the engine has no memory of its own while it has no request."""
 
     def close(self) -> None:
-        """Does nothing, as the models belong to the job's stages."""
+        """Drops the requests and their cache. The models belong to the job's stages."""
+        self._waiting.clear()
+        self._running = []
+        self._decoding = None
 
-
-@torch.no_grad()
-def _decode(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling, to_text: ToText
-) -> list[Response]:
-    """Samples the responses to one micro-batch of requests, a token of each at a time.
-
-    Rollouts share a slot for as long as their tokens agree, and leave it when they end.
-    """
-    prompts, slot_of = _first_slots(requests)
-    decoder = policy.decoder(prompts, len(requests), sampling.max_new_tokens)
-    streams = [np.random.default_rng(request.seed) for request in requests]
-    # Each is [requests, tokens].
-    token_ids = np.empty((len(requests), sampling.max_new_tokens), dtype=np.int32)
-    token_logprobs = np.empty(token_ids.shape, dtype=np.float32)
-    responses: dict[int, Response] = {}
-    length = 0
-    while True:
-        logprobs = tempered_logprobs(decoder.logits, sampling.temperature)
-        slots = torch.tensor(list(slot_of.values()), device=policy.device)
-        allowed = keep_likeliest(logprobs, sampling.top_k, sampling.top_p)
-        tokens = draw(allowed, slots, [streams[index] for index in slot_of])
-        running = list(slot_of)
-        token_ids[running, length] = tokens.cpu().numpy()
-        token_logprobs[running, length] = logprobs[slots, tokens].cpu().numpy()
-        if np.isnan(token_logprobs[running, length]).any():
-            raise RollqError(NOT_FINITE)
-        length += 1
-        unfinished: dict[int, Branch] = {}
-        for index in running:
-            so_far = token_ids[index, :length]
-            token = int(so_far[-1])
-            stops = token in sampling.eos_ids or _has_stop(so_far, sampling.stop, to_text)
-            if stops or length == sampling.max_new_tokens:
-                its_logprobs = token_logprobs[index, :length].copy()
-                responses[index] = Response(
-                    so_far.copy(), its_logprobs, "stop" if stops else "length"
-                )
-            else:
-                unfinished[index] = (slot_of[index], token)
-        if not unfinished:
-            return [responses[index] for index in range(len(requests))]
-        branches = _assign_slots(unfinished.values())
-        new_slots = {branch: slot for slot, branch in enumerate(branches)}
-        slot_of = {index: new_slots[branch] for index, branch in unfinished.items()}
+    def _decode_a_token(self) -> dict[Request, Response]:
+        if self._decoding is not None:
+            self._decoding.advance(self._admit(self._decoding.room, self._decoding.new_tokens))
+        elif self._waiting:
+            self._decoding = self._begin()
+        else:
+            return {}
+        finished = self._decoding.draw()
+        self._running = [request for request in self._running if request not in finished]
+        if not self._running:
+            self._decoding = None
         note_progress()
-        decoder.advance([parent for parent, _ in branches], [token for _, token in branches])
+        return finished
 
+    def _begin(self) -> Decoding:
+        """Starts on the first requests, with a cache that any of those that wait will fit."""
+        rows = min(self.budget.size, len(self._waiting))
+        new_tokens = max(request.max_new_tokens for request in self._waiting)
+        first = self._admit(rows, new_tokens)
+        policy = self._policy_of(self._version)
+        return Decoding(policy, self._sampling, self._to_text, first, rows, new_tokens)
 
-def _first_slots(requests: Sequence[Request]) -> tuple[list[list[int]], dict[int, int]]:
-    """Returns the distinct prompts, one for each slot, and the slot of each request's index."""
-    slot_of_prompt: dict[bytes, int] = {}
-    slot_of = {}
-    for index, request in enumerate(requests):
-        prompt = request.prompt_ids.tobytes()
-        slot_of[index] = slot_of_prompt.setdefault(prompt, len(slot_of_prompt))
-    return [np.frombuffer(prompt, np.int32).tolist() for prompt in slot_of_prompt], slot_of
+    def _admit(self, room: int, new_tokens: int) -> list[Request]:
+        """Moves the first waiting requests that fit to those that run, and returns them.
 
+        A group waits for room for all of it, so that its prompt runs once and is kept once. But
+        half of the budget is never left idle for that.
+        """
+        admitted: list[Request] = []
+        while self._waiting and room:
+            group = self._first_group()
+            must_wait = len(group) > room and 2 * room < self.budget.size
+            if must_wait or any(request.max_new_tokens > new_tokens for request in group):
+                break
+            taken = [self._waiting.popleft() for _ in group[:room]]
+            admitted += taken
+            room -= len(taken)
+        self._running += admitted
+        return admitted
 
-def _has_stop(token_ids: Ids, stop: Sequence[str], to_text: ToText) -> bool:
-    """Whether a response's last token has completed one of the stop strings."""
-    if not stop:
-        return False
-    # A token has at least a byte. One more, as a tokenizer may drop a text's first space.
-    tail_tokens = max(len(text.encode()) for text in stop) + 1
-    tail = to_text(token_ids[-tail_tokens:].tolist())
-    return any(text in tail for text in stop)
-
-
-def _assign_slots(branches: Iterable[Branch]) -> list[Branch]:
-    """Returns the distinct branches, in the order of their new slots.
-
-    A branch stays in its parent's slot where it can, as moving it copies its cache.
-    """
-    distinct = list(dict.fromkeys(branches))
-    # By slot. Of a parent's several branches, the last stays.
-    staying = {parent: (parent, token) for parent, token in distinct if parent < len(distinct)}
-    placed = set(staying.values())
-    moving = (branch for branch in distinct if branch not in placed)
-    return [staying.get(slot) or next(moving) for slot in range(len(distinct))]
+    def _first_group(self) -> list[Request]:
+        """Returns the requests at the front of the queue that have one prompt."""
+        prompt = self._waiting[0].prompt_ids
+        return list(
+            itertools.takewhile(lambda each: np.array_equal(each.prompt_ids, prompt), self._waiting)
+        )

@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
 
-from rollq.pipeline.engines.interface import NOT_FINITE, Ahead, Request, Response, Sampling
+from rollq.pipeline.engines.interface import NOT_FINITE, Request, Response, Sampling
 from rollq.pipeline.inputs import Inputs, read_model_config
 from rollq.pipeline.system.child import Child, ChildFailure
 from rollq.pipeline.system.memory import Budget
@@ -19,8 +20,8 @@ from rollq.schemas.errors import RollqError
 
 Result = TypeVar("Result")
 
-# How long the child samples before the engine looks for more requests again.
-TURN_SECONDS = 0.5
+# The longest that the child samples before it gives the responses that it has.
+TURN_SECONDS = 0.1
 # vLLM keeps the old experts of these when it reloads weights, so it starts anew on each version.
 NOT_RELOADED = ("gpt_oss",)
 START_ADVICE = (
@@ -29,18 +30,10 @@ START_ADVICE = (
 )
 
 
-class _Call(NamedTuple):
-    """The arguments of one call of `generate`."""
-
-    version_key: str
-    requests: Sequence[Request]
-    sampling: Sampling
-
-
 class VllmEngine:
     """The `Engine` that drives a vLLM server in a child process.
 
-    While the child has room, it is also given the requests of the calls that will come next.
+    It keeps each request until its response is here, so that a new child can be given it again.
     """
 
     # The module that the child runs.
@@ -52,32 +45,33 @@ class VllmEngine:
         self._child: Child | None = None
         # The version that the child has loaded.
         self._loaded_key: str | None = None
-        # The calls that have been started on, oldest first, and how many of them the child has.
-        self._calls: list[_Call] = []
-        self._calls_sent = 0
+        # The unfinished requests: those that the child has yet to get, and its own by their ids.
+        self._unsent: list[Request] = []
+        self._sent: dict[str, Request] = {}
+        self._ids = map(str, itertools.count())
         # Keeps the loaded version's folder open, as vLLM may read an adapter again.
         self._folder_stack = contextlib.ExitStack()
 
-    def load(self, version: Version) -> None:
-        self._retrying(lambda: self._child_with(version), self.budget.size)
+    @property
+    def wants_more(self) -> bool:
+        return len(self._unsent) + len(self._sent) < self.budget.size
 
-    def generate(
-        self, version: Version, requests: Sequence[Request], sampling: Sampling, ahead: Ahead = list
-    ) -> list[Response]:
-        call = _Call(version.key, requests, sampling)
-        if self._calls and self._calls[0] != call:
-            # The calls that were started on ahead have been called off.
-            self._calls.clear()
+    def start(self, version: Version, sampling: Sampling) -> None:
+        if self._sent:
             self.close()
-        if not self._calls:
-            self._calls.append(call)
-        responses = self._retrying(lambda: self._finish_oldest_call(version, ahead), len(requests))
-        del self._calls[0]
-        self._calls_sent -= 1
-        return responses
+        self._unsent = []
+        self._version = version
+        self._sampling = sampling
+        self._retrying(lambda: self._child_with(version))
+
+    def add(self, request: Request) -> None:
+        self._unsent.append(request)
+
+    def take(self) -> dict[Request, Response]:
+        return self._retrying(self._run_a_turn)
 
     def sleep(self) -> None:
-        if self._calls_sent:
+        if self._sent:
             self.close()
         if self._child:
             try:
@@ -90,52 +84,45 @@ class VllmEngine:
             self._child.close()
         self._child = None
         self._loaded_key = None
-        self._calls_sent = 0
+        self._unsent = [*self._sent.values(), *self._unsent]
+        self._sent = {}
         self._folder_stack.close()
 
-    def _finish_oldest_call(self, version: Version, ahead: Ahead) -> list[Response]:
-        """Runs the child until the oldest call has its responses, adding later calls that fit."""
-        child = self._child_with(version)
-        oldest = self._calls[0]
-        sampling = oldest.sampling
-        settings = dataclasses.asdict(sampling) | {"eos_ids": sorted(sampling.eos_ids)}
-        while True:
-            for call in self._calls[self._calls_sent :]:
-                prompts = [
-                    (request.prompt_ids.tobytes(), request.seed) for request in call.requests
-                ]
-                child.call("add", prompts=prompts, **settings)
-                self._calls_sent += 1
-            has_room = child.call("unfinished") < self.budget.size
-            later_requests = ahead() if has_room else []
-            if later_requests:
-                self._calls.append(_Call(oldest.version_key, later_requests, sampling))
-            else:
-                responses = child.call("run", seconds=TURN_SECONDS)
-                if responses is not None:
-                    return [_response(*fields) for fields in responses]
-            note_progress()
+    def _run_a_turn(self) -> dict[Request, Response]:
+        """Gives the child the requests that it lacks, and lets it sample for a while."""
+        child = self._child_with(self._version)
+        if self._unsent:
+            new = {next(self._ids): request for request in self._unsent}
+            self._sent |= new
+            self._unsent = []
+            requests = [_as_sent(request_id, request) for request_id, request in new.items()]
+            child.call("add", requests=requests, **dataclasses.asdict(self._sampling))
+        finished = child.call("run", seconds=TURN_SECONDS)
+        note_progress()
+        return {self._sent.pop(request_id): _response(*fields) for request_id, *fields in finished}
 
-    def _retrying(self, work: Callable[[], Result], sequences_per_call: int) -> Result:
+    def _retrying(self, work: Callable[[], Result]) -> Result:
         """Does the work, again with half as many sequences at once whenever memory runs out."""
         while True:
             try:
                 return work()
             except BaseException as error:
-                # The child may be left with half a version, or with requests that never finished.
+                # The child may be left with half a version, or with requests that never finish.
                 self.close()
-                if not isinstance(error, MemoryError):
-                    self._calls.clear()
-                    raise
-                if self.budget.size == 1:
+                if isinstance(error, MemoryError) and self.budget.size > 1:
+                    sequences = len(self._unsent) or self.budget.size
+                    self.budget.halve(min(self.budget.size, max(2, sequences)))
+                    continue
+                self._unsent = []
+                if isinstance(error, MemoryError):
                     raise RollqError(f"vLLM ran out of memory. {START_ADVICE}") from None
-                sequences = sequences_per_call * max(1, len(self._calls))
-                failed_size = min(self.budget.size, max(2, sequences))
-                self.budget.halve(failed_size)
+                raise
 
     def _child_with(self, version: Version) -> Child:
         """Returns a child that has loaded the version, after starting one if need be."""
-        if self._child and not (self._child.is_alive and self._can_switch_to(version)):
+        # One that has died at its work is kept, so that the next call tells why.
+        is_usable = self._child and (self._child.is_alive or self._sent)
+        if not (is_usable and self._can_switch_to(version)):
             self.close()
         if self._child and self._loaded_key == version.key:
             return self._child
@@ -153,8 +140,6 @@ class VllmEngine:
         """Whether the running child has the version, or can load it without a restart."""
         if self._loaded_key == version.key:
             return True
-        if self._calls_sent:
-            return False
         if self._inputs.job.lora is not None:
             return True
         # Version 0's files are not ours, and may not be in a form that can be reloaded.
@@ -176,6 +161,18 @@ class VllmEngine:
             )
         except ChildFailure as failure:
             raise RuntimeError(f"vLLM did not start: {failure} {START_ADVICE}") from None
+
+
+def _as_sent(request_id: str, request: Request) -> dict[str, object]:
+    """Returns a request in the form that the child takes."""
+    return {
+        "id": request_id,
+        "prompt_ids": request.prompt_ids.tobytes(),
+        "seed": request.seed,
+        "max_new_tokens": request.max_new_tokens,
+        "eos_ids": sorted(request.eos_ids),
+        "stop": list(request.stop),
+    }
 
 
 def _response(ids: bytes, logprobs: bytes, finish_reason: Literal["stop", "length"]) -> Response:

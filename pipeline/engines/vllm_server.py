@@ -1,6 +1,5 @@
 """The main program of vLLM's process."""
 
-import itertools
 import time
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,8 @@ from rollq.pipeline.system.child import serve
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
 
-# A response's ids as int32, its log-probs as float32, and why it ended.
-Finished = tuple[bytes, bytes, str]
+# A request's id, its response's ids as int32, their log-probs as float32, and why it ended.
+Finished = tuple[str, bytes, bytes, str]
 # On a GPU, vLLM refuses a hybrid model unless its cache has a state for every sequence. That is a
 # lack of memory, which fewer sequences cure.
 TOO_FEW_RECURRENT_STATES = "exceeds available Mamba cache blocks"
@@ -45,10 +44,7 @@ class Server:
         self._asleep = False
         self._adapters_loaded = 0
         self._adapter: Any = None
-        # The ids of each call's requests, oldest call first, and the outputs of finished ones.
-        self._calls: list[list[str]] = []
-        self._finished: dict[str, Finished] = {}
-        self._ids = map(str, itertools.count())
+        self._unfinished = 0
         if inputs.job.lora:
             self.load(folder)
 
@@ -62,80 +58,68 @@ class Server:
             load_weights(self._llm, self._empty_model, str(folder))
 
     def add(
-        self,
-        prompts: list[tuple[bytes, int]],
-        max_new_tokens: int,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        eos_ids: list[int],
-        stop: list[str],
+        self, requests: list[dict[str, Any]], temperature: float, top_k: int, top_p: float
     ) -> None:
-        """Queues one call's requests, each of which is a prompt's ids as int32 and a seed."""
+        """Queues requests. All that are unfinished at one time must have the same temperature."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self._wake()
         # vLLM takes lists. The rollouts of a group share one.
-        distinct = {ids for ids, _ in prompts}
+        distinct = {request["prompt_ids"] for request in requests}
         as_lists = {ids: np.frombuffer(ids, np.int32).tolist() for ids in distinct}
-        longest = max(map(len, as_lists.values())) + max_new_tokens
+        longest = max(len(as_lists[r["prompt_ids"]]) + r["max_new_tokens"] for r in requests)
         room = self._llm.model_config.max_model_len
         if longest > room:
             raise RollqError(
                 f"a rollout may reach {longest} tokens, but vLLM has memory for {room}. Raise "
                 "generate.gpu_memory_utilization, or lower data.max_prompt_tokens."
             )
-        if not self._calls:
+        if not self._unfinished:
             # The cache may be an older version's, and would make rounding depend on earlier units.
             if not self._llm.reset_prefix_cache():
                 raise RuntimeError("vLLM could not clear its prefix cache")
             self._llm.collective_rpc("set_temperature", args=(temperature,))
-            self._temperature = temperature
-        settings = {
-            "max_tokens": max_new_tokens,
-            # `set_temperature` has the logits tempered before vLLM samples from them.
-            "temperature": 1.0,
-            "top_k": top_k,
-            "top_p": top_p,
-            "stop_token_ids": eos_ids,
-            "stop": stop,
-            "detokenize": bool(stop),
-            "skip_special_tokens": False,
-            "spaces_between_special_tokens": False,
-            # The sampled token's alone, in one list and not in a dictionary for each token.
-            "logprobs": 0,
-            "flat_logprobs": True,
-            "output_kind": RequestOutputKind.FINAL_ONLY,
-        }
-        request_ids = [next(self._ids) for _ in prompts]
-        self._calls.append(request_ids)
-        for request_id, (ids, seed) in zip(request_ids, prompts, strict=True):
+            self._is_tempering_unchecked = temperature != 1
+        for request in requests:
+            settings = SamplingParams(
+                seed=request["seed"],
+                max_tokens=request["max_new_tokens"],
+                # `set_temperature` has the logits tempered before vLLM samples from them.
+                temperature=1.0,
+                top_k=top_k,
+                top_p=top_p,
+                stop_token_ids=request["eos_ids"],
+                stop=request["stop"],
+                detokenize=bool(request["stop"]),
+                skip_special_tokens=False,
+                spaces_between_special_tokens=False,
+                # The sampled token's alone, in one list and not in a dictionary for each token.
+                logprobs=0,
+                flat_logprobs=True,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            prompt = {"type": "token", "prompt_token_ids": as_lists[request["prompt_ids"]]}
             self._llm.llm_engine.add_request(
-                request_id,
-                {"type": "token", "prompt_token_ids": as_lists[ids]},
-                SamplingParams(seed=seed, **settings),
-                lora_request=self._adapter,
+                request["id"], prompt, settings, lora_request=self._adapter
             )
+            self._unfinished += 1
 
-    def unfinished(self) -> int:
-        """Counts the requests that are still being sampled, or waiting to be."""
-        return sum(map(len, self._calls)) - len(self._finished)
-
-    def run(self, seconds: float) -> list[Finished] | None:
-        """Samples for up to so many seconds, and returns the oldest call's responses if done."""
+    def run(self, seconds: float) -> list[Finished]:
+        """Samples for up to so many seconds, and returns the requests that have finished."""
         deadline = time.monotonic() + seconds
-        while not all(request in self._finished for request in self._calls[0]):
-            if time.monotonic() > deadline:
-                return None
-            for output in self._llm.llm_engine.step():
-                if output.finished:
-                    self._finished[output.request_id] = _as_finished(output.outputs[0])
-        if self._temperature != 1 and not any(self._llm.collective_rpc("has_tempered")):
-            raise RollqError(
-                "the temperature cannot be applied to this model on vLLM. Set "
-                "generate.temperature=1.0, or generate.engine=transformers."
-            )
-        return [self._finished.pop(request) for request in self._calls.pop(0)]
+        finished: list[Finished] = []
+        while len(finished) < self._unfinished and time.monotonic() < deadline:
+            outputs = self._llm.llm_engine.step()
+            finished += [_as_finished(output) for output in outputs if output.finished]
+        self._unfinished -= len(finished)
+        if finished and self._is_tempering_unchecked:
+            if not any(self._llm.collective_rpc("has_tempered")):
+                raise RollqError(
+                    "the temperature cannot be applied to this model on vLLM. Set "
+                    "generate.temperature=1.0, or generate.engine=transformers."
+                )
+            self._is_tempering_unchecked = False
+        return finished
 
     def sleep(self) -> None:
         """Pauses vLLM and frees its GPU memory, until the next `load` or `add`."""
@@ -160,13 +144,14 @@ class Server:
         self._adapter = LoRARequest(f"version-{number}", number, folder) if folder else None
 
 
-def _as_finished(output: Any) -> Finished:
+def _as_finished(request_output: Any) -> Finished:
     """Packs vLLM's output for one request, whose lists take many times the memory."""
+    (output,) = request_output.outputs
     if output.logprobs.token_ids != list(output.token_ids):
         raise RuntimeError("vLLM gave the log-probs of other tokens than those it sampled")
     ids = np.array(output.token_ids, dtype=np.int32)
     logprobs = np.array(output.logprobs.logprobs, dtype=np.float32)
-    return ids.tobytes(), logprobs.tobytes(), output.finish_reason
+    return request_output.request_id, ids.tobytes(), logprobs.tobytes(), output.finish_reason
 
 
 if __name__ == "__main__":

@@ -50,6 +50,9 @@ class Adapters:
         self._loaded_key = version.key
         return self._policy
 
+    def reference(self) -> Policy:
+        return self.policy(START)
+
     def start_training(self) -> Policy:
         self._trained_key = None
         self._load(self._start_weights)
@@ -58,8 +61,10 @@ class Adapters:
         return self._policy
 
     def resume_training(self) -> None:
-        self._trained_key = None
         self._load(self._trained_weights)
+
+    def mark_changing(self) -> None:
+        self._trained_key = None
 
     def mark_trained(self, key: str) -> None:
         self._trained_weights = adapter_weights(self._peft_model)

@@ -14,13 +14,19 @@ class Models(Protocol):
     """A job's loaded models. A policy that it returns is valid until the next call."""
 
     def policy(self, version: Version) -> Policy:
-        """Returns the policy of a version, for forward passes. Version 0 is the reference."""
+        """Returns the policy of a version, for forward passes."""
+
+    def reference(self) -> Policy:
+        """Returns the reference model, which is version 0."""
 
     def start_training(self) -> Policy:
         """Returns version 0 with float32 weights to train, which the caller will change."""
 
     def resume_training(self) -> None:
-        """Makes the policy in training valid again. It is no version until `mark_trained`."""
+        """Makes the policy in training valid again."""
+
+    def mark_changing(self) -> None:
+        """Records that the trained weights are no version, until `mark_trained`."""
 
     def mark_trained(self, key: str) -> None:
         """Records which version the trained weights have become."""

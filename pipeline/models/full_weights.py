@@ -17,6 +17,7 @@ from rollq.pipeline.models.weights.loading import (
 from rollq.pipeline.models.weights.saving import weights_of, write_weights
 from rollq.pipeline.system.memory import refusing_if_out_of_memory
 from rollq.pipeline.versions import START, Save, Version
+from rollq.schemas.plans import plan_of
 
 
 class FullWeights:
@@ -33,9 +34,10 @@ class FullWeights:
         self._trainable_key: str | None = None
 
     def policy(self, version: Version) -> Policy:
-        if version.key == START.key and self._inputs.job.needs_reference:
-            self._reference = self._reference or self._load(START)
-            return self._reference
+        job = self._inputs.job
+        # Under the fused plan only the holder has a use for the reference.
+        if version.key == START.key and job.needs_reference and plan_of(job) == "separate":
+            return self.reference()
         trained = self._trainable if self._trainable_key == version.key else None
         if trained and self._dtype == torch.float32:
             return trained
@@ -56,6 +58,10 @@ class FullWeights:
         self._sampler_key = version.key
         return self._sampler
 
+    def reference(self) -> Policy:
+        self._reference = self._reference or self._load(START)
+        return self._reference
+
     def start_training(self) -> Policy:
         self.stop_training()
         if self._sampler_key == START.key and self._dtype == torch.float32:
@@ -65,6 +71,7 @@ class FullWeights:
             self._sampler_key = None
         self._trainable = self._trainable or self._load(START, trainable=True)
         spread_master_weights(self._trainable.model, self._inputs.job)
+        self._trainable_key = START.key
         return self._trainable
 
     def stop_training(self) -> None:
@@ -72,6 +79,9 @@ class FullWeights:
         self._trainable_key = None
 
     def resume_training(self) -> None:
+        """Does nothing, as no other version is ever loaded into the trained model."""
+
+    def mark_changing(self) -> None:
         self._trainable_key = None
 
     def mark_trained(self, key: str) -> None:

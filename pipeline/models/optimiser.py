@@ -10,6 +10,9 @@ from torch.nn import Parameter
 from rollq.pipeline.models.sharding import whole
 from rollq.schemas.sections.train import TrainConfig
 
+# As in torch's own `clip_grad_norm_`.
+NORM_EPSILON = 1e-6
+
 
 def schedule_factor(train: TrainConfig, step: int) -> float:
     """Returns a step's share of the peak learning rate. Neither the first nor the last gets 0."""
@@ -48,19 +51,22 @@ class Optimiser:
     def drop_gradients(self) -> None:
         self._adamw.zero_grad()
 
-    def step(self, factor: float) -> float:
-        """Clips and applies the gradients, at `factor` times each part's peak learning rate.
+    def step(self, factor: float, divisor: float = 1.0) -> float:
+        """Divides, clips and applies the gradients, at `factor` times each part's peak rate.
 
         Returns the first part's gradient norm. If any part's norm is not finite, it changes no
         weight and returns NaN.
         """
-        norms = [_gradient_norm(part) for part in self._parts]
+        norms = [_gradient_norm(part) / divisor for part in self._parts]
         if not all(norm.isfinite() for norm in norms):
             self.drop_gradients()
             return math.nan
         for part, norm in zip(self._parts, norms, strict=True):
-            if 0 < self._max_norm < norm:
-                torch.nn.utils.clip_grads_with_norm_(part, self._max_norm, norm)
+            is_clipped = 0 < self._max_norm < norm
+            clipping = float(self._max_norm / (norm + NORM_EPSILON)) if is_clipped else 1.0
+            # One sweep over the gradients does both.
+            if clipping != divisor:
+                torch._foreach_mul_(list(map(_ensure_gradient, part)), clipping / divisor)
         for group in self._adamw.param_groups:
             group["lr"] = group["peak"] * factor
         self._adamw.step()

@@ -9,9 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from rollq.pipeline.models.devices import gpu_bytes
-from rollq.pipeline.models.policy import Policy, TokenScores, entropy_of, tempered_logprobs
+from rollq.pipeline.models.policy import Policy, TokenScores
 from rollq.schemas.errors import RollqError
 
 Indices = NDArray[np.int64]
@@ -22,6 +23,8 @@ LOGITS_PER_CHUNK = 2**25
 MOST_LOGITS_PER_CHUNK = 2**29
 # A chunk takes up to 16 bytes a logit at its peak, and may have an eighth of a GPU.
 GPU_BYTES_PER_LOGIT = 16 * 8
+# The probabilities of so many chunks wait for the backward pass, at 4 of those bytes each.
+KEPT_CHUNKS = 2
 
 
 def logits_per_chunk(device_bytes: int | None) -> int:
@@ -72,16 +75,12 @@ class OutputHead:
         self, hidden: Tensor, rows: Indices, targets: Indices, temperature: float, entropy: bool
     ) -> TokenScores:
         """Scores `targets[i]` under the logits of `hidden[rows[i]]`, a chunk of rows at a time."""
-
-        def distribution(states: Tensor) -> Tensor:
-            return tempered_logprobs(self.logits(states), temperature)
-
         is_reduced = self._dtype != torch.float32
         autocast = functools.partial(torch.autocast, hidden.device.type, torch.bfloat16, is_reduced)
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         keeps_graph = torch.is_grad_enabled() and (hidden.requires_grad or bool(trained))
         chunks = self._chunks(hidden, rows, targets)
-        work = _Work(distribution, autocast, chunks, len(targets), entropy, keeps_graph)
+        work = _Work(self.logits, autocast, temperature, chunks, len(targets), entropy, keeps_graph)
         logprobs, entropies = _score_in_chunks(work, hidden, *trained)
         return TokenScores(logprobs, entropies if entropy else None)
 
@@ -99,43 +98,51 @@ class OutputHead:
 class _Work(NamedTuple):
     """What `_ScoreInChunks` needs besides the tensors that get a gradient."""
 
-    # From hidden states to log-probs over the vocabulary.
-    distribution: Callable[[Tensor], Tensor]
+    logits: Callable[[Tensor], Tensor]
     autocast: Callable[[], torch.autocast]
+    temperature: float
     chunks: list[Chunk]
     target_count: int
     entropy: bool
     keeps_graph: bool
 
 
-class _ScoreInChunks(torch.autograd.Function):
-    """Log-probs and entropies of targets, with only one chunk's logits in memory at a time.
+class _Graph(NamedTuple):
+    """The way from a chunk's hidden states to its logits, which does not keep those in memory."""
 
-    The backward pass computes each chunk but the last again. It sums the parameters' gradients
-    itself, as autograd would sum them in bfloat16, and round after every chunk.
+    states: Tensor
+    logits: GradientEdge
+
+
+class _ScoreInChunks(torch.autograd.Function):
+    """Log-probs and entropies of targets, with only a few chunks' logits in memory at a time.
+
+    The backward pass makes the logits' gradient of a chunk's probabilities, in place. It computes
+    those again only for the chunks before the kept ones. It sums the parameters' gradients itself,
+    as autograd would sum them in bfloat16, and round after every chunk.
     """
 
     @staticmethod
     def forward(ctx: Any, work: _Work, hidden: Tensor, *trained: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = hidden.new_zeros(work.target_count, dtype=torch.float32)
         entropies = torch.zeros_like(logprobs)
+        first_kept = len(work.chunks) - (KEPT_CHUNKS if work.keeps_graph else 0)
+        ctx.kept = []
         with work.autocast():
-            for chunk in work.chunks:
-                is_kept = work.keeps_graph and chunk is work.chunks[-1]
-                if is_kept:
+            for index, chunk in enumerate(work.chunks):
+                if index == first_kept:
                     # A cast of the weights that was made without gradients would pass none on.
                     torch.clear_autocast_cache()
-                with torch.set_grad_enabled(is_kept):
-                    states = hidden[chunk.span].detach().requires_grad_(is_kept)
-                    distribution = work.distribution(states)
-                    chosen = _pick(distribution, chunk)
-                logprobs[chunk.places] = chosen
+                table, graph = _log_softmax(work, hidden[chunk.span], index >= first_kept)
+                logprobs[chunk.places] = table[chunk.rows, chunk.targets]
+                probabilities = table.exp() if work.entropy or graph else table
                 if work.entropy:
-                    entropies[chunk.places] = entropy_of(distribution)[chunk.rows]
-                del distribution
+                    entropies[chunk.places] = _entropy(table, probabilities)[chunk.rows]
+                if graph:
+                    ctx.kept.append((probabilities, graph))
+                del table, probabilities
         ctx.work = work
         ctx.trained = trained
-        ctx.kept = [(states, chosen)]
         ctx.save_for_backward(hidden)
         ctx.mark_non_differentiable(entropies)
         return logprobs, entropies
@@ -149,14 +156,16 @@ class _ScoreInChunks(torch.autograd.Function):
         sums: list[Tensor | None] = [None] * len(ctx.trained)
         for chunk in reversed(work.chunks):
             if ctx.kept:
-                states, chosen = ctx.kept.pop()
+                table, graph = ctx.kept.pop()
             else:
-                with torch.enable_grad(), work.autocast():
-                    states = hidden[chunk.span].detach().requires_grad_()
-                    chosen = _pick(work.distribution(states), chunk)
+                with work.autocast():
+                    table, graph = _log_softmax(work, hidden[chunk.span], with_graph=True)
+                table.exp_()
+            _turn_into_gradient(table, chunk, gradient[chunk.places] / work.temperature)
             hidden_gradient[chunk.span], *parts = torch.autograd.grad(
-                chosen, [states, *ctx.trained], gradient[chunk.places], allow_unused=True
+                [graph.logits], [graph.states, *ctx.trained], [table], allow_unused=True
             )
+            del table
             sums = list(map(_add_in_float32, sums, parts))
             del parts
         return None, hidden_gradient, *sums
@@ -165,9 +174,32 @@ class _ScoreInChunks(torch.autograd.Function):
 _score_in_chunks: Callable[..., tuple[Tensor, Tensor]] = _ScoreInChunks.apply
 
 
-def _pick(distribution: Tensor, chunk: Chunk) -> Tensor:
-    """Returns the log-probs of a chunk's targets, out of its [rows, vocabulary]."""
-    return distribution.flatten().gather(0, chunk.rows * distribution.shape[1] + chunk.targets)
+def _log_softmax(work: _Work, hidden: Tensor, with_graph: bool) -> tuple[Tensor, _Graph | None]:
+    """Returns the tempered log-probs of [rows, width] over the vocabulary, with no gradient."""
+    with torch.set_grad_enabled(with_graph):
+        states = hidden.detach().requires_grad_(with_graph)
+        logits = work.logits(states)
+    graph = _Graph(states, get_gradient_edge(logits)) if with_graph else None
+    logits = logits.detach() if work.temperature == 1 else logits.detach() / work.temperature
+    return logits.log_softmax(-1), graph
+
+
+def _entropy(logprobs: Tensor, probabilities: Tensor) -> Tensor:
+    """Returns the entropy of each row of [rows, vocabulary], and overwrites the log-probs."""
+    # A log-prob of -inf would make its term 0 * -inf, which is NaN.
+    finite = logprobs.clamp_(min=torch.finfo(logprobs.dtype).min)
+    return -finite.mul_(probabilities).sum(-1)
+
+
+def _turn_into_gradient(probabilities: Tensor, chunk: Chunk, weights: Tensor) -> None:
+    """Makes a chunk's probabilities the gradient, by its logits, of its weighted log-probs.
+
+    For each target that is its weight times: 1 at the target, less the probabilities of its row.
+    """
+    row_weights = weights.new_zeros(len(probabilities)).index_add_(0, chunk.rows, weights)
+    probabilities.mul_(-row_weights[:, None])
+    places = chunk.rows * probabilities.shape[1] + chunk.targets
+    probabilities.view(-1).index_add_(0, places, weights)
 
 
 def _add_in_float32(total: Tensor | None, part: Tensor | None) -> Tensor | None:

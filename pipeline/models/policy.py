@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
@@ -30,6 +31,13 @@ class Decoder(Protocol):
 
     # The logits of each slot's next token: [slots, vocabulary].
     logits: Tensor
+
+    @property
+    def can_add(self) -> bool:
+        """Whether prompts that are added would share each forward pass with the other slots."""
+
+    def add(self, prompts: Sequence[list[int]]) -> None:
+        """Gives each prompt a new slot, after the present ones, and updates `logits`."""
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         """Makes slot i the old slot `parents[i]` followed by `tokens[i]`, and updates `logits`."""
@@ -72,6 +80,10 @@ class Policy(ABC):
         reduced = self.dtype != torch.float32
         return torch.autocast(self.device.type, torch.bfloat16, enabled=reduced)
 
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Goes around a forward and its backward pass. The weights' `grad` is whole after it."""
+        return nullcontext()
+
     @abstractmethod
     def score(
         self,
@@ -105,10 +117,3 @@ def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
     logits = logits.float()
     tempered = logits if temperature == 1 else logits / temperature
     return tempered.log_softmax(-1)
-
-
-def entropy_of(logprobs: Tensor) -> Tensor:
-    """Returns the entropy of each row of [rows, vocabulary], without a gradient."""
-    # A log-prob of -inf would make its term 0 * -inf, which is NaN.
-    finite = logprobs.detach().clamp(min=torch.finfo(logprobs.dtype).min)
-    return -finite.exp().mul_(finite).sum(-1)

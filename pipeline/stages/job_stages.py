@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from rollq.pipeline.engines.interface import Engine
     from rollq.pipeline.models.cache import Models
-    from rollq.pipeline.stages.generate import GenerateStage, Later
+    from rollq.pipeline.stages.generate import GenerateStage
     from rollq.pipeline.stages.logprob import LogprobStage
     from rollq.pipeline.stages.update import UpdateStage
 
@@ -33,26 +33,13 @@ class JobStages(contextlib.ExitStack):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self.inputs = inputs
-        # By whether it is the one for evaluations.
-        self._generate: dict[bool, GenerateStage] = {}
         self._update: UpdateStage | None = None
         self._turns = Turns(inputs, lambda: self.engine.sleep(), self._move_models)
 
-    def generate(
-        self,
-        step: int,
-        batch: int,
-        version: Version,
-        report: Report,
-        evaluation: bool = False,
-        later: "Later" = lambda: None,
-    ) -> pa.Table:
-        from rollq.pipeline.stages.generate import GenerateStage
-
+    def sampling(self) -> "GenerateStage":
+        """Returns the generate stage, whose engine then has the device."""
         self._take_turn("vllm" if self.inputs.job.generate.engine == "vllm" else "models")
-        if evaluation not in self._generate:
-            self._generate[evaluation] = GenerateStage(self.inputs, self.engine, evaluation)
-        return self._generate[evaluation](step, batch, version, report, later)
+        return self._generate
 
     @functools.cached_property
     def reward(self) -> RewardStage:
@@ -63,7 +50,7 @@ class JobStages(contextlib.ExitStack):
         return self._making_room(lambda: self._logprob(batch, version, report))
 
     def training(self) -> "UpdateStage":
-        """Returns the update stage, ready to change the weights. A new one starts at version 0."""
+        """Returns the update stage, with its model on the device. A new one starts at version 0."""
         from rollq.pipeline.algorithms.registry import load_algorithm
         from rollq.pipeline.stages.update import UpdateStage
 
@@ -72,9 +59,10 @@ class JobStages(contextlib.ExitStack):
             self._update = self._making_room(
                 lambda: UpdateStage(load_algorithm(self.inputs), self.models.start_training())
             )
-            self._update.make_room = self._turns.make_room
-        if "_logprob" in vars(self) and self._turns.needs:
-            self._update.bytes_beside = self._turns.needs.footprint.scoring_bytes(trains=True)
+            self._update.passes.make_room = self._turns.make_room
+        needs = self._turns.needs
+        if needs and vars(self).keys() & {"_generate", "_logprob"}:
+            self._update.passes.bytes_beside = needs.footprint.scoring_bytes(trains=True)
         self.models.resume_training()
         return self._update
 
@@ -103,6 +91,12 @@ class JobStages(contextlib.ExitStack):
         to_text = Tokenizer(job, self.inputs.model_folder).decode
         budget = Budget(job.generate.micro_batch_size)
         return TransformersEngine(self.models.policy, to_text, budget)
+
+    @functools.cached_property
+    def _generate(self) -> "GenerateStage":
+        from rollq.pipeline.stages.generate import GenerateStage
+
+        return GenerateStage(self.inputs, self.engine)
 
     @functools.cached_property
     def _logprob(self) -> "LogprobStage":

@@ -1,4 +1,4 @@
-"""The logprob stage: recomputes log-probs and entropy with the version that sampled."""
+"""The logprob stage of the separate plan: recomputes log-probs with the version that sampled."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.metrics.finite import check_some_are_finite
 from rollq.pipeline.metrics.measuring import loading
 from rollq.pipeline.models.cache import Models
 from rollq.pipeline.models.devices import resolve_micro_batch_tokens
@@ -22,11 +23,6 @@ from rollq.schemas.token_columns import arrays_of
 # The columns of what `LogprobStage._score` returns.
 LOGPROB = 0
 ENTROPY = 1
-
-NONE_FINITE = (
-    "none of a batch's log-probs is finite. Check the GPU with `rollq doctor`, or lower "
-    "train.learning_rate."
-)
 
 
 class LogprobStage:
@@ -54,7 +50,7 @@ class LogprobStage:
             # Version 0 is the reference, so its rows serve for both.
             if version.key != START.key:
                 with loading(report):
-                    reference = self._models.policy(START)
+                    reference = self._models.reference()
                 rows = self._score(reference, rollouts)
             columns["ref_logprobs"] = [row[:, LOGPROB].numpy() for row in rows]
         report.oom_splits = self._budget.take_splits()
@@ -70,8 +66,5 @@ class LogprobStage:
             return torch.stack([column for column in scores if column is not None], dim=1)
 
         rows = per_token(compute, rollouts, policy, self._budget)
-        # A few only cost their step's update. A worker that gives nothing else would cost them all.
-        # It is no RollqError, as another attempt may well succeed.
-        if not any(row[:, LOGPROB].isfinite().any() for row in rows):
-            raise FloatingPointError(NONE_FINITE)
+        check_some_are_finite(row[:, LOGPROB].numpy() for row in rows)
         return rows

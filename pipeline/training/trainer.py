@@ -1,6 +1,7 @@
 """The trainer, which runs a job's optimiser in this process or on a group of ranks."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -14,6 +15,7 @@ from rollq.schemas.report import Report
 
 # Not at run time, so that a reward worker never loads torch.
 if TYPE_CHECKING:
+    from rollq.pipeline.models.policy import Policy
     from rollq.pipeline.stages.update import UpdateStage
 
 Result = TypeVar("Result")
@@ -33,6 +35,9 @@ class Trainer(Protocol):
     @property
     def is_alive(self) -> bool:
         """Whether the trainer still has the state that its updates and checkpoints gave it."""
+
+    def add_batch(self, batch: pa.Table, report: Report) -> pa.Table:
+        """Runs the fused plan's logprob stage on a batch of the next step. No weight changes."""
 
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
         """Runs the update stage on a step's rollouts, in a schedule of so many steps."""
@@ -61,6 +66,11 @@ class LocalTrainer:
     def __init__(self, stages: JobStages) -> None:
         self._stages = stages
 
+    def add_batch(self, batch: pa.Table, report: Report) -> pa.Table:
+        return self._run_or_make_room(
+            lambda stage: stage.fused(batch, self._reference, report), changes_weights=False
+        )
+
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
         return self._run_or_make_room(lambda stage: stage(rollouts, report, steps))
 
@@ -83,17 +93,26 @@ class LocalTrainer:
     def stop(self) -> None:
         self._stages.stop_training()
 
-    def _run_or_make_room(self, work: Callable[["UpdateStage"], Result]) -> Result:
+    @contextlib.contextmanager
+    def _reference(self) -> Iterator["Policy"]:
+        yield self._stages.models.reference()
+        self._stages.models.resume_training()
+
+    def _run_or_make_room(
+        self, work: Callable[["UpdateStage"], Result], *, changes_weights: bool = True
+    ) -> Result:
         """Runs `work`. If that runs out of memory beside vLLM, sends vLLM away and starts over.
 
         It cannot just be run again, as it may have changed some of the weights.
         """
         stage = self._stages.training()
+        if changes_weights:
+            self._stages.models.mark_changing()
         try:
             return work(stage)
         except Exception as error:
             lacks_memory = isinstance(error, DoesNotFit) or is_out_of_memory(error)
-            if not (lacks_memory and stage.make_room()):
+            if not (lacks_memory and stage.passes.make_room()):
                 raise
         # Else the traceback would keep the weights in memory while they are being freed.
         del stage

@@ -9,6 +9,7 @@ import psutil
 from rollq.api.bottleneck import advice, limiting_stage
 from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import Metrics
+from rollq.schemas.plans import Plan, describe_plan
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.outbox.delays import delays
 from rollq.workers.plan.scheduling import unserved
@@ -56,6 +57,9 @@ class JobStatus:
     evaluation: Metrics
     mlflow_experiment_id: str | None
     mlflow_run_id: str | None
+    # Its plan of stages, and a sentence on what that does and why the job has it.
+    plan: Plan = "separate"
+    plan_reason: str = ""
 
     @property
     def is_active(self) -> bool:
@@ -133,11 +137,13 @@ def status_of(
         parent=state.parent,
         best_step=state.best_step,
         metrics=metrics,
-        limiting_stage=limiting_stage(metrics),
+        limiting_stage=limiting_stage(state, metrics),
         limited_by=advice(state, metrics),
         evaluation={"step": evaluation.step, **evaluation.metrics} if evaluation else {},
         mlflow_experiment_id=state.tracking.experiment_id,
         mlflow_run_id=state.tracking.run_id,
+        plan=state.plan,
+        plan_reason=describe_plan(state.plan, state.why_separate),
     )
 
 
@@ -190,7 +196,7 @@ def _why_waiting(state: JobState, workers: Sequence[Advert] | None) -> str | Non
         if state.owner:
             return state.outage
         return "this is the store's copy, as there is no ROLLQ_REDIS_URL and no `rollq up`"
-    stages = unserved(state.requires, workers)
+    stages = unserved(state, workers)
     if stages:
         names = [" with ".join([stage, *state.requires.get(stage, [])]) for stage in stages]
         # The stage without which it cannot even start comes first.
@@ -213,7 +219,7 @@ def _why_waiting(state: JobState, workers: Sequence[Advert] | None) -> str | Non
 
 def _trouble_with_workers(state: JobState, workers: Sequence[Advert]) -> str | None:
     """Explains the failures for which a job waits, if every stage is served."""
-    for stage in STAGES:
+    for stage in map(state.served_as, STAGES):
         serving = [advert for advert in workers if advert.serves(stage, state.requires)]
         if all(stage in advert.sick for advert in serving):
             example = f"{serving[0].worker}: {serving[0].sick[stage]}"

@@ -18,7 +18,7 @@ MAX_DETAIL_CHARACTERS = 400
 
 
 def show_survey(survey: "Survey") -> None:
-    """Prints a job's first prompt, data, trial scores, memory estimate and warnings."""
+    """Prints a job's first prompt, data, trial scores, plan, memory estimate and warnings."""
     column = f", from the column '{survey.prompt_column}'" if survey.prompt_column else ""
     _heading(f"The first prompt{column}")
     first_prompt = _shortened(survey.train.first, MAX_PROMPT_CHARACTERS)
@@ -29,6 +29,8 @@ def show_survey(survey: "Survey") -> None:
             _lines(f"{name:<9}{_describe(prompts)}")
     for reward in survey.rewards:
         _show_reward(reward)
+    _heading(f"Plan: {survey.plan}")
+    _lines(survey.plan_reason)
     _heading(f"Estimated memory, for {survey.weights / 1e6:,.0f} M weights in {survey.dtype}")
     for stage, size in survey.memory_bytes.items():
         _lines(f"{stage:<9}{size / 1e9:6.1f} GB")

@@ -25,6 +25,7 @@ def show_status(status: "JobStatus") -> None:
         ("branch of", status.parent),
         ("priority", str(status.priority or "")),
         ("worker", status.worker),
+        ("plan", f"{status.plan}. {status.plan_reason}"),
         ("kept steps", ", ".join(map(str, status.checkpoints))),
         ("latest", summarise(status.metrics) if status.metrics else None),
         ("limited by", status.limited_by),

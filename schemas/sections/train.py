@@ -7,7 +7,7 @@ from pydantic import Field
 from rollq.schemas.sections.section import Section
 
 # What `micro_batch_tokens: auto` means.
-CPU_MICRO_BATCH_TOKENS = 2048
+CPU_MICRO_BATCH_TOKENS = 1024
 GPU_MICRO_BATCH_TOKENS = 16384
 
 
@@ -44,6 +44,13 @@ class TrainConfig(Section):
         description="How many steps sampling may run ahead of training (asynchronous, off-policy "
         "RL). Step s is sampled by version max(0, s - 1 - `staleness`) of the weights, so 0 is "
         "on-policy.",
+    )
+    recompute: Literal["auto", "separate"] = Field(
+        "auto",
+        description="Where the old log-probs are recomputed. With `auto`, a job whose step is one "
+        "on-policy update takes them from the forward pass that it trains on, which saves a pass "
+        "and lets training overlap sampling. `separate` always gives them a pass of their own, on "
+        "the workers that serve logprob.",
     )
     learning_rate: float = Field(
         1e-6, ge=0, description="The policy's peak learning rate, for AdamW."

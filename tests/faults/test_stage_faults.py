@@ -25,7 +25,9 @@ def spoiling_worker():
 
 
 def test_a_worker_skips_the_nan_that_an_inline_run_skips(empty_pool, tmp_path, model, monkeypatch):
-    job = write_job(tmp_path / "job", model, algorithm={"beta": 0.1})
+    job = write_job(
+        tmp_path / "job", model, algorithm={"beta": 0.1}, train={"recompute": "separate"}
+    )
     worker = Forked(os.environ | empty_pool.environment, spoiling_worker)
     empty_pool.callback(kill_tree, worker)
     finished = empty_pool.finish(empty_pool.client.submit(job))

@@ -29,7 +29,9 @@ class Bench:
     def __init__(self, folder, model, device=CPU, stale=False, **sections):
         self.device = device
         self._step = 2 if stale else 1
-        sections["train"] = {"max_grad_norm": 0} | sections.get("train", {})
+        sections["train"] = {"max_grad_norm": 0, "recompute": "separate"} | sections.get(
+            "train", {}
+        )
         dtype = f"model.dtype={device.dtype_name}"
         self.job = load_job(write_job(folder, model, **sections), [dtype])
         self.own = oracle.load(model)
@@ -39,10 +41,14 @@ class Bench:
         self.stage = UpdateStage(load_algorithm(Inputs(self.job, folder)), self.policy)
         self.gradient = {}
         self.rows = []
-        for name, parameter in self.policy.model.named_parameters():
-            parameter.register_post_accumulate_grad_hook(
-                lambda p, name=name: self.gradient.update({name: on_cpu(p.grad)})
-            )
+        step = self.stage.optimiser.step
+
+        def note_gradient_and_step(*arguments):
+            named = self.policy.model.named_parameters()
+            self.gradient |= {name: on_cpu(p.grad) for name, p in named if p.grad is not None}
+            return step(*arguments)
+
+        self.stage.optimiser.step = note_gradient_and_step
 
     def add(
         self,

@@ -8,10 +8,11 @@ import os
 import time
 from unittest import mock
 
-from rollq.pipeline.stages.job_stages import JobStages
 from rollq.schemas.rollouts import with_columns
 from rollq.schemas.token_columns import arrays_of
-from rollq.workers.execution.job_work import JobWork
+from rollq.workers.execution.held_optimiser import HeldOptimiser
+from rollq.workers.execution.loaded_job import LoadedJob
+from rollq.workers.execution.runner import Runner
 from tests.processes.forking import forked
 from tests.processes.pool import QuickPool
 from tests.processes.services import worker_arguments
@@ -67,22 +68,23 @@ class AilingPool(QuickPool):
 
 def nan_logprobs(every):
     """Returns a patch by which each step that is a multiple of `every` gets one NaN log-prob."""
-    logprob = JobStages.logprob
+    run_stage = Runner._run_stage
 
-    def with_nan(stages, batch, *arguments):
-        batch = logprob(stages, batch, *arguments)
-        if batch["step"][0].as_py() % every or batch["group"][0].as_py():
+    def with_nan(runner, loaded, state, unit, *arguments):
+        batch = run_stage(runner, loaded, state, unit, *arguments)
+        if unit.stage != "logprob" or unit.step % every or unit.batch:
             return batch
         rows = [row.copy() for row in arrays_of(batch["logprobs"])]
         rows[0][0] = math.nan
-        return with_columns(batch, "logprob", stages.inputs.job, {"logprobs": rows})
+        return with_columns(batch, "logprob", loaded.job, {"logprobs": rows})
 
-    return mock.patch.object(JobStages, "logprob", with_nan)
+    return mock.patch.object(Runner, "_run_stage", with_nan)
 
 
 def _patch_worker(ailments, at_loading, nan_every):
-    for name in ["__init__"] if at_loading else ["run_stage", "train_step"]:
-        setattr(JobWork, name, _ailing(getattr(JobWork, name), ailments / str(os.getpid())))
+    in_units = [(Runner, "_run_stage"), (HeldOptimiser, "train_step")]
+    for owner, name in [(LoadedJob, "__init__")] if at_loading else in_units:
+        setattr(owner, name, _ailing(getattr(owner, name), ailments / str(os.getpid())))
     if nan_every:
         nan_logprobs(nan_every).start()
 

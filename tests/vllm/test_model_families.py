@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from rollq.pipeline.engines.interface import Request, Sampling
+from rollq.pipeline.engines.interface import Request
 from rollq.pipeline.engines.vllm_engine import VllmEngine
 from rollq.pipeline.versions import Version
 from tests.drivers import gather, train
+from tests.pipeline.engines.rig import responses_to
 from tests.pipeline.models import families
 from tests.tiny import FOR_VLLM, make_model, write_job
 
@@ -75,8 +76,8 @@ def test_an_engine_starts_on_a_multimodal_version_with_a_float32_head(tmp_path):
     version = Version(1, "1", lambda: contextlib.nullcontext(folder))
     prompts = [[token] for token in range(4, 16)]
     with contextlib.closing(VllmEngine(inputs)) as engine:
-        requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-        responses = engine.generate(version, requests, Sampling(1, 1.0, 0, 1.0, frozenset()))
+        requests = [Request(prompt, seed, max_new_tokens=1) for seed, prompt in enumerate(prompts)]
+        responses = responses_to(engine, requests, version)
     own = families.load_wrapper(folder).bfloat16()
     hidden = own.get_decoder()(torch.tensor(prompts)).last_hidden_state[:, 0]
     tokens = [int(response.token_ids[0]) for response in responses]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollq.pipeline.system.child import Child
+from rollq.pipeline.engines.vllm_engine import VllmEngine
 from tests.drivers import train
 from tests.pipeline.engines.rig import Rig
 from tests.processes.forking import forked_rollq
@@ -72,15 +72,13 @@ def test_a_gpu_is_shared_by_turns_and_auto_picks_vllm(tmp_path):
 
 def test_the_engine_starts_on_later_units_and_gives_each_its_own_responses(tmp_path, monkeypatch):
     unfinished_counts = []
-    call = Child.call
+    take = VllmEngine.take
 
-    def spy(self, method, *rest, **arguments):
-        result = call(self, method, *rest, **arguments)
-        if method == "unfinished":
-            unfinished_counts.append(result)
-        return result
+    def spy(engine):
+        unfinished_counts.append(len(engine._unsent) + len(engine._sent))
+        return take(engine)
 
-    monkeypatch.setattr(Child, "call", spy)
+    monkeypatch.setattr(VllmEngine, "take", spy)
     sizes = {"engine": "vllm", "prompts_per_batch": 1, "micro_batch_size": 8}
     job = write_job(tmp_path, make_model(tmp_path / "model", **FOR_VLLM), generate=sizes)
     together = train(job, "train.steps=1", "model.dtype=float32").rollouts()

@@ -99,11 +99,11 @@ class Chores:
         if not any(stage in LOADING_STAGES for stage in self._advert.stages):
             return
         for job in self._open_jobs:
-            work = self._runner.jobs.get(job.id)
-            if work and job.holder and self._prefetched.get(job.id) != job.published_step:
+            loaded = self._runner.jobs.get(job.id)
+            if loaded and job.holder and self._prefetched.get(job.id) != job.published_step:
                 # The unit will meet the same error, and record it.
                 with contextlib.suppress(RollqError, OSError, UnknownJob):
-                    work.versions.prefetch(self._ledger.read(job.id))
+                    loaded.versions.prefetch(self._ledger.read(job.id))
                 self._prefetched[job.id] = job.published_step
 
     def log(self) -> None:
@@ -136,9 +136,9 @@ class Chores:
             self._wanted_until.pop(job_id, None)
             self._prefetched.pop(job_id, None)
         for job_id in runner.jobs.ids:
-            work = runner.jobs.get(job_id)
-            if work and job_id != runner.held_job:
-                work.drop_training_state()
+            loaded = runner.jobs.get(job_id)
+            if loaded and job_id != runner.held_job:
+                loaded.optimiser.drop_training_state()
 
     def _dispatch(self, job: Listing) -> None:
         self._ledger.change(job.id, claiming.notice_lapses)
@@ -184,7 +184,7 @@ class Chores:
         orphans = [job for job in open_jobs if job.wants_holder and job.holder]
         in_line = heapq.merge(orphans, self._ledger.board.listings(QUEUED), key=scheduling.rank)
         for job in itertools.chain(own, in_line):
-            can_run = not scheduling.unserved(job.requires, workers)
+            can_run = not scheduling.unserved(job, workers)
             is_well = scheduling.may_hold(self._advert, job)
             if job in own or (can_run and is_well and runner.standing.may_run(job.id, "update")):
                 _for_each([job], take)

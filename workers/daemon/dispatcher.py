@@ -59,7 +59,7 @@ class Dispatcher:
             for opening, count in zip(job.openings, counts, strict=True):
                 # The queue of a holder that has gone would stay for ever.
                 if count and not (opening.holder_only and job.wants_holder):
-                    waiting[opening.lane.stage, queue_for(job, opening)] += count
+                    waiting[job.served_as(opening.lane.stage), queue_for(job, opening)] += count
         return waiting
 
     def _send(self, job_id: str, stage: Stage, queue: str, passes: int) -> None:

@@ -28,6 +28,7 @@ class PoolPeers(Peers):
         self._ledger.roster.tell(worker, notice)
 
     def able_workers(self, state: JobState, stage: Stage) -> list[Able]:
+        stage = state.served_as(stage)
         jobs = self._ledger.board.listings(OPEN) if stage == "update" else []
         busy = {job.holder for job in jobs if job.id != state.id}
         members = [self._advert, *self._others_for(state, stage)]

@@ -31,7 +31,7 @@ from rollq.workers.daemon.pool_peers import PoolPeers
 from rollq.workers.daemon.shift import Shift
 from rollq.workers.daemon.watchdog import Watchdog
 from rollq.workers.execution.claims import Interrupted
-from rollq.workers.execution.job_work import Ranks
+from rollq.workers.execution.loaded_job import Ranks
 from rollq.workers.execution.loaded_jobs import LoadedJobs
 from rollq.workers.execution.runner import Runner
 from rollq.workers.faults import Outage
@@ -217,9 +217,9 @@ class Worker:
         if self._runner.is_leaving and number == signal.SIGINT:
             os._exit(130)
         self._leave()
-        # An update is finished, since half of one cannot be checkpointed.
+        # A unit of the optimiser's is finished, since stopping one would cost the checkpoint.
         for claim in self._runner.claims:
-            if claim.is_computing and claim.unit.stage != "update":
+            if claim.is_computing and not claim.is_holders:
                 claim.is_computing = False
                 raise Interrupted
 
@@ -241,9 +241,9 @@ class Worker:
         if job_id is None:
             return
         step = ledger.read(job_id).step
-        work = runner.jobs.get(job_id)
-        if work and work.is_trained_to(step) and not self._gpu_is_broken:
-            work.finish_publishing()
+        loaded = runner.jobs.get(job_id)
+        if loaded and loaded.optimiser.is_trained_to(step) and not self._gpu_is_broken:
+            loaded.optimiser.finish_publishing()
             logger.info("Writing a checkpoint of %s at step %d.", job_id, step)
             ledger.change(job_id, control.yield_optimiser, runner.worker, "it was told to stop")
             runner.run(job_id, Unit("update", step, kind="checkpoint"))

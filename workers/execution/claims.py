@@ -24,6 +24,8 @@ class Claim:
     unit: Unit
     fence: str = field(default_factory=new_fence)
     timeout_seconds: float = float("inf")
+    # Whether only the holder of the job's optimiser runs such a unit.
+    is_holders: bool = False
     # Only while this is set may the unit be interrupted: never during its commit.
     is_computing: bool = False
     renewed_at: float = field(default_factory=time.monotonic)

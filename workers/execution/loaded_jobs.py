@@ -6,7 +6,7 @@ import psutil
 
 from rollq.pipeline.system.cgroups import host_memory
 from rollq.pipeline.system.memory import release_memory, release_pinned_memory
-from rollq.workers.execution.job_work import JobWork, Ranks
+from rollq.workers.execution.loaded_job import LoadedJob, Ranks
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
 from rollq.workers.store.job_store import JobStore
@@ -25,16 +25,16 @@ class LoadedJobs:
         self._runs_policy = runs_policy
         self._ranks = ranks
         # The least recently used first.
-        self._jobs: dict[str, JobWork] = {}
+        self._jobs: dict[str, LoadedJob] = {}
 
     @property
     def ids(self) -> list[str]:
         return list(self._jobs)
 
-    def get(self, job_id: str) -> JobWork | None:
+    def get(self, job_id: str) -> LoadedJob | None:
         return self._jobs.get(job_id)
 
-    def use(self, state: JobState, unit: Unit, held_job: str | None) -> JobWork:
+    def use(self, state: JobState, unit: Unit, held_job: str | None) -> LoadedJob:
         """Loads the job if need be, and clears the device for its unit."""
         loaded = self._jobs.get(state.id)
         if loaded and loaded.job.train.steps != state.steps:
@@ -42,17 +42,17 @@ class LoadedJobs:
         if state.id not in self._jobs:
             self._make_room(held_job)
             job_store = JobStore(self._store, state.id)
-            self._jobs[state.id] = JobWork(
+            self._jobs[state.id] = LoadedJob(
                 job_store, state, runs_policy=self._runs_policy, ranks=self._ranks
             )
         # It moves to the end, as the most recently used.
-        work = self._jobs.pop(state.id)
-        self._jobs[state.id] = work
+        job = self._jobs.pop(state.id)
+        self._jobs[state.id] = job
         if unit.stage != "reward":
             for other in self._jobs.values():
-                if other is not work:
-                    other.stages.leave_device()
-        return work
+                if other is not job:
+                    other.leave_device()
+        return job
 
     def free(self, should_free: Callable[[str], bool]) -> None:
         """Unloads each job for whose id `should_free` is true."""

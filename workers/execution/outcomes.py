@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 
 from rollq.schemas.errors import RollqError, describe, printable
+from rollq.schemas.job import Stage
 from rollq.schemas.redaction import redact
 from rollq.schemas.report import Report
 from rollq.workers.execution.batches import BatchesLost
@@ -63,7 +64,7 @@ class Outcomes:
         cause = _as_in_a_vote(error)
         if self._standing.is_shared(state.id, unit.stage, cause):
             return
-        if self._is_old_illness(unit, cause):
+        if self._is_old_illness(unit.stage, cause):
             raise error
         able = self._peers.able_workers(state, unit.stage)
         others = [v.host for v in voting.failures_at(state, unit) if v.worker != self._worker]
@@ -74,15 +75,16 @@ class Outcomes:
 
     def record_success(self, state: JobState, unit: Unit, report: Report) -> None:
         """Tells the workers that failed at a unit, which this one has now committed."""
+        stage = state.served_as(unit.stage)
         trouble = mostly_unscored(report)
         others = [v for v in voting.failures_at(state, unit) if v.worker != self._worker]
         if trouble is None:
-            self._standing.note_success(state.id, unit.stage)
+            self._standing.note_success(state.id, stage)
         elif others:
-            self._standing.note_shared(state.id, unit.stage, _as_in_a_vote(trouble))
+            self._standing.note_shared(state.id, stage, _as_in_a_vote(trouble))
         for vote in others:
             is_sick = trouble is None
-            verdict = Verdict(job_id=state.id, stage=unit.stage, cause=vote.cause, is_sick=is_sick)
+            verdict = Verdict(job_id=state.id, stage=stage, cause=vote.cause, is_sick=is_sick)
             self._peers.tell(vote.worker, verdict)
 
     def record_failure(self, claim: Claim, error: Exception) -> None:
@@ -93,24 +95,26 @@ class Outcomes:
         unit = claim.unit
         change = self._ledger.change
         blame = blame_for(error, unit.stage)
-        failure = self._failure(job_id, unit, error, blame)
-        level = logging.WARNING if failure.trace else logging.INFO
-        logger.log(level, "%s %s failed: %s", job_id, unit.key, _trace_of(error) or failure.cause)
+        trace = _trace_of(error)
+        level = logging.WARNING if trace and blame.consequence == "retry" else logging.INFO
+        logger.log(level, "%s %s failed: %s", job_id, unit.key, trace or printable(describe(error)))
         self._ledger.drop_batch(job_id, claim.fence)
         state = self._reconciled(job_id)
+        stage = state.served_as(unit.stage)
+        failure = self._failure(state, unit, error, blame)
         if not claimed(state, unit, claim.fence):
             return  # The job has gone on without this attempt, which may be why it failed.
         if isinstance(error, BatchesLost):
             change(job_id, failing.sample_again, unit, claim.fence, error.batches)
         elif blame.whose == "service":
-            self._wait_for_service(claim, failure)
+            self._wait_for_service(claim, stage, failure)
         elif blame.whose == "job":
             change(job_id, failing.give_up, unit, claim.fence, failure)
         elif self._is_broken():
             change(job_id, failing.break_worker, unit, claim.fence, failure)
-        elif self._is_old_illness(unit, failure.cause):
-            self._standing.stand_aside(unit.stage, failure.cause[:MAX_VOTE_LENGTH])
-            self._standing.wait(job_id, unit.stage, FOR_OTHERS)
+        elif self._is_old_illness(stage, failure.cause):
+            self._standing.stand_aside(stage, failure.cause[:MAX_VOTE_LENGTH])
+            self._standing.wait(job_id, stage, FOR_OTHERS)
             change(job_id, claiming.abstain, unit, claim.fence, failure)
         else:
             self._vote(state, claim, failure)
@@ -124,7 +128,7 @@ class Outcomes:
         state = self._ledger.read(claim.job_id)
         if claimed(state, claim.unit, claim.fence):
             blame = blame_for(error, claim.unit.stage)
-            self._vote(state, claim, self._failure(claim.job_id, claim.unit, error, blame))
+            self._vote(state, claim, self._failure(state, claim.unit, error, blame))
 
     def record_failure_to_start(self, job_id: str, error: Exception) -> None:
         """Records why this worker could not take a job's optimiser."""
@@ -133,7 +137,7 @@ class Outcomes:
         state = self._ledger.read(job_id)
         update = Unit("update", state.step + 1)
         blame = blame_for(error, "update")
-        failure = self._failure(job_id, update, error, blame)
+        failure = self._failure(state, update, error, blame)
         if blame.whose == "service" or blame.consequence == "pause_for_room":
             self._standing.wait(job_id, "update", BEFORE_RETRY)
             self._ledger.change(job_id, control.note_outage, self._worker, describe(error))
@@ -144,8 +148,8 @@ class Outcomes:
             raise error  # Inline, no other worker will come.
         self._ledger.change(job_id, failing.cannot_start, failure, able)
 
-    def _failure(self, job_id: str, unit: Unit, error: Exception, blame: Blame) -> Failure:
-        cause = blame.wording.format(cause=describe(error), job_id=job_id, step=unit.step)
+    def _failure(self, state: JobState, unit: Unit, error: Exception, blame: Blame) -> Failure:
+        cause = blame.wording.format(cause=describe(error), job_id=state.id, step=unit.step)
         return Failure(
             worker=self._worker,
             cause=printable(cause),
@@ -153,14 +157,14 @@ class Outcomes:
             trace=_trace_of(error)[-TRACE_LENGTH:] if blame.consequence == "retry" else "",
             kind=type(error).__name__,
             host=self._host,
-            is_proven=self._standing.is_proven(job_id, unit.stage),
+            is_proven=self._standing.is_proven(state.id, state.served_as(unit.stage)),
             is_in_job_code=is_in_job_code(error),
         )
 
-    def _wait_for_service(self, claim: Claim, failure: Failure) -> None:
+    def _wait_for_service(self, claim: Claim, stage: Stage, failure: Failure) -> None:
         job_id, unit = claim.job_id, claim.unit
-        self._standing.wait(job_id, unit.stage, BEFORE_RETRY)
-        if self._standing.is_cut_off(job_id, unit.stage):
+        self._standing.wait(job_id, stage, BEFORE_RETRY)
+        if self._standing.is_cut_off(job_id, stage):
             self._ledger.change(job_id, claiming.abstain, unit, claim.fence, failure)
         else:
             self._ledger.change(job_id, claiming.hand_back, unit, claim.fence, outage=failure.cause)
@@ -176,9 +180,9 @@ class Outcomes:
             return reconcile(self._ledger, JobStore(self._store, job_id), job_id)
         return self._ledger.read(job_id)
 
-    def _is_old_illness(self, unit: Unit, cause: str) -> bool:
+    def _is_old_illness(self, stage: Stage, cause: str) -> bool:
         """Returns whether the worker has stood aside for this very error, which is then its own."""
-        return self._standing.sick.get(unit.stage) == cause[:MAX_VOTE_LENGTH]
+        return self._standing.sick.get(stage) == cause[:MAX_VOTE_LENGTH]
 
     def _others_to_try(self, state: JobState, unit: Unit) -> list[Able]:
         able = self._peers.able_workers(state, unit.stage)
@@ -194,7 +198,7 @@ class Outcomes:
             waits = BEFORE_RETRY
         else:
             waits = FOR_MANY if len(idle) >= MANY_WORKERS else FOR_OTHERS
-        self._standing.wait(state.id, unit.stage, waits)
+        self._standing.wait(state.id, state.served_as(unit.stage), waits)
 
 
 def _as_in_a_vote(error: Exception) -> str:

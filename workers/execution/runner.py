@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -18,6 +19,7 @@ from rollq.schemas.sections.section import EngineName
 from rollq.schemas.token_columns import lengths_of
 from rollq.workers.execution.batches import read_inputs, write_output
 from rollq.workers.execution.claims import Claim
+from rollq.workers.execution.loaded_job import LoadedJob
 from rollq.workers.execution.loaded_jobs import LoadedJobs
 from rollq.workers.execution.outcomes import Outcomes
 from rollq.workers.execution.peers import Peers
@@ -34,7 +36,14 @@ from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.store.version_store import Published
 
+# Not at run time, so that a reward worker never loads torch.
+if TYPE_CHECKING:
+    from rollq.pipeline.stages.generate import GenerateStage
+
 logger = logging.getLogger(__name__)
+
+# How often the ledger is asked for more units, while an engine has room for them.
+LOOK_FOR_MORE_SECONDS = 0.5
 
 # Commits the result of a unit, and returns whether the ledger accepted it. That of a version
 # only starts the publishing, and always returns True.
@@ -134,9 +143,9 @@ class Runner:
             self.outcomes.record_failure(claim, error)
         finally:
             uses_optimiser = claim.unit.stage == "update" and claim.unit.kind != "eval"
-            work = self.jobs.get(claim.job_id)
-            if work and uses_optimiser and not weights_match_ledger:
-                work.drop_training_state()
+            loaded = self.jobs.get(claim.job_id)
+            if loaded and uses_optimiser and not weights_match_ledger:
+                loaded.optimiser.drop_training_state()
         self.claims = self.claims[1:]
         return is_committed
 
@@ -151,6 +160,7 @@ class Runner:
         if not claimed(state, claim.unit, claim.fence):
             return False  # The job ended, or went on without this worker, just after the claim.
         claim.timeout_seconds = state.unit.timeout_seconds
+        claim.is_holders = state.served_as(claim.unit.stage) == "update"
         with measured() as report, counting_for(claim.progress):
             try:
                 claim.is_computing = True
@@ -168,35 +178,66 @@ class Runner:
         unit = claim.unit
         fence = claim.fence
         change = self._ledger.change
-        work = self.jobs.use(state, unit, self.held_job)
-        batches = read_inputs(self._ledger, state, unit, work.job)
+        loaded = self.jobs.use(state, unit, self.held_job)
+        batches = read_inputs(self._ledger, state, unit, loaded.job)
 
         if unit.stage != "update":
-            batch = work.run_stage(state, unit, batches, report, lambda: self._claim_alike(claim))
-            check_batch(batch, unit.stage, work.job)
+            given = batches[0] if batches else None
+            batch = self._run_stage(loaded, state, unit, batches, report)
+            check_batch(batch, unit.stage, loaded.job)
             self.outcomes.check_scores(state, unit, report)
-            write_output(self._ledger, state.id, fence, batch, batches[0] if batches else None)
+            write_output(self._ledger, state.id, fence, batch, given)
             return functools.partial(self._commit_batch, claim, report)
 
         if unit.kind == "version":
-            publish = work.prepare_version(state, fence, report)
+            save = loaded.optimiser.copy_weights(state, report)
+            publish = functools.partial(loaded.versions.publish, state, fence, save)
             return functools.partial(self._start_publishing, state, claim, publish, report)
 
         if unit.kind == "checkpoint":
-            saved = work.write_checkpoint(state, fence, report)
+            saved = loaded.optimiser.write_checkpoint(state, fence, report)
             return lambda: change(
                 state.id, committing.commit_checkpoint, unit, fence, saved, report
             )
 
         rollouts = pa.concat_tables(batches)
         if unit.kind == "eval":
-            evaluation = work.gather_evaluation(state, unit, fence, rollouts, report)
+            evaluation = loaded.gather_evaluation(state, unit, fence, rollouts, report)
             return lambda: change(state.id, committing.commit_evaluation, evaluation, report)
 
-        record = work.train_step(state, unit, fence, rollouts, report)
+        record = loaded.optimiser.train_step(state, unit, fence, rollouts, report)
         tokens = int(lengths_of(rollouts["response_ids"]).sum())
         unshared = self.peers.unshared_stages(state)
         return lambda: change(state.id, committing.commit_step, record, report, tokens, unshared)
+
+    def _run_stage(
+        self, loaded: LoadedJob, state: JobState, unit: Unit, inputs: list[pa.Table], report: Report
+    ) -> pa.Table:
+        """Runs a generate, reward or logprob unit, and returns its batch."""
+        if unit.stage == "reward":
+            return loaded.reward(inputs[0], report)
+        if state.is_fused(unit):
+            return loaded.optimiser.add_batch(state, inputs[0], report)
+        version = loaded.version_for(state, unit, report)
+        if unit.stage == "logprob":
+            batch = loaded.logprob(inputs[0], version, report)
+        else:
+            stage = loaded.sampling()
+            stage.begin(unit.step, unit.batch, version, report, evaluation=unit.kind == "eval")
+            batch = self._sample(stage, state.id, unit, report)
+        report.load_bytes = loaded.versions.take_read_bytes()
+        return batch
+
+    def _sample(self, stage: "GenerateStage", job_id: str, unit: Unit, report: Report) -> pa.Table:
+        """Polls the stage for a unit's batch, and meanwhile claims more for an engine with room."""
+        next_look = 0.0
+        while (batch := stage.poll(report)) is None:
+            if time.monotonic() < next_look:
+                continue
+            while stage.wants_more and (later := self._claim_alike(job_id, unit)):
+                stage.add(later.step, later.batch)
+            next_look = time.monotonic() + LOOK_FOR_MORE_SECONDS
+        return batch
 
     def _commit_batch(self, claim: Claim, report: Report) -> bool:
         is_committed = self._ledger.change(
@@ -206,12 +247,11 @@ class Runner:
             self._ledger.drop_batch(claim.job_id, claim.fence)
         return is_committed
 
-    def _claim_alike(self, running: Claim) -> tuple[int, int] | None:
-        """Claims one more unit for the running engine, and returns its step and batch, if any."""
-        job_id = running.job_id
-        while unit := self._ledger.change(job_id, claiming.find_alike, running.unit, self.worker):
+    def _claim_alike(self, job_id: str, running: Unit) -> Unit | None:
+        """Claims one more unit that the running one's engine can sample, if there is one."""
+        while unit := self._ledger.change(job_id, claiming.find_alike, running, self.worker):
             if self._claim(job_id, unit):
-                return unit.step, unit.batch
+                return unit
         return None
 
     def _start_publishing(
@@ -229,11 +269,11 @@ class Runner:
                         self.publishing = None
                 self.peers.wake(state.id)
 
-        work = self.jobs.get(state.id)
-        if self._publishes_in_background and work:
+        loaded = self.jobs.get(state.id)
+        if self._publishes_in_background and loaded:
             self.publishing = claim
-            work.publisher = threading.Thread(target=in_background, daemon=True)
-            work.publisher.start()
+            loaded.optimiser.publisher = threading.Thread(target=in_background, daemon=True)
+            loaded.optimiser.publisher.start()
         else:
             write_and_commit()
         return True

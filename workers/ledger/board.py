@@ -97,7 +97,7 @@ class Board:
         return bool(self._scripts.run("take_turn", turns=TURNS, name=name, seconds=seconds))
 
     def backlog(self) -> dict[Stage, Backlog]:
-        """Returns, for each stage, the units of all jobs that wait for a worker."""
+        """Returns, for each stage, the units of all jobs that wait for a worker that serves it."""
         now = self._scripts.now().time
         backlog = dict.fromkeys(STAGES, Backlog(0, 0.0))
         for job in self.listings(OPEN):
@@ -105,8 +105,9 @@ class Board:
             for lane, count in zip(lanes, self.count_waiting(job.id, lanes), strict=True):
                 first = self._first_waiting(job.id, lane) if count else None
                 waited = now - max(first.ready_at, job.running_since) if first else 0.0
-                units, oldest = backlog[lane.stage]
-                backlog[lane.stage] = Backlog(units + count, max(oldest, waited))
+                stage = job.served_as(lane.stage)
+                units, oldest = backlog[stage]
+                backlog[stage] = Backlog(units + count, max(oldest, waited))
         return backlog
 
     def _first_waiting(self, job_id: str, lane: Lane) -> UnitState | None:

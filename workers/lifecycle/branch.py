@@ -40,7 +40,12 @@ DATA_KEYS = {
     "ignore_columns",
 }
 # The settings that a branch's own job file need not repeat.
-INHERITED_KEYS = (("model", "quantize"), ("model", "head_dtype"), ("train", "rounding"))
+INHERITED_KEYS = (
+    ("model", "quantize"),
+    ("model", "head_dtype"),
+    ("train", "rounding"),
+    ("train", "recompute"),
+)
 
 
 class Branch:

@@ -11,6 +11,7 @@ from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.preflight.gather import gather_inputs
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
+from rollq.schemas.plans import plan_of, why_separate
 from rollq.schemas.redaction import redact
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.plan.control import note
@@ -112,6 +113,8 @@ def _first_state(job: Job, job_id: str) -> JobState:
         steps=job.train.steps,
         batches_per_step=job.batches_per_step,
         staleness=job.train.staleness,
+        plan=plan_of(job),
+        why_separate=why_separate(job),
         prompts_per_step=job.train.prompts_per_step,
         sampling_rounds=job.algorithm.sampling_rounds,
         eval_every=job.eval.every if job.eval else 0,

@@ -10,7 +10,7 @@ from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, Lease, is_free
 from rollq.workers.plan.planner import claimed, openings, samplings_wanted, version_of
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Lane, Unit
-from rollq.workers.plan.voting import ABSTAINS, cast
+from rollq.workers.plan.voting import ABSTAINS, cast, votes_in
 
 # A unit that has waited this long has found no idle worker.
 UNWANTED_SECONDS = 0.5
@@ -95,7 +95,7 @@ def hand_back(
     entry.lease = None
     if outage:
         note_outage(state, now, worker, outage)
-        if unit.stage == "update":
+        if state.served_as(unit.stage) == "update":
             # The holder may be the only worker that is cut off.
             release_optimiser(state, now, worker)
     move_on(state, now)
@@ -103,7 +103,7 @@ def hand_back(
 
 def abstain(state: JobState, now: float, unit: Unit, fence: str, failure: Failure) -> None:
     """Hands back a unit that this worker cannot try, so that no failure waits for its opinion."""
-    is_awaited = any(vote.unit.stage == unit.stage for vote in state.votes)
+    is_awaited = bool(votes_in(state, unit.stage))
     if is_awaited and claimed(state, unit, fence):
         cast(state, failure._replace(kind=ABSTAINS).as_vote(unit))
     hand_back(state, now, unit, fence, outage=failure.cause)

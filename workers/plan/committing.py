@@ -12,12 +12,13 @@ from rollq.schemas.report import Report
 from rollq.schemas.sections.recovery import AUTO_MINUTES, AUTO_SHARE
 from rollq.workers.plan.control import move_on, warn
 from rollq.workers.plan.costs import cost_metrics, evaluation_costs
-from rollq.workers.plan.entering import enter
+from rollq.workers.plan.entering import enter_after
 from rollq.workers.plan.planner import claimed, entries_of, sampling_version
 from rollq.workers.plan.records import Checkpoint, Delta, Manifest, Record, StepRecord
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.stopping import apply_stop_rules
 from rollq.workers.plan.units import Kind, Span, Unit
+from rollq.workers.plan.voting import votes_in
 
 # How many of the latest checkpoints are kept, besides the permanent ones.
 ROLLING_CHECKPOINTS = 2
@@ -28,8 +29,7 @@ def commit_batch(state: JobState, now: float, unit: Unit, fence: str, report: Re
     if claimed(state, unit, fence):
         _end_attempt(state, now, unit, report)
         state.units[unit].output = fence
-        if unit.following:
-            enter(state, now, unit.following)
+        enter_after(state, now, unit)
         _after_commit(state, now, report.warnings)
     return unit in state.units and state.units[unit].output == fence
 
@@ -181,11 +181,8 @@ def _end_attempt(state: JobState, now: float, unit: Unit, report: Report) -> Non
     entry.lease = None
     entry.report = report
     # Neither a failure at this unit nor an earlier one of this worker speaks against the job now.
-    state.votes = [
-        vote
-        for vote in state.votes
-        if vote.unit != unit and (vote.worker, vote.unit.stage) != (worker, unit.stage)
-    ]
+    own_votes = [vote for vote in votes_in(state, unit.stage) if vote.worker == worker]
+    state.votes = [vote for vote in state.votes if vote.unit != unit and vote not in own_votes]
 
 
 def _drop_units(state: JobState, step: int, kind: Kind) -> None:

@@ -83,7 +83,7 @@ def release_optimiser(state: JobState, now: float, worker: str) -> None:
     state.holder = None
     state.yielding = False
     for unit, entry in state.units.items():
-        if unit.stage == "update":
+        if state.served_as(unit.stage) == "update":
             entry.lease = None
     # It counts as a change even if the job stays paused, so that the store hears of its checkpoint.
     new_state = "queued" if state.state == "running" else state.state

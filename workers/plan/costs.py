@@ -2,7 +2,7 @@
 
 from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import LOADING_STAGES, Metrics
-from rollq.workers.plan.planner import entries_of
+from rollq.workers.plan.planner import entries_of, reports_of
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Span
 
@@ -33,8 +33,7 @@ def cost_metrics(state: JobState, step: int, tokens: int, now: float) -> Metrics
 
 def evaluation_costs(state: JobState, step: int) -> Metrics:
     """Returns the time that the units of a step's evaluation took in all."""
-    reports = [entry.report for entry in entries_of(state, step, "eval").values()]
-    return {"eval/seconds": sum(report.seconds for report in reports if report)}
+    return {"eval/seconds": sum(report.seconds for report in reports_of(state, step, "eval"))}
 
 
 def _workers_on(state: JobState, spans: list[Span], stage: Stage) -> int:

@@ -16,6 +16,27 @@ def enter(state: JobState, now: float, unit: Unit) -> None:
         state.units[unit] = UnitState(ready_at=now)
 
 
+def enter_after(state: JobState, now: float, committed: Unit) -> None:
+    """Enters the units that have waited for a batch's unit, which is now committed."""
+    waiting = [committed.following] if committed.following else []
+    if state.is_fused(committed):
+        waiting.append(committed._replace(batch=committed.batch + 1))
+    for unit in waiting:
+        if not state.is_fused(unit) or _is_next_for_the_gradient(state, unit):
+            enter(state, now, unit)
+
+
+def _is_next_for_the_gradient(state: JobState, unit: Unit) -> bool:
+    """Returns whether a fused unit's batch is scored, and the batch before it has been added.
+
+    So the gradient is summed in the order of the batches, whichever is scored first.
+    """
+    awaited = [unit._replace(stage="reward")]
+    if unit.batch:
+        awaited.append(unit._replace(batch=unit.batch - 1))
+    return all(other in state.units and state.units[other].output for other in awaited)
+
+
 def enter_ready_units(state: JobState, now: float) -> None:
     """Enters the batches that can be sampled, and the updates that have all their batches.
 

@@ -70,7 +70,7 @@ def give_up(
         _note_failure(state, now, unit, failure)
     if is_agreed:
         _blame_the_job(state, now, unit, entry, failure, _naming_workers(state, unit, able))
-    if unit.stage == "update" and (is_disputed or not is_agreed):
+    if state.served_as(unit.stage) == "update" and (is_disputed or not is_agreed):
         release_optimiser(state, now, failure.worker)
     move_on(state, now)
 

@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from rollq.schemas.job import Stage
+from rollq.schemas.plans import Plan, served_as
 from rollq.workers.plan.outbox.tracking import is_held_up
 from rollq.workers.plan.planner import Opening, openings
 from rollq.workers.plan.state import JobState, State
@@ -19,6 +20,7 @@ class Listing(BaseModel):
     running_since: float
     progressed_at: float
     requires: dict[Stage, list[str]]
+    plan: Plan = "separate"
     holder: str | None
     wants_holder: bool
     yielding: bool
@@ -32,6 +34,10 @@ class Listing(BaseModel):
     is_logged: bool
     has_logging_error: bool
     is_logging_held_up: bool
+
+    def served_as(self, stage: Stage) -> Stage:
+        """Returns the stage that a worker must serve to run the job's units of this stage."""
+        return served_as(self.plan, stage)
 
     @property
     def is_active(self) -> bool:
@@ -49,6 +55,7 @@ def listing_of(state: JobState) -> Listing:
         running_since=state.running_since,
         progressed_at=state.progressed_at,
         requires=state.requires,
+        plan=state.plan,
         holder=holder.worker if holder else None,
         wants_holder=state.is_active and (holder is None or holder.has_lapsed),
         yielding=state.yielding,

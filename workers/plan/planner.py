@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rollq.schemas.metrics import LOADING_STAGES
+from rollq.schemas.report import Report
 from rollq.workers.plan.state import JobState, Sampling
 from rollq.workers.plan.units import BATCH_STAGES, Kind, Lane, Unit, UnitState
 
@@ -81,6 +82,11 @@ def entries_of(state: JobState, step: int, kind: Kind = "train") -> dict[Unit, U
     return {unit: state.units[unit] for unit in sorted(units, key=lambda unit: unit.batch)}
 
 
+def reports_of(state: JobState, step: int, kind: Kind = "train") -> list[Report]:
+    """Returns the reports of a step's committed units of one kind."""
+    return [entry.report for entry in entries_of(state, step, kind).values() if entry.report]
+
+
 def samplings_wanted(state: JobState) -> list[tuple[Kind, int]]:
     """Returns the evaluation and the steps whose batches may run, oldest first."""
     if state.state != "running" or state.yielding:
@@ -117,8 +123,9 @@ def openings(state: JobState) -> list[Opening]:
     found = [Opening(Lane.of_unit(unit), holder_only=True) for unit in updates_wanted(state)]
     for kind, step in samplings_wanted(state):
         for stage in BATCH_STAGES[kind]:
-            holder_only = needs_unpublished(state, Unit(stage, step, 0, kind))
-            if stage in state.unshared or not holder_only:
+            first = Unit(stage, step, 0, kind)
+            holder_only = state.is_fused(first) or needs_unpublished(state, first)
+            if state.is_fused(first) or stage in state.unshared or not holder_only:
                 found.append(Opening(Lane.of_step(stage, step, kind), holder_only))
     return found
 

@@ -1,12 +1,13 @@
 """Decides which job and which unit run next. These are pure functions of listings and adverts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.sections.section import EngineName
 from rollq.workers.plan.adverts import Member
 from rollq.workers.plan.listings import Listing
+from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Lane, Unit
 
 
@@ -22,9 +23,10 @@ def rank(job: Listing) -> tuple[int, float]:
     return -job.priority, job.submitted_at
 
 
-def unserved(requires: Mapping[Stage, Sequence[str]], workers: Sequence[Member]) -> list[Stage]:
-    """Returns the stages of a job that none of the workers can run."""
-    return [s for s in STAGES if not any(worker.serves(s, requires) for worker in workers)]
+def unserved(job: Listing | JobState, workers: Sequence[Member]) -> list[Stage]:
+    """Returns the stages that a job needs a worker to serve, and none of these can."""
+    needed = dict.fromkeys(map(job.served_as, STAGES))
+    return [s for s in needed if not any(worker.serves(s, job.requires) for worker in workers)]
 
 
 def startable(jobs: Sequence[Listing], workers: Sequence[Member]) -> list[Listing]:
@@ -33,7 +35,7 @@ def startable(jobs: Sequence[Listing], workers: Sequence[Member]) -> list[Listin
     A job that these workers could not run is left out, as it must not delay the rest.
     """
     wanting = [job for job in jobs if job.wants_holder]
-    return sorted((job for job in wanting if not unserved(job.requires, workers)), key=rank)
+    return sorted((job for job in wanting if not unserved(job, workers)), key=rank)
 
 
 def must_yield(worker: str, jobs: Sequence[Listing], workers: Sequence[Member]) -> Listing | None:
@@ -62,14 +64,15 @@ def choices(
     second_tries = []
     first_tries = []
     for job in sorted(jobs, key=lambda job: (-job.priority, job.progressed_at)):
-        lanes = [lane for lane in _open_lanes(worker, job) if may_run(job.id, lane.stage)]
+        open_lanes = _open_lanes(worker, job)
+        lanes = [lane for lane in open_lanes if may_run(job.id, job.served_as(lane.stage))]
         failed_elsewhere = [
             Lane.of_unit(unit)
             for unit in awaiting_opinion(worker, job)
             if any(lane.has(unit) for lane in lanes)
         ]
         second_tries.append(Choice(job.id, failed_elsewhere))
-        well_in = [lane for lane in lanes if lane.stage not in worker.aside]
+        well_in = [lane for lane in lanes if job.served_as(lane.stage) not in worker.aside]
         first_tries.append(Choice(job.id, well_in))
     return [choice for choice in [*second_tries, *first_tries] if choice.lanes]
 
@@ -79,13 +82,13 @@ def awaiting_opinion(worker: Member, job: Listing) -> list[Unit]:
 
     It tries them even if it stands aside, as it may have what only this job needs.
     """
-    own_failures = {unit.stage for unit, name in job.failed if name == worker.worker}
-    return [unit for unit, _name in job.failed if unit.stage not in own_failures]
+    own_failures = {job.served_as(unit.stage) for unit, name in job.failed if name == worker.worker}
+    return [unit for unit, _name in job.failed if job.served_as(unit.stage) not in own_failures]
 
 
 def may_hold(worker: Member, job: Listing) -> bool:
     """Returns whether an update worker may take the job, as far as its health goes."""
-    is_asked = any(unit.stage == "update" for unit in awaiting_opinion(worker, job))
+    is_asked = any(job.served_as(unit.stage) == "update" for unit in awaiting_opinion(worker, job))
     return is_asked or "update" not in worker.aside
 
 
@@ -100,5 +103,5 @@ def _open_lanes(worker: Member, job: Listing) -> list[Lane]:
     return [
         lane
         for lane, holder_only in job.openings
-        if worker.serves(lane.stage, job.requires) and (is_holder or not holder_only)
+        if worker.serves(job.served_as(lane.stage), job.requires) and (is_holder or not holder_only)
     ]

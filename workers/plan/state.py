@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from rollq.pipeline.metrics.symptoms import History
 from rollq.schemas.job import Stage
+from rollq.schemas.plans import Plan, served_as
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.section import Dtype, EngineName
 from rollq.schemas.sections.watching import StopRule, Symptom
@@ -95,6 +96,9 @@ class JobState(Stored):
     steps: int
     batches_per_step: int
     staleness: int
+    # The defaults of these two are for a state that an earlier release wrote.
+    plan: Plan = "separate"
+    why_separate: str | None = "the release that it was submitted with had no other plan"
     prompts_per_step: int = 1
     sampling_rounds: int = 1
     # 0 for a job without evaluation.
@@ -158,6 +162,14 @@ class JobState(Stored):
     @classmethod
     def upgrade(cls, document: dict[str, Any]) -> dict[str, Any]:
         return upgraded(document)
+
+    def served_as(self, stage: Stage) -> Stage:
+        """Returns the stage that a worker must serve to run the job's units of this stage."""
+        return served_as(self.plan, stage)
+
+    def is_fused(self, unit: Unit) -> bool:
+        """Returns whether the unit is a logprob unit that also adds to the holder's gradient."""
+        return self.served_as(unit.stage) != unit.stage
 
     @property
     def spans(self) -> list[Span]:

@@ -26,15 +26,21 @@ class Able(NamedTuple):
     is_busy: bool = False
 
 
+def votes_in(state: JobState, stage: Stage) -> list[Vote]:
+    """Returns the votes at this stage's units, and at any others that the same workers run."""
+    served = state.served_as(stage)
+    return [vote for vote in state.votes if state.served_as(vote.unit.stage) == served]
+
+
 def cast(state: JobState, vote: Vote) -> None:
     """Keeps the vote as its worker's latest in that stage."""
-    place = vote.worker, vote.unit.stage
-    state.votes = [*(v for v in state.votes if (v.worker, v.unit.stage) != place), vote]
+    earlier = [v for v in votes_in(state, vote.unit.stage) if v.worker == vote.worker]
+    state.votes = [*(v for v in state.votes if v not in earlier), vote]
 
 
 def failures_in(state: JobState, stage: Stage) -> list[Vote]:
     """Returns the failures in this stage that nobody has been blamed for yet."""
-    return [vote for vote in state.votes if vote.unit.stage == stage and vote.kind != ABSTAINS]
+    return [vote for vote in votes_in(state, stage) if vote.kind != ABSTAINS]
 
 
 def failures_at(state: JobState, unit: Unit) -> list[Vote]:
@@ -43,7 +49,7 @@ def failures_at(state: JobState, unit: Unit) -> list[Vote]:
 
 def untried(state: JobState, stage: Stage, able: Sequence[Able]) -> list[Able]:
     """Returns those of the able workers that have no vote in the stage."""
-    voters = {vote.worker for vote in state.votes if vote.unit.stage == stage}
+    voters = {vote.worker for vote in votes_in(state, stage)}
     return [other for other in able if other.worker not in voters]
 
 

@@ -14,6 +14,7 @@ from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import Job
+from rollq.schemas.plans import plan_of
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.plan.records import Manifest, Record, StepRecord, Stored
 from rollq.workers.plan.state import JobState
@@ -94,6 +95,9 @@ class JobStore:
         if "rounding" not in submitted.train.model_fields_set:
             # It was stored before there was a choice.
             job = job.replace(train={"rounding": "nearest"})
+        if state.plan == "separate" and plan_of(job) == "fused":
+            # It keeps the plan that it was submitted with.
+            job = job.replace(train={"recompute": "separate"})
         runtime = state.runtime
         if runtime is None:
             return job

@@ -1,6 +1,7 @@
 """The fast path: no padding, a shared prefix run once a pass, and logits only where needed."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from transformers import PreTrainedModel
 from rollq.pipeline.models.devices import find_device
 from rollq.pipeline.models.fast_path.architectures import logit_scale
 from rollq.pipeline.models.fast_path.attention import Layout
+from rollq.pipeline.models.fast_path.cpu_linear import PackedWeights
+from rollq.pipeline.models.fast_path.embedding import gradient_by_rows
 from rollq.pipeline.models.fast_path.kv_cache import SlotCache
 from rollq.pipeline.models.fast_path.self_check import choose_kernels
 from rollq.pipeline.models.fast_path.tree import Indices, PrefixTree, build_tree
@@ -34,6 +37,9 @@ class FastPolicy(Policy):
         # A rank makes its policy on the meta device, and then loads its shards.
         device = find_device() if self.device.type == "meta" else self.device
         self.fused_head_sizes, self.notice = choose_kernels(self.body, device, dtype)
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        return gradient_by_rows(self.model.get_input_embeddings())
 
     def score(
         self,
@@ -113,21 +119,33 @@ class ScaledHead(OutputHead):
 
 
 class FastDecoder:
-    """The fast path's `Decoder`, which runs the prompts as a tree and then all slots at once."""
+    """The fast path's `Decoder`, which runs new prompts as a tree and then all slots at once."""
+
+    can_add = True
 
     def __init__(
         self, policy: FastPolicy, prompts: Sequence[list[int]], rollouts: int, new_tokens: int
     ) -> None:
         self._policy = policy
-        tree = build_tree(prompts)
-        self._cache = SlotCache(tree, policy.layout(tree), rollouts, new_tokens, policy.device)
-        last_nodes = np.array([path[-1] for path in tree.paths])
-        with policy.autocast():
-            hidden = policy.hidden_states(tree.tokens, tree.positions, self._cache)
-            self.logits = policy.logits(hidden[policy.tensor(last_nodes)])
+        self._cache = SlotCache(rollouts, new_tokens, policy.device)
+        self.logits = self._run_prompts(prompts)
+        self._weights = PackedWeights(policy.model, rollouts, new_tokens)
+
+    def add(self, prompts: Sequence[list[int]]) -> None:
+        self.logits = torch.cat([self.logits, self._run_prompts(prompts)])
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         positions = self._cache.advance(parents)
-        with self._policy.autocast():
+        with self._policy.autocast(), self._weights.in_use():
             hidden = self._policy.hidden_states(np.array(tokens), positions, self._cache)
             self.logits = self._policy.logits(hidden)
+
+    def _run_prompts(self, prompts: Sequence[list[int]]) -> Tensor:
+        """Puts prompts in new slots, and returns the logits of the token after each."""
+        policy = self._policy
+        tree = build_tree(prompts)
+        layout = self._cache.add(tree, policy.layout(tree))
+        last_nodes = np.array([path[-1] for path in tree.paths])
+        with policy.autocast():
+            hidden = policy.hidden_states(tree.tokens, tree.positions, layout)
+            return policy.logits(hidden[policy.tensor(last_nodes)])

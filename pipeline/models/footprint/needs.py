@@ -77,10 +77,14 @@ class Needs:
     @property
     def full_update_tokens(self) -> int:
         """The tokens of the update's largest micro-batch, before any halving."""
-        return self._micro_batch_tokens(self.job.train.prompts_per_step)
+        job = self.job
+        prompts = job.prompts_per_batch if self.footprint.is_fused else job.train.prompts_per_step
+        return self._micro_batch_tokens(prompts)
 
     def logprob_bytes(self) -> float:
         """Returns the peak of the logprob stage, in a process that does not train."""
+        if self.footprint.is_fused:
+            return 0
         weights = self.footprint.scoring_bytes(trains=False)
         tokens = self._micro_batch_tokens(self.job.prompts_per_batch)
         while weights + self.footprint.forward_bytes(tokens) > self.room:
@@ -95,7 +99,7 @@ class Needs:
         rollouts = job.prompts_per_batch * job.generate.rollouts_per_prompt
         sequences = min(rollouts, job.generate.micro_batch_size)
         while True:
-            peak = bytes_beside + self.footprint.decode_bytes(sequences, self.rollout_tokens)
+            peak = bytes_beside + self.footprint.decode_bytes(sequences, self._prompt_tokens)
             if peak <= self.room or sequences == 1:
                 return peak
             sequences //= 2

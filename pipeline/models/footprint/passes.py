@@ -1,8 +1,11 @@
 """Estimates the bytes of a policy's weights, and of its forward and backward passes."""
 
+import math
+
 from rollq.pipeline.models.footprint.sizes import LayerSizes, ModelSizes
 from rollq.pipeline.models.output_head import logits_per_chunk
 from rollq.schemas.job import Job
+from rollq.schemas.plans import plan_of
 
 FLOAT32 = 4
 BFLOAT16 = 2
@@ -33,6 +36,7 @@ class Footprint:
         self.job = job
         self.sizes = sizes
         self._gpu_bytes = gpu_bytes
+        self.is_fused = plan_of(job) == "fused"
         self._is_reduced = job.model.dtype == "bfloat16"
         self.number_bytes = BFLOAT16 if self._is_reduced else FLOAT32
         self._linear_weights = sum(layer.linear_weights for layer in sizes.layers)
@@ -45,11 +49,15 @@ class Footprint:
 
     def scoring_bytes(self, *, trains: bool) -> float:
         """Returns the bytes of the models that score and decode, beyond any that is trained."""
-        if self.job.lora:
+        job = self.job
+        if self.is_fused and job.generate.engine == "vllm":
+            return 0
+        if job.lora:
             # One frozen model serves every stage, and is the reference without its adapter.
             return 0 if trains else self.model_bytes()
-        uses_trained_model = trains and not self._is_reduced and not self.job.train.staleness
-        copies = int(self.job.needs_reference) + int(not uses_trained_model)
+        has_reference = job.needs_reference and not self.is_fused
+        uses_trained_model = trains and not self._is_reduced and not job.train.staleness
+        copies = int(has_reference) + int(not uses_trained_model)
         return copies * self.model_bytes()
 
     def forward_bytes(self, tokens: int) -> float:
@@ -76,17 +84,26 @@ class Footprint:
         """Returns the bytes that recurrent layers keep of one sequence, at any length."""
         return RECURRENT_STATE_BYTES * sum(layer.recurrent_channels for layer in self.sizes.layers)
 
-    def decode_bytes(self, sequences: int, tokens: int) -> float:
+    def decode_bytes(self, sequences: int, prompt_tokens: int) -> float:
         """Returns what the transformers engine needs to decode sequences, apart from weights."""
-        each = self.cache_bytes(tokens, beyond_window=tokens) + self.recurrent_state_bytes()
-        return sequences * each + self._logit_bytes(sequences)
+        generate = self.job.generate
+        # The fast path keeps a prompt's keys once for its group.
+        groups = math.ceil(sequences / generate.rollouts_per_prompt)
+        prompts = groups if self.sizes.is_fast else sequences
+        tokens = prompts * prompt_tokens + sequences * generate.max_new_tokens
+        states = sequences * self.recurrent_state_bytes()
+        return (
+            self.cache_bytes(tokens, beyond_window=tokens) + states + self._logit_bytes(sequences)
+        )
 
     def training_bytes(self, ranks: int = 1) -> float:
-        """Returns a rank's bytes of weights, gradients and AdamW's state."""
+        """Returns a rank's bytes of weights, gradients, AdamW's state and any fused reference."""
         sizes = self.sizes
         trained = TRAINED_WEIGHT * sizes.trained_weights
         if not self.job.lora:
-            return (trained + FLOAT32 * (sizes.weights - sizes.trained_weights)) / ranks
+            untrained = FLOAT32 * (sizes.weights - sizes.trained_weights)
+            reference = self.model_bytes() if self.is_fused and self.job.needs_reference else 0
+            return (trained + untrained + reference) / ranks
         # Every rank has all weights that are in 4 bits.
         unsharded = NF4 * sizes.four_bit_weights
         return unsharded + (trained + self._frozen_bytes() - unsharded) / ranks

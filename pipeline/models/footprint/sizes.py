@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.models.fast_path.architectures import why_not_fast
 from rollq.pipeline.models.layers import layers_of
 from rollq.pipeline.models.weights.four_bit import FourBitLinear
 from rollq.pipeline.models.weights.loading import empty_start
@@ -51,6 +52,8 @@ class ModelSizes:
     cached_per_layer: int
     # For each layer with attention, its sliding window or None.
     windows: list[int | None]
+    # Whether its architecture takes the fast path.
+    is_fast: bool
 
 
 def measure_job(inputs: Inputs) -> ModelSizes:
@@ -88,6 +91,7 @@ def measure(model: Any) -> ModelSizes:
         context=_setting(config, "max_position_embeddings"),
         cached_per_layer=2 * key_width,
         windows=_windows(config, body),
+        is_fast=why_not_fast(config) is None,
     )
 
 

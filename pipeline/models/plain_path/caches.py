@@ -1,4 +1,4 @@
-"""Joins the transformers caches of single sequences into the cache of a batch."""
+"""Joins transformers' caches into the cache of one batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,23 +36,23 @@ def has_keys(cache: DynamicCache) -> bool:
     return any(isinstance(layer, DynamicLayer) for layer in cache.layers)
 
 
-def join(caches: Sequence[DynamicCache]) -> DynamicCache:
-    """Moves the caches' rows into the first, with keys and values padded on the left.
+def join(caches: Sequence[DynamicCache], width: int) -> DynamicCache:
+    """Moves the caches' rows into the first, padded on the left to `width`, the longest's length.
 
-    Each sequence has run alone, so no padding has ever entered a recurrent state.
+    Each prompt has run alone, so no padding has ever entered a recurrent state.
     """
     for layers in zip(*(cache.layers for cache in caches), strict=True):
-        _join_layers(layers)
+        _join_layers(layers, width)
     return caches[0]
 
 
-def _join_layers(layers: Sequence[Any]) -> None:
+def _join_layers(layers: Sequence[Any], width: int) -> None:
     first = layers[0]
     if isinstance(first, DynamicSlidingWindowLayer):
-        first.cumulative_length = max(layer.cumulative_length for layer in layers)
+        first.cumulative_length = width
     if isinstance(first, DynamicLayer) and first.is_initialized:
-        first.keys = _padded([layer.keys for layer in layers])
-        first.values = _padded([layer.values for layer in layers])
+        first.keys = _padded([layer.keys for layer in layers], width)
+        first.values = _padded([layer.values for layer in layers], width)
         # Freed a layer at a time, so that the whole cache is never in memory twice.
         for layer in layers[1:]:
             layer.keys = layer.values = None
@@ -63,8 +63,11 @@ def _join_layers(layers: Sequence[Any]) -> None:
                 states[index] = torch.cat([getattr(layer, name)[index] for layer in layers])
 
 
-def _padded(parts: Sequence[Tensor]) -> Tensor:
-    """Concatenates tensors of [1, heads, tokens, dim], with zeros before the shorter ones."""
-    longest = max(part.shape[-2] for part in parts)
+def _padded(parts: Sequence[Tensor], width: int) -> Tensor:
+    """Concatenates tensors of [rows, heads, tokens, dim], with zeros before the shorter ones.
+
+    What lies before the last `width` tokens is the padding of a row that has left, and is cut off.
+    """
+    longest = min(width, max(part.shape[-2] for part in parts))
     pad = torch.nn.functional.pad
     return torch.cat([pad(part, (0, 0, longest - part.shape[-2], 0)) for part in parts])

@@ -47,12 +47,24 @@ class PlainDecoder:
         self._cache_name = cache_name(policy.model, policy.config)
         self._rope_limits = rope_limits(policy.config)
         self._can_pad = policy.config.model_type in PADDED_MODEL_TYPES
-        companions: dict[Hashable, list[Batch]] = defaultdict(list)
-        for slot, prompt in enumerate(prompts):
+        self._new_tokens = new_tokens
+        self._batches: list[Batch] = []
+        self.add(prompts)
+
+    @property
+    def can_add(self) -> bool:
+        return self._can_pad and not self._rope_limits and can_join(self._batches[0].cache)
+
+    def add(self, prompts: Sequence[ArrayLike]) -> None:
+        batches = list(self._batches)
+        first_slot = sum(len(batch.slots) for batch in batches)
+        for slot, prompt in enumerate(prompts, first_slot):
             tokens = np.array([prompt], dtype=np.int64)
-            batch = self._run([slot], tokens, np.array([tokens.size]), None)
-            companions[self._kind(batch, new_tokens)].append(batch)
-        self._finish([_joined(batches) for batches in companions.values()])
+            batches.append(self._run([slot], tokens, np.array([tokens.size]), None))
+        companions: dict[Hashable, list[Batch]] = defaultdict(list)
+        for batch in batches:
+            companions[self._kind(batch)].append(batch)
+        self._finish([_joined(alike) for alike in companions.values()])
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         children = defaultdict(list)
@@ -68,13 +80,14 @@ class PlainDecoder:
                 batches.append(self._run(slots, grown, batch.lengths[kept] + 1, cache))
         self._finish(batches)
 
-    def _kind(self, batch: Batch, new_tokens: int) -> Hashable:
+    def _kind(self, batch: Batch) -> Hashable:
         """Returns a key that is equal for the prompts that can share a batch."""
         if not can_join(batch.cache):
             return "alone", batch.slots[0]
         length = int(batch.lengths[0])
+        longest = length + self._new_tokens
         # Past its limit a rotary embedding follows the batch's longest row.
-        rope_may_change = any(length + new_tokens > limit for limit in self._rope_limits.values())
+        rope_may_change = any(longest > limit for limit in self._rope_limits.values())
         return ("padded",) if self._can_pad and not rope_may_change else ("of length", length)
 
     def _run(self, slots: list[int], tokens: Indices, lengths: Indices, cache: Any) -> Batch:
@@ -112,15 +125,16 @@ class PlainDecoder:
 
 
 def _joined(batches: list[Batch]) -> Batch:
-    """Makes one batch of several that have a row each."""
+    """Makes one batch of several, which is as wide as the longest of their rows."""
     if len(batches) == 1:
         return batches[0]
     lengths = np.concatenate([batch.lengths for batch in batches])
-    width = lengths.max()
-    rows = [np.pad(batch.tokens[0], (width - batch.lengths[0], 0)) for batch in batches]
-    slots = [batch.slots[0] for batch in batches]
-    cache = join([batch.cache for batch in batches])
-    return Batch(slots, np.stack(rows), lengths, cache, torch.cat([b.states for b in batches]))
+    width = int(lengths.max())
+    tokens = [np.pad(batch.tokens, ((0, 0), (width, 0)))[:, -width:] for batch in batches]
+    slots = [slot for batch in batches for slot in batch.slots]
+    cache = join([batch.cache for batch in batches], width)
+    states = torch.cat([batch.states for batch in batches])
+    return Batch(slots, np.concatenate(tokens), lengths, cache, states)
 
 
 def _forks(batch: Batch, rows: dict[int, int]) -> list[tuple[list[int], Any]]:

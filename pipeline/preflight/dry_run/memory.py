@@ -55,7 +55,7 @@ def bytes_by_stage(needs: Needs, fit: Fit) -> dict[Stage, int]:
     return {
         "generate": round(generate),
         "reward": round(needs.reward_bytes),
-        "logprob": round(needs.logprob_bytes()),
+        "logprob": round(update if footprint.is_fused else needs.logprob_bytes()),
         "update": round(update),
     }
 

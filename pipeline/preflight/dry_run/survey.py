@@ -16,6 +16,7 @@ from rollq.pipeline.preflight.fit.plan import Fit
 from rollq.pipeline.preflight.gather import gather_inputs
 from rollq.pipeline.rewards.process import check_keys
 from rollq.schemas.job import Job, Stage
+from rollq.schemas.plans import Plan, describe_plan, plan_of, why_separate
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class Survey:
     memory_bytes: dict[Stage, int]
     warnings: list[str]
     fit: Fit
+    # Its plan of stages, and a sentence on what that does and why the job has it.
+    plan: Plan
+    plan_reason: str
 
 
 def survey(
@@ -88,4 +92,6 @@ def _examine(
         memory_bytes=bytes_by_stage(needs, fit),
         warnings=warnings,
         fit=fit,
+        plan=plan_of(job),
+        plan_reason=describe_plan(plan_of(job), why_separate(job)),
     )

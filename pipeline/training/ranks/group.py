@@ -32,6 +32,7 @@ from rollq.pipeline.training.ranks.step_files import with_outcome, write_step
 from rollq.pipeline.training.trainer import NodeAway, StartOver
 from rollq.pipeline.versions import Save
 from rollq.schemas.errors import RollqError, ServiceAway
+from rollq.schemas.job import Stage
 from rollq.schemas.report import Report
 
 POLL_SECONDS = 0.01
@@ -73,18 +74,14 @@ class RankGroup:
             return False
         return self._ranks is None or not self._failure(self._ranks)
 
+    def add_batch(self, batch: pa.Table, report: Report) -> pa.Table:
+        batch = self._run_stage("logprob", batch, report)
+        report.oom_splits = self._budget.take_splits()
+        return batch
+
     def update(self, rollouts: pa.Table, report: Report, steps: int) -> pa.Table:
         # In the order in which the update returns them.
-        rollouts = in_order(rollouts)
-        with self._scratch_folder() as scratch:
-            write_step(rollouts, Path(scratch))
-            ranks_report = Report(**self._call("update", folder=str(scratch), steps=steps))
-            rollouts = with_outcome(rollouts, self._inputs.job, Path(scratch))
-        report.metrics = ranks_report.metrics
-        report.peak_memory_mb = ranks_report.peak_memory_mb
-        report.warnings |= ranks_report.warnings
-        if self._must_checkpoint_activations:
-            report.warnings["activation_checkpointing"] = CHECKPOINTING_AFTER_FAILURE
+        rollouts = self._run_stage("update", in_order(rollouts), report, steps=steps)
         report.oom_splits = self._budget.splits
         return rollouts
 
@@ -108,6 +105,22 @@ class RankGroup:
             self._rendezvous.set(CURRENT_GROUP, "")
         self._ranks = None
         self._is_lost = False
+
+    def _run_stage(
+        self, stage: Stage, rollouts: pa.Table, report: Report, **arguments: Any
+    ) -> pa.Table:
+        """Has the ranks run a stage, and returns the rollouts as they leave it."""
+        with self._scratch_folder() as scratch:
+            write_step(rollouts, Path(scratch))
+            ranks_report = Report(**self._call(stage, folder=str(scratch), **arguments))
+            rollouts = with_outcome(rollouts, stage, self._inputs.job, Path(scratch))
+        report.metrics = ranks_report.metrics
+        report.peak_memory_mb = ranks_report.peak_memory_mb
+        report.load_seconds += ranks_report.load_seconds
+        report.warnings |= ranks_report.warnings
+        if self._must_checkpoint_activations:
+            report.warnings["activation_checkpointing"] = CHECKPOINTING_AFTER_FAILURE
+        return rollouts
 
     def _start(self) -> LocalRanks:
         """Announces a new group to the other nodes, and starts this node's ranks of it."""

@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import torch
 import torch.distributed as dist
 
@@ -18,6 +19,7 @@ from rollq.pipeline.algorithms.registry import load_algorithm
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.measuring import measured
 from rollq.pipeline.models.weights.saving import weights_of, write_weights
+from rollq.pipeline.stages.update import UpdateStage
 from rollq.pipeline.system.memory import is_out_of_memory, refusing_if_out_of_memory
 from rollq.pipeline.system.progress import seconds_without_progress
 from rollq.pipeline.training.ranks import sharded_checkpoint
@@ -30,10 +32,17 @@ from rollq.pipeline.training.ranks.nodes import (
     RESULT,
     Assignment,
 )
+from rollq.pipeline.training.ranks.reference import ShardedReference
+from rollq.pipeline.training.ranks.sharded_passes import (
+    ShardedPasses,
+    TooManyActivations,
+    TooManyTokens,
+)
 from rollq.pipeline.training.ranks.start import start_policy
 from rollq.pipeline.training.ranks.step_files import read_step, write_outcome
-from rollq.pipeline.training.ranks.update import ShardedUpdate, TooManyActivations, TooManyTokens
 from rollq.schemas.errors import RollqError, ServiceAway, describe
+from rollq.schemas.job import Stage
+from rollq.schemas.report import Report
 
 FOR_EVER = datetime.timedelta(days=3650)
 
@@ -46,20 +55,22 @@ class Rank:
         self._is_first = dist.get_rank() == 0
         with refusing_if_out_of_memory("the model's weights"):
             self._policy, self._peft_model = start_policy(inputs)
-        self._stage = ShardedUpdate(load_algorithm(inputs), self._policy)
+        self._stage = UpdateStage(load_algorithm(inputs), self._policy, ShardedPasses)
+        self._reference = ShardedReference(inputs, self._policy)
+
+    def logprob(self, folder: str) -> dict[str, Any]:
+        """Runs the fused plan's logprob stage on the batch in a folder."""
+        batch = read_step(Path(folder))
+        with measured() as report:
+            scored = self._stage.fused(batch, self._reference, report)
+        return self._finish("logprob", scored, report, Path(folder))
 
     def update(self, folder: str, steps: int) -> dict[str, Any]:
-        """Trains on the step in a folder, writes the outcome there, and returns the report."""
+        """Trains on the step in a folder."""
         rollouts = read_step(Path(folder))
         with measured() as report:
             trained = self._stage(rollouts, report, steps)
-        if self._is_first:
-            write_outcome(trained, self._job, Path(folder))
-        notice = self._policy.notice
-        warnings = report.warnings | ({"plain_path": notice} if notice else {})
-        report.warnings = dict(from_all(list(warnings.items())))
-        report.peak_memory_mb = max(from_all([report.peak_memory_mb]))
-        return report.model_dump()
+        return self._finish("update", trained, report, Path(folder))
 
     def save_version(self, folder: str) -> None:
         """Gathers the trained weights, or the adapter, for the first rank to write."""
@@ -81,6 +92,18 @@ class Rank:
 
     def load_checkpoint(self, folder: str) -> None:
         sharded_checkpoint.load(self._stage, Path(folder))
+
+    def _finish(
+        self, stage: Stage, rollouts: pa.Table, report: Report, folder: Path
+    ) -> dict[str, Any]:
+        """Writes a stage's outcome to the folder, and returns the report of all ranks."""
+        if self._is_first:
+            write_outcome(rollouts, stage, self._job, folder)
+        notice = self._policy.notice
+        warnings = report.warnings | ({"plain_path": notice} if notice else {})
+        report.warnings = dict(from_all(list(warnings.items())))
+        report.peak_memory_mb = max(from_all([report.peak_memory_mb]))
+        return report.model_dump()
 
 
 def main(host: str, port: str, group_id: str, number: str, inputs_folder: str) -> None:

@@ -10,6 +10,7 @@ from torch.nn import Parameter
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.devices import DTYPES, find_device
 from rollq.pipeline.models.paths import policy_for
+from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.models.rounding import spread_master_weights
 from rollq.pipeline.models.sharding import whole
 from rollq.pipeline.models.weights.loading import compute_buffers, empty_start, read_start
@@ -22,18 +23,36 @@ from rollq.pipeline.training.ranks.sharded_policy import ShardedPolicy
 def start_policy(inputs: Inputs) -> tuple[ShardedPolicy, Any]:
     """Returns version 0, ready to train, with peft's wrapper of its model if it has an adapter."""
     job = inputs.job
-    mesh = init_device_mesh(find_device().type, (dist.get_world_size(),))
-    dtype = DTYPES[job.model.dtype]
-    model = empty_start(inputs, dtype if job.lora else torch.float32)
-    compute_buffers(model, find_device())
-    # Before any weight is sharded, as the plain path tries its output head out.
-    policy = policy_for(model, dtype, DTYPES.get(job.model.head_dtype))
-    _read_own_rows(model, inputs, mesh)
-    peft_model = _add_adapter(model, inputs) if job.lora else None
+    mesh = _mesh()
+    policy = _read_start(inputs, DTYPES[job.model.dtype] if job.lora else torch.float32, mesh)
+    peft_model = _add_adapter(policy.model, inputs) if job.lora else None
     sharded = ShardedPolicy(policy, mesh)
-    spread_master_weights(peft_model or model, job)
+    spread_master_weights(peft_model or policy.model, job)
     release_memory()
     return sharded, peft_model
+
+
+def start_reference(inputs: Inputs) -> ShardedPolicy:
+    """Returns version 0 of a job without an adapter, frozen and in the job's precision."""
+    mesh = _mesh()
+    policy = _read_start(inputs, DTYPES[inputs.job.model.dtype], mesh)
+    policy.model.requires_grad_(False)
+    return ShardedPolicy(policy, mesh)
+
+
+def _mesh() -> DeviceMesh:
+    return init_device_mesh(find_device().type, (dist.get_world_size(),))
+
+
+def _read_start(inputs: Inputs, weights_dtype: torch.dtype, mesh: DeviceMesh) -> Policy:
+    """Returns the job's model with this rank's shard of each weight, and no adapter."""
+    settings = inputs.job.model
+    model = empty_start(inputs, weights_dtype)
+    compute_buffers(model, find_device())
+    # Before any weight is sharded, as the plain path tries its output head out.
+    policy = policy_for(model, DTYPES[settings.dtype], DTYPES.get(settings.head_dtype))
+    _read_own_rows(model, inputs, mesh)
+    return policy
 
 
 def _read_own_rows(model: Any, inputs: Inputs, mesh: DeviceMesh) -> None:

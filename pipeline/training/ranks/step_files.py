@@ -1,4 +1,4 @@
-"""Takes a step's rollouts from the worker to its ranks, and what the update adds to them back.
+"""Takes a step's or a batch's rollouts from the worker to its ranks, and what they add back.
 
 Both go through Arrow files in a folder on the worker's node, whose ranks share one mapped copy.
 """
@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch.distributed as dist
 
 from rollq.pipeline.training.ranks.collectives import from_rank, ranks_where
-from rollq.schemas.job import Job
+from rollq.schemas.job import Job, Stage
 from rollq.schemas.rollouts import added_by, with_columns
 
 STEP_FILE = "step.arrow"
@@ -31,18 +31,18 @@ def read_step(folder: Path) -> pa.Table:
     return pa.ipc.open_stream(content).read_all()
 
 
-def write_outcome(trained: pa.Table, job: Job, folder: Path) -> None:
-    """Writes the columns that the update has added or changed."""
-    added = [field.name for field in added_by("update", job)]
-    _write(trained.select(["loss_mask", *added]), folder / OUTCOME_FILE)
+def write_outcome(rollouts: pa.Table, stage: Stage, job: Job, folder: Path) -> None:
+    """Writes the columns that a stage has added or changed."""
+    added = [field.name for field in added_by(stage, job)]
+    _write(rollouts.select(["loss_mask", *added]), folder / OUTCOME_FILE)
 
 
-def with_outcome(rollouts: pa.Table, job: Job, folder: Path) -> pa.Table:
-    """Returns the step as it leaves the update."""
+def with_outcome(rollouts: pa.Table, stage: Stage, job: Job, folder: Path) -> pa.Table:
+    """Returns the rollouts as they leave a stage."""
     with pa.OSFile(str(folder / OUTCOME_FILE)) as file:
         outcome = pa.ipc.open_stream(file).read_all()
     columns = {name: outcome[name] for name in outcome.column_names}
-    return with_columns(rollouts, "update", job, columns)
+    return with_columns(rollouts, stage, job, columns)
 
 
 def _write(table: pa.Table, file: Path) -> None:

@@ -14,7 +14,16 @@ def test_the_limiting_stage_is_the_one_whose_workers_are_busy_for_longest():
         "reward."
     )
     metrics["reward/workers"] = 4
-    assert limiting_stage(metrics) == "generate"
+    assert limiting_stage(state, metrics) == "generate"
     assert "lower generate.prompts_per_batch" in advice(state, metrics)
     assert "train.staleness=1" in advice(state, metrics)
-    assert (limiting_stage({}), advice(state, {})) == (None, None)
+    assert (limiting_stage(state, {}), advice(state, {})) == (None, None)
+
+
+def test_the_holder_of_a_fused_job_is_busy_with_logprob_too():
+    state = JobState(id="j", name="j", steps=9, batches_per_step=1, staleness=0, plan="fused")
+    seconds = {"generate": 5.0, "reward": 1.0, "logprob": 4.0, "update": 2.0, "step": 12.0}
+    assert advice(state, {f"{name}/seconds": value for name, value in seconds.items()}) == (
+        "logprob and update: 6.0 s on one worker, in a step of 12.0 s. To go faster, give its "
+        "worker more --ranks, or let separate workers overlap with more batches a step."
+    )

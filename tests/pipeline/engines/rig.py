@@ -16,10 +16,22 @@ from tests.devices import CPU
 from tests.drivers import gather
 from tests.tiny import BOS, END, EOS, FOR_VLLM, ids, make_model, write_job
 
-SAMPLING = Sampling(8, temperature=1.0, top_k=0, top_p=1.0, eos_ids=frozenset({EOS, END}))
+SAMPLING = Sampling(temperature=1.0, top_k=0, top_p=1.0)
+EOS_IDS = frozenset({EOS, END})
 SHORT = [BOS, *ids("c", "d")]
 LONG = [BOS, *ids(*"bcdefgh0123" * 13)]
 LORA = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
+
+
+def responses_to(engine, requests, version=START, sampling=SAMPLING):
+    """Starts an engine, and returns its response to each request."""
+    engine.start(version, sampling)
+    for request in requests:
+        engine.add(request)
+    finished = {}
+    while len(finished) < len(requests):
+        finished |= engine.take()
+    return [finished[request] for request in requests]
 
 
 def _in_lists(response):
@@ -42,11 +54,13 @@ class Rig:
         self.job_stages = JobStages(gather(job, f"model.dtype={device.dtype_name}"))
         self.own = oracle.load(self.model)
 
-    def sample(self, prompts, version=START, **settings):
-        requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-        responses = self.job_stages.engine.generate(
-            version, requests, replace(SAMPLING, **settings)
-        )
+    def sample(self, prompts, version=START, max_new_tokens=8, stop=(), **settings):
+        requests = [
+            Request(prompt, seed, max_new_tokens, EOS_IDS, stop)
+            for seed, prompt in enumerate(prompts)
+        ]
+        sampling = replace(SAMPLING, **settings)
+        responses = responses_to(self.job_stages.engine, requests, version, sampling)
         return list(map(_in_lists, responses))
 
     def new_version(self, number):

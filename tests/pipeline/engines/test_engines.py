@@ -5,8 +5,10 @@ from collections import Counter
 
 import pytest
 
+from rollq.pipeline.engines.interface import Request
+from rollq.pipeline.versions import START
 from tests import oracle
-from tests.pipeline.engines.rig import LONG, SHORT, Rig
+from tests.pipeline.engines.rig import LONG, SAMPLING, SHORT, Rig
 from tests.tiny import END, EOS, VOCABULARY
 
 LORAS = {"full": None, "lora": {"rank": 4}}
@@ -65,6 +67,26 @@ class Contract:
             changed += ids != whole.token_ids[: len(ids)]
         assert found == {1, 2, 7}
         assert changed <= rig.device.within(0, 8)
+
+    def test_each_request_has_its_own_limit_and_stops_and_may_join_at_any_time(self, rig):
+        engine = rig.job_stages.engine
+        limits = [1, 12, 3, 9] * 3
+        requests = [Request(SHORT, seed, limit) for seed, limit in enumerate(limits)]
+        late = [Request(LONG, 0, 20), Request(SHORT, 1, 12, stop=VOCABULARY)]
+        late.append(Request(SHORT, 2, 12, eos_ids=frozenset(range(len(VOCABULARY)))))
+        engine.start(START, SAMPLING)
+        finished = {}
+        for some in (requests, late):
+            for request in some:
+                engine.add(request)
+            finished |= engine.take()
+        while len(finished) < len(requests + late):
+            finished |= engine.take()
+        assert [len(finished[each].token_ids) for each in requests + late] == [*limits, 20, 1, 1]
+        for request, response in finished.items():
+            ids = request.prompt_ids.tolist(), response.token_ids.tolist()
+            expected = oracle.logprobs(rig.own, *ids).tolist()
+            assert response.logprobs == pytest.approx(expected, abs=rig.device.within(2e-4, 0.15))
 
     def test_new_weights_apply_to_a_long_prompt_seen_before_and_after_a_sleep(self, rig):
         rig.assert_logprobs(rig.own)

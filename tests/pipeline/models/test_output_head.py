@@ -1,10 +1,13 @@
 """The chunked output head against one product in float64."""
 
+import weakref
+
 import numpy as np
 import peft
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollq.pipeline.models import output_head
@@ -123,17 +126,41 @@ def test_a_float32_product_is_refused_for_a_head_that_is_not_linear():
 
 
 @pytest.mark.parametrize("head_dtype", [None, torch.float32])
-def test_only_one_chunks_logits_are_kept_and_no_value_is_read(monkeypatch, head_dtype):
+def test_only_two_chunks_logits_are_kept_and_no_value_is_read(monkeypatch, head_dtype):
     cut_every(monkeypatch, 10)
     policy = make_policy(dtype=torch.bfloat16, head_dtype=head_dtype)
-    shapes = []
     rows = np.arange(200)
-    hooks = torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: shapes.append(tensor.shape) or tensor.detach(), lambda tensor: tensor
-    )
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with FakeTensorMode(allow_non_fake_inputs=True), _Made((10, VOCABULARY)) as made:
         hidden = torch.empty(len(rows), WIDTH, requires_grad=True)
-        with hooks:
-            scores = OutputHead(policy).score(hidden, rows, rows % VOCABULARY, 0.7, entropy=True)
+        scores = OutputHead(policy).score(hidden, rows, rows % VOCABULARY, 0.7, entropy=True)
+        assert len(made.alive) == 2
         assert torch.autograd.grad(scores.logprobs.sum(), hidden)[0].shape == hidden.shape
-    assert shapes.count((10, VOCABULARY)) == 1
+
+
+class _Made(TorchDispatchMode):
+    """Knows the storages of all tensors of one shape that are alive."""
+
+    def __init__(self, shape):
+        super().__init__()
+        self._shape = shape
+        self.alive = weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if getattr(result, "shape", None) == self._shape:
+            self.alive.add(result.untyped_storage())
+        return result
+
+
+@pytest.mark.parametrize(("rows", "computed"), [(20, 20), (35, 55)])
+def test_the_backward_pass_computes_only_the_chunks_before_the_last_two_again(
+    monkeypatch, rows, computed
+):
+    cut_every(monkeypatch, 10)
+    policy = make_policy()
+    sizes = []
+    policy.model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+    places = np.arange(rows)
+    scores = OutputHead(policy).score(torch.randn(rows, WIDTH), places, places, 1.0, entropy=True)
+    scores.logprobs.sum().backward()
+    assert sum(sizes) == computed

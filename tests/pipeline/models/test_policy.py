@@ -11,7 +11,6 @@ from transformers import AutoConfig
 
 from rollq.pipeline.models import output_head
 from rollq.pipeline.models.fast_path.architectures import FAST_MODEL_TYPES, why_not_fast
-from rollq.pipeline.models.fast_path.cpu_linear import FewRowsLinear
 from rollq.pipeline.models.fast_path.kernels import cpu, masked
 from rollq.pipeline.models.fast_path.policy import FastPolicy
 from rollq.pipeline.models.fast_path.tree import build_tree
@@ -268,15 +267,3 @@ def test_a_checkpoint_with_weights_missing_is_refused(tmp_path):
     )
     with pytest.raises(RollqError, match="would start out random"):
         load_policy(str(tmp_path), torch.float32)
-
-
-@pytest.mark.parametrize("bias", [False, True])
-def test_the_linear_layer_for_few_rows_gives_torchs_own_for_any_number_of_rows(bias):
-    torch.manual_seed(0)
-    layer = FewRowsLinear(5, 7, bias)
-    for count in range(1, 70):
-        rows, weights = torch.randn(1, count, 5, requires_grad=True), torch.randn(1, count, 7)
-        outputs = layer(rows), torch.nn.Linear.forward(layer, rows)
-        torch.testing.assert_close(*outputs)
-        inputs = [rows, *layer.parameters()]
-        torch.testing.assert_close(*(torch.autograd.grad(o, inputs, weights) for o in outputs))

@@ -90,9 +90,21 @@ def test_vllm_needs_room_for_the_longest_rollout_even_in_sliding_windows(tmp_pat
 
 
 def test_a_reference_model_that_does_not_fit_beside_the_sampler_is_found(tmp_path):
-    fit = fit_of(tmp_path, "Qwen3-30B-A3B", 16, SHORT, "algorithm.beta=0.1")
+    settings = [SHORT, "algorithm.beta=0.1", "train.recompute=separate"]
+    fit = fit_of(tmp_path, "Qwen3-30B-A3B", 16, *settings)
     assert [worker.fits for worker in fit.workers[:2]] == [True, False]
     assert "algorithm.beta=0" in fit.changes
+
+
+def test_the_fused_plan_has_the_reference_model_on_the_ranks_and_not_on_the_samplers(tmp_path):
+    settings = [SHORT, "train.activation_checkpointing=true"]
+    without = fit_of(tmp_path, "Qwen3-8B", 8, *settings)
+    with_reference = fit_of(tmp_path, "Qwen3-8B", 8, *settings, "algorithm.beta=0.1")
+    pairs = zip(without.workers, with_reference.workers, strict=True)
+    on_a_rank, *on_samplers = (more.peak_bytes - less.peak_bytes for less, more in pairs)
+    # 8.2 billion weights of 2 bytes, over 4 ranks.
+    assert on_a_rank == pytest.approx(4.1 * GB, rel=0.01)
+    assert on_samplers == [0] * 4
 
 
 def test_a_reward_model_counts_on_the_gpu_that_it_is_on(tmp_path):

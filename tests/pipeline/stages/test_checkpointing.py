@@ -78,8 +78,8 @@ def test_the_first_failure_turns_it_on_before_any_halving(
         bench_of(tmp_path, model, device, micro_batch_tokens=micro_batch_tokens) for _ in range(2)
     )
     run_and_count_kept(tight, limit=run_and_count_kept(roomy) / 2)
-    assert (roomy.stage.checkpoints_activations, roomy.report.warnings) == (False, {})
-    assert (tight.stage.checkpoints_activations, tight.report.oom_splits) == (True, 0)
+    assert (roomy.stage.passes.checkpointing.is_on, roomy.report.warnings) == (False, {})
+    assert (tight.stage.passes.checkpointing.is_on, tight.report.oom_splits) == (True, 0)
     assert "ran out of memory" in tight.report.warnings["activation_checkpointing"]
     assert_same_gradient(tight, roomy)
 
@@ -89,7 +89,7 @@ def test_false_is_obeyed_by_halving_and_is_named_in_the_error(tmp_path, model, d
         bench_of(tmp_path, model, device, activation_checkpointing=False) for _ in range(3)
     )
     run_and_count_kept(tight, limit=run_and_count_kept(roomy) - 1)
-    assert (tight.stage.checkpoints_activations, tight.report.oom_splits) == (False, 1)
+    assert (tight.stage.passes.checkpointing.is_on, tight.report.oom_splits) == (False, 1)
     gradients = [[bench.gradient[name] for name in roomy.gradient] for bench in (tight, roomy)]
     assert relative_error(*gradients) < device.within(1e-5, 3e-2)
     with pytest.raises(RollqError, match=r"train\.activation_checkpointing is false"):
@@ -101,10 +101,10 @@ def test_the_estimate_turns_it_on_at_the_step_whose_rollouts_are_long(tmp_path, 
     monkeypatch.setattr(checkpointing, "usable_bytes", lambda device_bytes: 700_000)
     bench = bench_of(tmp_path, model, Device("cpu", "float32"), length=2)
     bench.run()
-    assert not bench.stage.checkpoints_activations
+    assert not bench.stage.passes.checkpointing.is_on
     bench.add(2, length=100)
     bench.run()
-    assert bench.stage.checkpoints_activations
+    assert bench.stage.passes.checkpointing.is_on
     assert "estimated not to fit" in bench.report.warnings["activation_checkpointing"]
 
 

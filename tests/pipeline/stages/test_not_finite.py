@@ -3,17 +3,19 @@
 import itertools
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from rollq.pipeline.stages import logprob
+from rollq.pipeline.models.fast_path.policy import FastPolicy
 from rollq.pipeline.stages.logprob import LogprobStage
 from rollq.pipeline.training.trainer import LocalTrainer
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
 from rollq.schemas.token_columns import arrays_of
 from rollq.workers.execution.inline import run_inline
+from rollq.workers.execution.runner import Runner
 from rollq.workers.lifecycle.export import export_job
 from tests.drivers import Stages, drive, submit_inline, train
 from tests.pipeline.bench import Bench
@@ -129,17 +131,27 @@ def test_ranks_skip_what_one_process_skips(tmp_path, model):
     torch.testing.assert_close(*states, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("recompute", ["auto", "separate"])
 @pytest.mark.parametrize("attempts_hit", [1, 3])
-def test_a_batch_of_nothing_but_nan_is_tried_again(tmp_path, model, monkeypatch, attempts_hit):
-    job = write_job(tmp_path, model, rewards=REWARDS, train={"steps": 1}, unit={"attempts": 3})
+def test_a_batch_of_nothing_but_nan_is_tried_again(
+    tmp_path, model, monkeypatch, attempts_hit, recompute
+):
+    settings = {"steps": 1, "recompute": recompute}
+    job = write_job(tmp_path, model, rewards=REWARDS, train=settings, unit={"attempts": 3})
     factors = itertools.chain([math.nan] * attempts_hit, itertools.repeat(1))
-    sound = logprob.per_token
+    attempt = SimpleNamespace(factor=1)
+    run_stage, score = Runner._run_stage, FastPolicy.score
 
-    def per_token(*given):
-        factor = next(factors)
-        return [row * factor for row in sound(*given)]
+    def run_stage_with_a_factor(runner, loaded, state, unit, *given):
+        attempt.factor = next(factors) if unit.stage == "logprob" else 1
+        return run_stage(runner, loaded, state, unit, *given)
 
-    monkeypatch.setattr(logprob, "per_token", per_token)
+    def score_times_factor(*given, **options):
+        scores = score(*given, **options)
+        return scores._replace(logprobs=scores.logprobs * attempt.factor)
+
+    monkeypatch.setattr(Runner, "_run_stage", run_stage_with_a_factor)
+    monkeypatch.setattr(FastPolicy, "score", score_times_factor)
     if attempts_hit == 3:
         assert "none of a batch's log-probs is finite" in train(job, expect="failed").state.error
     else:

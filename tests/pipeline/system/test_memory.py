@@ -38,14 +38,19 @@ def limit_memory(monkeypatch, tokens, rollouts):
     monkeypatch.setattr(FastPolicy, "decoder", limited_decoder)
 
 
+@pytest.mark.parametrize(
+    ("recompute", "stages"),
+    [("separate", ["generate", "logprob", "update"]), ("auto", ["generate", "logprob"])],
+)
 def test_stages_that_run_out_of_memory_give_the_same_result_and_count_splits(
-    tmp_path, model, monkeypatch
+    tmp_path, model, monkeypatch, recompute, stages
 ):
-    job = write_job(tmp_path, model, algorithm={"beta": 0.1}, train={"adam_epsilon": 1e-4})
+    settings = {"adam_epsilon": 1e-4, "recompute": recompute}
+    job = write_job(tmp_path, model, algorithm={"beta": 0.1}, train=settings)
     roomy = train(job)
     limit_memory(monkeypatch, tokens=40, rollouts=5)
     tight = train(job)
-    for stage in ("generate", "logprob", "update"):
+    for stage in stages:
         assert roomy.metric(f"{stage}/oom_splits") == [0, 0, 0]
         first, *later = tight.metric(f"{stage}/oom_splits")
         assert first > 0

@@ -16,6 +16,9 @@ from tests.processes.forking import forked_rollq
 from tests.processes.services import free_port, mlflow_server, wait_until
 from tests.tiny import write_job
 
+SEPARATE = "train.recompute=separate"
+ONE_UPDATE = ("train.passes=1", "train.minibatches=1")
+
 
 def start_a_worker_for_each_stage(pool):
     pool.workers = {stage: pool.start(stage) for stage in STAGES}
@@ -43,6 +46,8 @@ def pool(empty_pool, tracking_uri):
     "overrides",
     [
         (),
+        ONE_UPDATE,
+        (*ONE_UPDATE, "algorithm.type=dapo", "lora.rank=2", "model.dtype=bfloat16"),
         ("train.staleness=1", "model.dtype=bfloat16"),
         ("algorithm.type=dapo", "generate.rollouts_per_prompt=2", "data.eval=train.jsonl"),
         ("algorithm.type=ppo", "lora.rank=2", "model.dtype=bfloat16", "train.staleness=1"),
@@ -59,6 +64,7 @@ def test_separate_workers_give_the_weights_of_an_inline_run_bit_for_bit(
     job = write_job(tmp_path, model, **sections)
     on_workers, inline = pool.finish(pool.client.submit(job, overrides)), train(job, *overrides)
     assert on_workers.state.state == "succeeded", on_workers.state.error
+    assert (on_workers.state.plan == "fused") == (overrides[:2] == ONE_UPDATE)
     assert min(inline.metric("update/grad_norm")) > 0
     assert on_workers.checksum == inline.checksum
     assert on_workers.rollouts() == inline.rollouts()
@@ -72,7 +78,7 @@ def test_separate_workers_give_the_weights_of_an_inline_run_bit_for_bit(
 def test_every_worker_is_in_the_timeline_and_the_system_metrics(pool, tmp_path, model):
     job = write_gated_job(tmp_path, model, generate={"prompts_per_batch": 1})
     close_gate(job)
-    job_id = pool.client.submit(job, ["train.prompts_per_step=8"])
+    job_id = pool.client.submit(job, ["train.prompts_per_step=8", SEPARATE])
     run_id = wait_until(lambda: pool.ledger.read(job_id).tracking.run_id)
     wanted = {f"system/{w.id}/memory_usage_megabytes" for w in pool.client.workers()}
     wait_until(lambda: wanted <= set(pool.mlflow.get_run(run_id).data.metrics))
@@ -122,7 +128,8 @@ def test_a_stage_that_raises_fails_its_job_and_the_next_job_runs(pool, tmp_path,
 
 def test_repeated_and_lost_messages_change_nothing(pool, gated_job):
     close_gate(gated_job)
-    job_id, app = pool.client.submit(gated_job), create_app(pool.redis_url, None)
+    job_id = pool.client.submit(gated_job, [SEPARATE])
+    app = create_app(pool.redis_url, None)
     wait_until(lambda: pool.ledger.read(job_id).step == 2)
     holder = pool.ledger.read(job_id).holder.worker
     for stage in STAGES:
@@ -139,7 +146,7 @@ def test_repeated_and_lost_messages_change_nothing(pool, gated_job):
     redis.from_url(pool.redis_url).delete("rollq.logprob")
     pool.workers["logprob"] = pool.start("logprob")
     finished = pool.finish(job_id)
-    assert finished.checksum == undisturbed(gated_job).checksum
+    assert finished.checksum == undisturbed(gated_job, SEPARATE).checksum
     assert pool.logged_steps(finished) == [1, 2, 3, 4]
 
 
@@ -168,3 +175,18 @@ def test_status_names_a_stage_that_no_worker_serves(pool, tmp_path, model):
     pool.wait_for_reason(job_id, "no worker serves reward:")
     pool.start("reward")
     assert pool.finish(job_id).state.state == "succeeded"
+
+
+def test_a_fused_job_needs_no_logprob_worker_and_its_holder_adds_batches_in_order(
+    empty_pool, tmp_path, model
+):
+    pool = empty_pool
+    workers = {stage: pool.start(stage) for stage in ("generate", "reward", "update")}
+    job = write_gated_job(tmp_path, model, generate={"prompts_per_batch": 1})
+    finished = pool.finish(pool.client.submit(job, ["train.prompts_per_step=16", "train.steps=2"]))
+    assert finished.state.state == "succeeded", finished.state.error
+    names = {advert.pid: advert.worker for advert in pool.ledger.live_workers()}
+    spans = finished.job_store.read_archived(2).spans
+    added = [span for span in spans if span.unit.stage == "logprob"]
+    assert [span.unit.batch for span in added] == list(range(16))
+    assert {span.worker for span in added} == {names[workers["update"].pid]}

@@ -3,7 +3,6 @@
 import pytest
 
 from rollq.schemas.errors import RewardFailing
-from rollq.workers.execution.job_work import JobWork
 from rollq.workers.execution.runner import Runner
 from rollq.workers.plan.planner import ready_units
 from rollq.workers.plan.units import Unit
@@ -23,7 +22,7 @@ def test_a_reward_that_hangs_pauses_the_job_unless_its_worker_is_broken(
     def hang(*arguments):
         raise RewardFailing("it has stopped answering.")
 
-    monkeypatch.setattr(JobWork, "run_stage", hang)
+    monkeypatch.setattr(Runner, "_run_stage", hang)
     runner.run(job_id, Unit("reward", 1, 0))
     state = ledger.read(job_id)
     assert state.state == ("running" if is_broken else "paused")

@@ -11,7 +11,9 @@ from rollq.schemas.errors import RewardFailing, RollqError, ServiceAway
 from rollq.schemas.job import STAGES
 from rollq.schemas.report import Report, RewardFailures
 from rollq.workers.faults import StoreRefuses
-from tests.workers.execution.virtual_pool import VirtualPool
+from rollq.workers.plan import control
+from tests.workers.execution.virtual_pool import ENDLESS, VirtualPool
+from tests.workers.plan.states import RUNTIME
 
 POLICY = ["generate", "logprob", "update"]
 READ_ONLY = OSError(errno.EROFS, "Read-only file system")
@@ -42,13 +44,17 @@ def broken_loss(worker, job_id, unit):
 @pytest.mark.parametrize(
     "error", [READ_ONLY, RuntimeError("boom"), RollqError("no module"), StoreRefuses("forbidden")]
 )
-def test_a_sick_updater_stops_no_job_while_the_healthy_one_is_busy(make_pool, error):
+@pytest.mark.parametrize("plan", ["separate", "fused"])
+def test_a_sick_updater_stops_no_job_while_the_healthy_one_is_busy(make_pool, error, plan):
     def work(worker, job_id, unit):
         if worker == "sick":
             raise error
 
     pool = make_pool({"well": list(STAGES), "sick": ["update"]}, work)
-    jobs = [pool.submit("long", steps=100), pool.submit("next"), pool.submit("last")]
+    jobs = [
+        pool.submit(name, steps, plan=plan)
+        for name, steps in [("long", 100), ("next", 3), ("last", 3)]
+    ]
     pool.run(2000)
     assert [job.state for job in jobs] == ["succeeded"] * 3
     assert pool.sick == ["sick"]
@@ -168,3 +174,31 @@ def test_workers_agree_once_on_a_reward_that_always_raises_and_not_for_each_batc
     job = pool.submit("j", batches=64)
     pool.run(30)
     assert (job.state, pool.sick) == ("paused", [])
+
+
+@pytest.mark.parametrize("error", [RuntimeError("boom"), RollqError("no module")])
+def test_a_fused_unit_that_fails_on_every_updater_waits_for_no_sampler(make_pool, error):
+    def work(worker, job_id, unit):
+        if unit.key == "2.1.logprob":
+            raise error
+
+    pool = make_pool(
+        {"u": ["update"], "v": ["update"], "s": ["generate", "reward", "logprob"]}, work
+    )
+    job = pool.submit("j", plan="fused")
+    pool.run(120)
+    assert (job.state, pool.sick) == ("failed", [])
+    assert job.error.startswith("Step 2 stopped in logprob")
+    assert job.error.endswith(("(on u, v)", "(on v, u)"))
+
+
+def test_a_holder_that_cannot_reach_a_service_in_a_fused_unit_lets_another_take_over(make_pool):
+    def work(worker, job_id, unit):
+        if (worker, unit.stage) == ("offline", "logprob"):
+            raise ServiceAway("no route to the hub")
+
+    pool = make_pool({"offline": ["update"], "s": ["generate", "reward"], "u": ["update"]}, work)
+    job = pool.submit("j", plan="fused")
+    pool.change("j", control.take_optimiser, "offline", RUNTIME, ENDLESS)
+    pool.run(60)
+    assert job.state == "succeeded"

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rollq.pipeline.models.weights import loading
+from rollq.pipeline.stages.fused import FusedLogprob
 from rollq.pipeline.stages.logprob import LogprobStage
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job_file import load_job
@@ -97,9 +98,13 @@ def test_an_update_that_fails_after_changing_the_weights_counts_once(tmp_path, m
     assert retried.checksum == expected.checksum
 
 
-def test_a_stage_that_keeps_raising_fails_the_job(tmp_path, model, monkeypatch):
-    monkeypatch.setattr(LogprobStage, "__call__", lambda *unused: {}["boom"])
-    error = train(write_job(tmp_path, model), expect="failed").state.error
+@pytest.mark.parametrize(
+    ("recompute", "stage"), [("separate", LogprobStage), ("auto", FusedLogprob)]
+)
+def test_a_stage_that_keeps_raising_fails_the_job(tmp_path, model, monkeypatch, recompute, stage):
+    monkeypatch.setattr(stage, "__call__", lambda *unused: {}["boom"])
+    job = write_job(tmp_path, model, train={"recompute": recompute})
+    error = train(job, expect="failed").state.error
     assert error == "Step 1 stopped in logprob after 5 attempts: KeyError: 'boom'"
 
 

@@ -40,9 +40,9 @@ class VirtualPool:
             self.workers[name] = _Worker(self, Advert(worker=name, host=host, stages=stages))
         self.roster = self.board = self
 
-    def submit(self, job_id, steps=3, batches=2):
+    def submit(self, job_id, steps=3, batches=2, plan="separate"):
         fields = {"id": job_id, "name": job_id, "submitted_at": len(self.jobs), "staleness": 0}
-        self.jobs[job_id] = JobState(steps=steps, batches_per_step=batches, **fields)
+        self.jobs[job_id] = JobState(steps=steps, batches_per_step=batches, plan=plan, **fields)
         self._listings = None
         return self.jobs[job_id]
 

@@ -32,6 +32,8 @@ def test_a_ledger_and_store_of_format_1_go_on_from_their_committed_batches(empty
     (job,) = pool.client.jobs()
     assert (job.state, job.step, pool.client.workers()) == ("running", 1, [])
 
+    assert job.plan == "separate"
+
     pool.start()
     finished = pool.finish(job.id)
     assert finished.state.state == "succeeded", finished.state.error

@@ -42,6 +42,7 @@ workers = st.sampled_from(list(DEFAULT_LEASE_SECONDS))
 picks = st.integers(0, 5)
 outages = st.sampled_from([None, "the store is away"])
 faults = st.sampled_from([None, "the disk is full"])
+plans = st.sampled_from([("fused", 0), ("separate", 0), ("separate", 1), ("separate", 2)])
 # Stages and kinds of unit. The update is there twice, as most that is special is about it.
 targets = st.sampled_from(
     [
@@ -51,6 +52,7 @@ targets = st.sampled_from(
         ("update", "checkpoint"),
         ("update", "eval"),
         ("reward", "train"),
+        ("logprob", "train"),
     ]
 )
 
@@ -94,11 +96,13 @@ class Job(RuleBasedStateMachine):
         self.ledger = clocked.ledger
         clocked.reset()
 
-    @initialize(staleness=st.integers(0, 2), batches=st.integers(1, 3), rounds=st.integers(1, 3))
-    def submit(self, staleness, batches, rounds):
+    @initialize(plan_and_staleness=plans, batches=st.integers(1, 3), rounds=st.integers(1, 3))
+    def submit(self, plan_and_staleness, batches, rounds):
+        plan, staleness = plan_and_staleness
         state = started(
             steps=len(STEPS),
             batches=batches,
+            plan=plan,
             staleness=staleness,
             sampling_rounds=rounds,
             prompts_per_step=2,
@@ -162,9 +166,9 @@ class Job(RuleBasedStateMachine):
         for writer in itertools.chain(*inputs_of(state, unit)):
             assert self.ledger.read_batch("j", state.units[writer].output) == writer.key.encode()
         version = version_of(state, unit)
-        if unit.stage == "update":
+        if state.served_as(unit.stage) == "update":
             assert state.holder.worker == worker
-        else:
+        if unit.stage != "update":
             assert version in {0, *state.records}
         if unit.stage in ("generate", "logprob") and version:
             assert state.records[version].version or state.holder.worker == worker
@@ -315,7 +319,7 @@ class Job(RuleBasedStateMachine):
         assert self.state.units[unit].retries == before.units[unit].retries
         if outage:
             assert self.state.outage
-        if outage and unit.stage == "update":
+        if outage and self.state.served_as(unit.stage) == "update":
             assert not control.holds_optimiser(self.state, claim.worker)
 
     @rule(fault=faults)

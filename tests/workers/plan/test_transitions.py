@@ -1,5 +1,9 @@
 """The planner and the ledger's rules, on states alone."""
 
+import itertools
+
+import pytest
+
 from rollq.schemas.report import Report
 from rollq.workers.plan import claiming, control, failing
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
@@ -142,3 +146,22 @@ def test_a_pause_lets_the_update_finish_and_then_only_checkpoints():
     claiming.claim(state, 0, checkpoint, "w", "c")
     commit(state, 0, checkpoint, "c")
     assert (state.state, state.holder, list(state.checkpoints)) == ("paused", None, [1])
+
+
+@pytest.mark.parametrize("scored", list(itertools.permutations(range(3))), ids=str)
+def test_only_the_holder_runs_fused_units_and_in_order_whichever_batch_is_scored_first(scored):
+    state = started(batches=3, plan="fused")
+    added = []
+    for count, batch in enumerate(scored, start=1):
+        for unit in (Unit("generate", 1, batch), Unit("reward", 1, batch)):
+            assert claiming.claim(state, 0, unit, "sampler", unit.key)
+            assert commit(state, 0, unit, unit.key)
+        while fused := [unit for unit in ready_units(state) if unit.stage == "logprob"]:
+            (unit,) = fused
+            assert not claiming.claim(state, 0, unit, "sampler", "refused")
+            assert claiming.claim(state, 0, unit, "w", unit.key)
+            assert commit(state, 0, unit, unit.key)
+            added.append(unit.batch)
+        # Each is added as soon as all before it are scored.
+        assert added == list(itertools.takewhile(scored[:count].__contains__, range(3)))
+    assert ready_units(state) == [Unit("update", 1)]

@@ -6,14 +6,14 @@ import random
 import pytest
 import torch
 
-from rollq.pipeline.engines.interface import Request, Sampling
+from rollq.pipeline.engines.interface import Request
 from rollq.pipeline.engines.transformers_engine import TransformersEngine
 from rollq.pipeline.models.plain_path.architectures import PADDED_MODEL_TYPES
 from rollq.pipeline.models.plain_path.policy import PlainPolicy
 from rollq.pipeline.models.weights.loading import load_policy
 from rollq.pipeline.system.memory import Budget
-from rollq.pipeline.versions import START
 from tests.devices import relative_error
+from tests.pipeline.engines.rig import responses_to
 from tests.pipeline.models.families import load_wrapper, make_wrapper
 from tests.pipeline.models.plain_path.architectures import make_pair
 from tests.tiny import EOS, VOCABULARY
@@ -134,12 +134,13 @@ def test_the_head_runs_only_on_the_last_token_of_each_prompt(model_type):
 
 def test_a_hybrids_response_depends_on_its_seed_and_not_on_its_neighbours():
     policy, _ = make_pair("qwen3_5_text")
-    sampling = Sampling(8, temperature=1.0, top_k=0, top_p=1.0, eos_ids=frozenset({EOS, 6}))
-    requests = [Request(prompt, seed) for seed, prompt in enumerate(PROMPTS * 2)]
+    requests = [
+        Request(prompt, seed, 8, frozenset({EOS, 6})) for seed, prompt in enumerate(PROMPTS * 2)
+    ]
 
     def responses(at_once):
         engine = TransformersEngine(lambda version: policy, str, Budget(at_once))
-        return [list(r.token_ids) for r in engine.generate(START, requests, sampling)]
+        return [list(r.token_ids) for r in responses_to(engine, requests)]
 
     together = responses(len(requests))
     assert together == responses(1)

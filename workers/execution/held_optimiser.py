@@ -1,96 +1,75 @@
-"""Does one job's units in this process, between its stages and its files in the store."""
+"""Does the units that need a job's optimiser, after bringing that up to the ledger's step."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 
 from rollq.pipeline.data.job_rows import JobRows
-from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.metrics.evaluation import check_pass_threshold, evaluation_metrics
+from rollq.pipeline.metrics.finite import check_some_are_finite
 from rollq.pipeline.metrics.statistics import rollout_metrics
-from rollq.pipeline.metrics.symptoms import STEPS_TO_RISE
-from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.stages.reward import check_failures, check_for_scores
-from rollq.pipeline.training.trainer import LocalTrainer, StartOver, Trainer
+from rollq.pipeline.training.trainer import StartOver, Trainer
+from rollq.pipeline.versions import Save
+from rollq.schemas.job import Job
 from rollq.schemas.metrics import check_metrics
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch
+from rollq.schemas.token_columns import arrays_of
 from rollq.workers.faults import Corrupt
-from rollq.workers.plan.planner import entries_of, needs_unpublished, sampling_version, version_of
-from rollq.workers.plan.records import Manifest, Record, StepRecord
+from rollq.workers.plan.planner import reports_of, sampling_version
+from rollq.workers.plan.records import Manifest, StepRecord
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
-from rollq.workers.settings import cache_folder
 from rollq.workers.store.job_store import JobStore
-from rollq.workers.store.version_store import Published, VersionStore
-
-if TYPE_CHECKING:
-    from rollq.pipeline.stages.generate import Later
 
 Result = TypeVar("Result")
-# Gives the trainer for a job's id and inputs, on a worker that has ranks.
-Ranks = Callable[[str, Inputs], Trainer]
 
 
-class JobWork(contextlib.ExitStack):
-    """A job as a worker has it loaded: its inputs, stages and optimiser. `close` frees them."""
+class HeldOptimiser:
+    """A job's trainer, with how far it has got. It catches up from the store when it is behind."""
 
-    def __init__(
-        self, job_store: JobStore, state: JobState, *, runs_policy: bool, ranks: Ranks | None = None
-    ) -> None:
-        super().__init__()
+    def __init__(self, job_store: JobStore, job: Job, rows: JobRows, trainer: Trainer) -> None:
         self._job_store = job_store
-        inputs = self.enter_context(job_store.inputs(state, weights=runs_policy))
-        self.job = inputs.job
-        self._rows = JobRows(inputs)
-        if runs_policy:
-            self.versions = self.enter_context(VersionStore(job_store, cache_folder()))
-        self.stages = self.enter_context(JobStages(inputs))
-        self._trainer = ranks(state.id, inputs) if ranks else LocalTrainer(self.stages)
+        self._job = job
+        self._rows = rows
+        self._trainer = trainer
         # The step that the optimiser here has last been through.
         self._trained: StepRecord | None = None
         # The thread that publishes that step's version. Meanwhile the weights must not change.
         self.publisher: threading.Thread | None = None
-        self.callback(self.drop_training_state)
 
-    def run_stage(
-        self, state: JobState, unit: Unit, batches: list[pa.Table], report: Report, later: "Later"
-    ) -> pa.Table:
-        """Runs a generate, reward or logprob unit, and returns its batch."""
-        if unit.stage == "reward":
-            return self.stages.reward(batches[0], report)
-        if needs_unpublished(state, unit) and not self.is_trained_to(state.step):
-            # Only the optimiser can give the weights that it needs.
+    def catch_up(self, state: JobState, report: Report) -> None:
+        """Brings the trained weights to the last finished step, unless they are there."""
+        if not self.is_trained_to(state.step):
             self._run_when_caught_up(state, report, lambda: None)
-        version = self.versions.version(state, version_of(state, unit))
-        if unit.stage == "generate":
-            is_eval = unit.kind == "eval"
-            batch = self.stages.generate(unit.step, unit.batch, version, report, is_eval, later)
-        else:
-            batch = self.stages.logprob(batches[0], version, report)
-        report.load_bytes = self.versions.take_read_bytes()
-        return batch
+
+    def add_batch(self, state: JobState, batch: pa.Table, report: Report) -> pa.Table:
+        """Runs a logprob unit of the fused plan, which also adds to the next step's gradient."""
+        scored = self._run_when_caught_up(
+            state, report, lambda: self._trainer.add_batch(batch, report)
+        )
+        check_some_are_finite(arrays_of(scored["logprobs"]))
+        return scored
 
     def train_step(
         self, state: JobState, unit: Unit, fence: str, rollouts: pa.Table, report: Report
     ) -> StepRecord:
         """Trains on the next step, and writes its rollouts to the store."""
         step = unit.step
-        reports = _reports_before(state, unit)
-        report.warnings |= check_failures(reports, self.job)
+        reports = reports_of(state, step)
+        report.warnings |= check_failures(reports, self._job)
         earlier_steps = range(state.step, state.first_step, -1)
         earlier = (self._job_store.read_record(state, done).metrics for done in earlier_steps)
-        check_for_scores(rollouts, earlier, self.job)
+        check_for_scores(rollouts, earlier, self._job)
         trained = self._run_when_caught_up(
             state, report, lambda: self._trainer.update(rollouts, report, state.steps)
         )
-        check_batch(trained, "update", self.job)
-        metrics = rollout_metrics(trained, self.job, reports) | report.metrics
-        check_metrics(metrics, self.job)
+        check_batch(trained, "update", self._job)
+        metrics = rollout_metrics(trained, self._job, reports) | report.metrics
+        check_metrics(metrics, self._job)
         stored = self._job_store.write_rollouts(step, fence, trained, self._rows)
         record = StepRecord(
             step=step, fence=fence, rollouts=stored, metrics=metrics, planned_steps=state.steps
@@ -98,30 +77,14 @@ class JobWork(contextlib.ExitStack):
         self._mark_trained(record)
         return record
 
-    def prepare_version(
-        self, state: JobState, fence: str, report: Report
-    ) -> Callable[[], Published]:
-        """Copies the last step's weights, and returns what publishes them, from any thread."""
-        save = self._run_when_caught_up(state, report, self._trainer.copy_weights)
-        return lambda: self.versions.publish(state, fence, save)
+    def copy_weights(self, state: JobState, report: Report) -> Save:
+        """Copies the last step's weights, and returns what writes them, from any thread."""
+        return self._run_when_caught_up(state, report, self._trainer.copy_weights)
 
     def finish_publishing(self) -> None:
         """Waits for the thread that publishes a version, if there is one."""
         if self.publisher:
             self.publisher.join()
-
-    def gather_evaluation(
-        self, state: JobState, unit: Unit, fence: str, rollouts: pa.Table, report: Report
-    ) -> Record:
-        """Writes an evaluation's rollouts to the store, and returns its record."""
-        report.warnings |= check_failures(_reports_before(state, unit), self.job)
-        # Early on, a policy may just have yet to get there.
-        if unit.step - state.first_step >= min(STEPS_TO_RISE, (state.steps - state.first_step) / 2):
-            is_last = unit.step == state.steps
-            report.warnings |= check_pass_threshold(rollouts, self.job, is_last=is_last)
-        stored = self._job_store.write_rollouts(unit.step, fence, rollouts, self._rows)
-        metrics = evaluation_metrics(rollouts, self.job)
-        return Record(step=unit.step, fence=fence, rollouts=stored, metrics=metrics)
 
     def write_checkpoint(self, state: JobState, fence: str, report: Report) -> Manifest:
         """Writes the state of training after the last step to the store, to outlast a crash."""
@@ -209,9 +172,3 @@ class JobWork(contextlib.ExitStack):
     def _mark_trained(self, record: StepRecord) -> None:
         self._trained = record
         self._trainer.mark_trained(record.fence)
-
-
-def _reports_before(state: JobState, unit: Unit) -> list[Report]:
-    """Returns the reports of the units that led up to this update."""
-    entries = entries_of(state, unit.step, unit.kind).values()
-    return [entry.report for entry in entries if entry.report]
