@@ -29,6 +29,8 @@ class TransformersEngine:
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._decoding: Decoding | None = None
+        # How many rows its cache was made for.
+        self._rows = 0
 
     def start(self, version: Version, sampling: Sampling) -> None:
         self.close()
@@ -44,15 +46,14 @@ class TransformersEngine:
         try:
             return self._decode_a_token()
         except BaseException as error:
-            rows = len(self._running)
             if not is_out_of_memory(error):
                 self.close()
                 raise
-            if rows <= 1:
+            if self._rows <= 1:
                 self.close()
                 raise self.budget.refusal() from error
         # Only out here has the traceback let go of the cache. The same seeds give the same tokens.
-        self.budget.halve(rows)
+        self.budget.halve(self._rows)
         self._waiting.extendleft(reversed(self._running))
         self._running = []
         self._decoding = None
@@ -84,7 +85,7 @@ class TransformersEngine:
 
     def _begin(self) -> Decoding:
         """Starts on the first requests, with a cache that any of those that wait will fit."""
-        rows = min(self.budget.size, len(self._waiting))
+        self._rows = rows = min(self.budget.size, len(self._waiting))
         new_tokens = max(request.max_new_tokens for request in self._waiting)
         first = self._admit(rows, new_tokens)
         policy = self._policy_of(self._version)

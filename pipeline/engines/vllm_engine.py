@@ -48,6 +48,8 @@ class VllmEngine:
         # The unfinished requests: those that the child has yet to get, and its own by their ids.
         self._unsent: list[Request] = []
         self._sent: dict[str, Request] = {}
+        # The most that it has had at once since `start`. A lack of memory halves that.
+        self._most_requests = 0
         self._ids = map(str, itertools.count())
         # Keeps the loaded version's folder open, as vLLM may read an adapter again.
         self._folder_stack = contextlib.ExitStack()
@@ -60,12 +62,14 @@ class VllmEngine:
         if self._sent:
             self.close()
         self._unsent = []
+        self._most_requests = 0
         self._version = version
         self._sampling = sampling
         self._retrying(lambda: self._child_with(version))
 
     def add(self, request: Request) -> None:
         self._unsent.append(request)
+        self._most_requests = max(self._most_requests, len(self._unsent) + len(self._sent))
 
     def take(self) -> dict[Request, Response]:
         return self._retrying(self._run_a_turn)
@@ -110,7 +114,7 @@ class VllmEngine:
                 # The child may be left with half a version, or with requests that never finish.
                 self.close()
                 if isinstance(error, MemoryError) and self.budget.size > 1:
-                    sequences = len(self._unsent) or self.budget.size
+                    sequences = self._most_requests or self.budget.size
                     self.budget.halve(min(self.budget.size, max(2, sequences)))
                     continue
                 self._unsent = []

@@ -80,7 +80,11 @@ class OutputHead:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         keeps_graph = torch.is_grad_enabled() and (hidden.requires_grad or bool(trained))
         chunks = self._chunks(hidden, rows, targets)
-        work = _Work(self.logits, autocast, temperature, chunks, len(targets), entropy, keeps_graph)
+        # A soft cap keeps its own result as well, and so takes twice the memory.
+        is_capped = getattr(self._config, "final_logit_softcapping", None)
+        most_kept = KEPT_CHUNKS // 2 if is_capped else KEPT_CHUNKS
+        kept = most_kept if keeps_graph else 0
+        work = _Work(self.logits, autocast, temperature, chunks, len(targets), entropy, kept)
         logprobs, entropies = _score_in_chunks(work, hidden, *trained)
         return TokenScores(logprobs, entropies if entropy else None)
 
@@ -104,7 +108,8 @@ class _Work(NamedTuple):
     chunks: list[Chunk]
     target_count: int
     entropy: bool
-    keeps_graph: bool
+    # How many of the last chunks are kept for the backward pass.
+    kept_chunks: int
 
 
 class _Graph(NamedTuple):
@@ -126,7 +131,7 @@ class _ScoreInChunks(torch.autograd.Function):
     def forward(ctx: Any, work: _Work, hidden: Tensor, *trained: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = hidden.new_zeros(work.target_count, dtype=torch.float32)
         entropies = torch.zeros_like(logprobs)
-        first_kept = len(work.chunks) - (KEPT_CHUNKS if work.keeps_graph else 0)
+        first_kept = len(work.chunks) - work.kept_chunks
         ctx.kept = []
         with work.autocast():
             for index, chunk in enumerate(work.chunks):

@@ -44,9 +44,9 @@ class _Added(NamedTuple):
 class FusedLogprob:
     """The stage that adds a batch's log-probs and entropy, and sums the gradient of its step.
 
-    The sum has the step's first batches, in order, and is not yet divided by the denominator. A
-    batch that is not the next, as after a takeover, is only scored, and `complete` adds it. The
-    columns and the sum have the same bits either way.
+    The sum has the step's first batches, in order, and is not yet divided by the denominator. If
+    a batch is not the next, as after a takeover or a failed attempt, `complete` makes the sum anew.
+    The columns and the sum have the same bits either way.
     """
 
     def __init__(self, algorithm: Algorithm, passes: Passes, optimiser: Optimiser) -> None:
@@ -59,30 +59,28 @@ class FusedLogprob:
     def __call__(self, batch: pa.Table, reference: Reference, report: Report) -> pa.Table:
         """Returns a batch of the next step as it leaves the logprob stage."""
         number = self._job.batch_with(batch["group"][0].as_py())
-        if number == 0:
+        if number != len(self._added):
             self.drop()
         # As if it were the first batch, so that its micro-batches depend on no other.
         prepared = self._prepare(_with_stand_ins(batch), groups_before=0)
         # Version 0 is the reference, so its own log-probs serve for both.
         if self._job.needs_reference and batch["version"][0].as_py():
             self._score_with(reference, prepared.samples, report)
-        keeps_every_group = self._groups + prepared.groups <= self._job.train.prompts_per_step
-        if number == len(self._added) and keeps_every_group:
+        if self._groups + prepared.groups <= self._job.train.prompts_per_step:
             self._add(batch, prepared)
+            scored = self._with_scores(batch, prepared)
         else:
+            # Dynamic sampling needs only some of its groups, or none.
             self._passes.score(prepared.examples)
-        in_examples = set(map(id, itertools.chain(*prepared.examples)))
-        self._passes.score([[each] for each in prepared.samples if id(each) not in in_examples])
-
+            scored = self._with_scores(batch, prepared)
+            self._add(scored, self._prepare(scored, self._groups))
+        if len(self._added) != number + 1:
+            # Its backward pass was no waste: a unit that failed elsewhere must be tried in full.
+            self.drop()
         self._passes.add_to(report)
         if self._passes.policy.notice:
             report.warnings["plain_path"] = self._passes.policy.notice
-        columns = {
-            # Not as attributes, which would make float64 copies.
-            name: [vars(sample)[name] for sample in prepared.samples]
-            for name in ("logprobs", "entropy", "ref_logprobs")
-        }
-        return with_columns(batch, "logprob", self._job, columns)
+        return scored
 
     def complete(self, rollouts: pa.Table) -> list[Backward]:
         """Adds what the sum lacks of a whole step, in order, and returns all backward passes."""
@@ -125,6 +123,17 @@ class FusedLogprob:
             )
         for sample, row in zip(samples, rows, strict=True):
             sample.ref_logprobs = row.numpy()
+
+    def _with_scores(self, batch: pa.Table, prepared: _Prepared) -> pa.Table:
+        """Scores the samples that are in no example, and returns the batch with all scores."""
+        in_examples = set(map(id, itertools.chain(*prepared.examples)))
+        self._passes.score([[each] for each in prepared.samples if id(each) not in in_examples])
+        columns = {
+            # Not as attributes, which would make float64 copies.
+            name: [vars(sample)[name] for sample in prepared.samples]
+            for name in ("logprobs", "entropy", "ref_logprobs")
+        }
+        return with_columns(batch, "logprob", self._job, columns)
 
     def _add(self, batch: pa.Table, prepared: _Prepared) -> None:
         """Adds a batch's gradient to the sum, and sets its examples' log-probs and entropy."""

@@ -69,6 +69,8 @@ class JobStages(contextlib.ExitStack):
     def stop_training(self) -> None:
         """Frees the optimiser and the trained weights."""
         if self._update:
+            # An adapter's weights stay loaded, and would keep theirs for the next optimiser.
+            self._update.optimiser.drop_gradients()
             self._update = None
             self.models.stop_training()
             release_memory()

@@ -18,6 +18,7 @@ from tests.tiny import REWARDS, write_job
 
 pytestmark = pytest.mark.faults
 
+SEPARATE = "train.recompute=separate"
 LACKS_A_PACKAGE = """
 import os
 if os.environ.get("LACKS_A_PACKAGE"):
@@ -65,17 +66,20 @@ def is_sick(pool, process):
     ids=["generate", "reward", "logprob at loading", "update"],
 )
 def test_a_sick_worker_stands_aside_and_costs_the_job_nothing(pool, gated_job, stage, ailment):
-    job_id, sick = stall_a_worker(pool, stage, gated_job, "unit.attempts=1")
+    plan = [SEPARATE] if stage == "logprob" else []
+    job_id, sick = stall_a_worker(pool, stage, gated_job, "unit.attempts=1", *plan)
     pool.start(stage)
     pool.wait_for_workers()
     pool.afflict(sick, ailment)
     finished = pool.finish(job_id)
     assert finished.state.state == "succeeded", finished.state.error
-    assert finished.checksum == undisturbed(gated_job).checksum
+    assert finished.checksum == undisturbed(gated_job, *plan).checksum
     assert str(ERRORS[ailment]) in wait_until(lambda: is_sick(pool, sick))[stage]
     assert [worker.pid for worker in pool.client.workers() if worker.sick] == [sick.pid]
     name = pool.advert_of(sick).worker
-    assert any(f"{stage} failed on {name}" in event.text for event in finished.state.events)
+    # The holder's first unit of a fused job is a logprob unit.
+    failed = "logprob" if stage == "update" else stage
+    assert any(f"{failed} failed on {name}" in event.text for event in finished.state.events)
 
 
 def test_a_sick_worker_is_named_fails_its_health_check_and_comes_back_once_it_is_well(
@@ -177,13 +181,14 @@ def test_a_worker_that_starts_before_redis_waits_and_says_for_what(pool, gated_j
     assert "AttributeError" not in log.read_text()
 
 
-def test_a_batch_that_redis_loses_is_made_again(pool, gated_job):
-    job_id, stalled = stall_a_worker(pool, "logprob", gated_job)
+@pytest.mark.parametrize(("stage", "plan"), [("logprob", [SEPARATE]), ("update", [])], ids=str)
+def test_a_batch_that_redis_loses_is_made_again(pool, gated_job, stage, plan):
+    job_id, stalled = stall_a_worker(pool, stage, gated_job, *plan)
     raw = redis.from_url(pool.redis_url)
     assert raw.delete(*raw.keys("rollq:job:*:batch:*")) == 2
     pool.cure(stalled)
     finished = pool.finish(job_id)
-    assert finished.checksum == undisturbed(gated_job).checksum
+    assert finished.checksum == undisturbed(gated_job, *plan).checksum
     assert any("Redis lost 1 of the batches of step 1" in e.text for e in finished.state.events)
 
 

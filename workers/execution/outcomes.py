@@ -78,9 +78,10 @@ class Outcomes:
         stage = state.served_as(unit.stage)
         trouble = mostly_unscored(report)
         others = [v for v in voting.failures_at(state, unit) if v.worker != self._worker]
-        if trouble is None:
+        # A fused unit does not show that the worker can also finish a step, and store it.
+        if trouble is None and not state.is_fused(unit):
             self._standing.note_success(state.id, stage)
-        elif others:
+        elif trouble and others:
             self._standing.note_shared(state.id, stage, _as_in_a_vote(trouble))
         for vote in others:
             is_sick = trouble is None

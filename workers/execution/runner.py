@@ -231,12 +231,13 @@ class Runner:
     def _sample(self, stage: "GenerateStage", job_id: str, unit: Unit, report: Report) -> pa.Table:
         """Polls the stage for a unit's batch, and meanwhile claims more for an engine with room."""
         next_look = 0.0
-        while (batch := stage.poll(report)) is None:
-            if time.monotonic() < next_look:
-                continue
-            while stage.wants_more and (later := self._claim_alike(job_id, unit)):
-                stage.add(later.step, later.batch)
-            next_look = time.monotonic() + LOOK_FOR_MORE_SECONDS
+        batch = None
+        while batch is None:
+            if time.monotonic() >= next_look:
+                while stage.wants_more and (later := self._claim_alike(job_id, unit)):
+                    stage.add(later.step, later.batch)
+                next_look = time.monotonic() + LOOK_FOR_MORE_SECONDS
+            batch = stage.poll(report)
         return batch
 
     def _commit_batch(self, claim: Claim, report: Report) -> bool:

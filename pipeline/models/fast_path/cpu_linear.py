@@ -42,8 +42,7 @@ class PackedWeights:
 
     def __init__(self, model: nn.Module, rows: int, new_tokens: int) -> None:
         layers = [module for module in model.modules() if isinstance(module, CpuLinear)]
-        size = sum(layer.weight.numel() for layer in layers)
-        pays = new_tokens >= LEAST_TOKENS_TO_PACK and size <= MOST_WEIGHTS_TO_PACK
+        pays = pays_to_pack(sum(layer.weight.numel() for layer in layers), new_tokens)
         self._packed = {
             layer: torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows)
             for layer in layers
@@ -60,6 +59,10 @@ class PackedWeights:
         finally:
             for layer in self._packed:
                 vars(layer).pop("packed", None)
+
+
+def pays_to_pack(weights: int, new_tokens: int) -> bool:
+    return new_tokens >= LEAST_TOKENS_TO_PACK and weights <= MOST_WEIGHTS_TO_PACK
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:

@@ -1,7 +1,6 @@
 """Estimates the bytes of a policy's weights, and of its forward and backward passes."""
 
-import math
-
+from rollq.pipeline.models.fast_path.cpu_linear import pays_to_pack
 from rollq.pipeline.models.footprint.sizes import LayerSizes, ModelSizes
 from rollq.pipeline.models.output_head import logits_per_chunk
 from rollq.schemas.job import Job
@@ -87,14 +86,12 @@ class Footprint:
     def decode_bytes(self, sequences: int, prompt_tokens: int) -> float:
         """Returns what the transformers engine needs to decode sequences, apart from weights."""
         generate = self.job.generate
-        # The fast path keeps a prompt's keys once for its group.
-        groups = math.ceil(sequences / generate.rollouts_per_prompt)
-        prompts = groups if self.sizes.is_fast else sequences
+        # The fast path keeps a prompt's keys once for its group. Any row may be a group's last.
+        prompts = min(sequences, self.job.prompts_per_batch) if self.sizes.is_fast else sequences
         tokens = prompts * prompt_tokens + sequences * generate.max_new_tokens
         states = sequences * self.recurrent_state_bytes()
-        return (
-            self.cache_bytes(tokens, beyond_window=tokens) + states + self._logit_bytes(sequences)
-        )
+        cache = self.cache_bytes(tokens, beyond_window=tokens) + states
+        return cache + self._logit_bytes(sequences) + self._packed_bytes()
 
     def training_bytes(self, ranks: int = 1) -> float:
         """Returns a rank's bytes of weights, gradients, AdamW's state and any fused reference."""
@@ -137,6 +134,14 @@ class Footprint:
             in_head += (FLOAT32 + self.number_bytes) * self._head_weights
         passing = max(in_layers, in_head)
         return self.training_bytes(ranks) + self._gathered_bytes(ranks) + kept + passing
+
+    def _packed_bytes(self) -> float:
+        """Returns the bytes of the copy of its weights that a CPU may decode with."""
+        weights = self._linear_weights + self._head_weights
+        has_copy = self.sizes.is_fast and not self._gpu_bytes and not self._is_reduced
+        return (
+            FLOAT32 * weights if has_copy and pays_to_pack(weights, self.job.most_new_tokens) else 0
+        )
 
     def _frozen_bytes(self) -> float:
         quantised = self.sizes.four_bit_weights

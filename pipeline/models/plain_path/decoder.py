@@ -21,6 +21,9 @@ from rollq.pipeline.models.plain_path.caches import can_join, has_keys, join
 if TYPE_CHECKING:
     from rollq.pipeline.models.plain_path.policy import PlainPolicy
 
+# A prompt that joins is padded to the batch's longest row, which costs too much beyond this.
+WIDEST_TO_JOIN = 2048
+
 
 class Batch(NamedTuple):
     """Sequences that share a cache and a forward pass, each in a row."""
@@ -53,7 +56,10 @@ class PlainDecoder:
 
     @property
     def can_add(self) -> bool:
-        return self._can_pad and not self._rope_limits and can_join(self._batches[0].cache)
+        batch = self._batches[0]
+        if not self._can_pad or self._rope_limits or not can_join(batch.cache):
+            return False
+        return batch.lengths.max() <= WIDEST_TO_JOIN or not has_keys(batch.cache)
 
     def add(self, prompts: Sequence[ArrayLike]) -> None:
         batches = list(self._batches)

@@ -58,5 +58,8 @@ def _examine_stages(workers: Sequence[Advert]) -> Finding:
     if not unserved:
         return Finding("ok", "workers", f"Every stage is served, by {len(workers)} in all.")
     command = f"rollq worker start --stages {','.join(unserved)}"
+    if unserved == ["logprob"]:
+        text = f"No worker serves logprob, so jobs with the separate plan wait. Run `{command}`."
+        return Finding("warning", "workers", text)
     text = f"No worker serves {', '.join(unserved)}. Run `{command}`."
     return Finding("problem", "workers", text)

@@ -5,6 +5,7 @@ import torch
 
 from rollq.pipeline.engines.interface import Request
 from rollq.pipeline.engines.transformers_engine import TransformersEngine
+from rollq.pipeline.models.fast_path.policy import FastDecoder
 from rollq.pipeline.models.weights.loading import load_policy
 from rollq.pipeline.system.memory import Budget
 from tests import oracle
@@ -83,3 +84,22 @@ def test_a_prompts_keys_are_kept_once_for_its_group_and_dropped_with_it(model):
     decoder.advance([4, 5], [4, 4])
     decoder.add([[7] * 10])
     assert cached_tokens() == 2 * 20 + 8 * 3
+
+
+def test_running_out_of_memory_at_the_last_row_halves_the_whole_cache(model, monkeypatch):
+    policy = load_policy(str(model), torch.float32, device=CPU)
+    requests = [Request([5, 6], seed, 9 if seed == 0 else 2) for seed in range(8)]
+    expected = responses_to(engine_for(policy, 8), requests)
+    advance = FastDecoder.advance
+    faults = [torch.OutOfMemoryError()]
+
+    def cramped(decoder, parents, tokens):
+        if len(parents) == 1 and faults:
+            raise faults.pop()
+        advance(decoder, parents, tokens)
+
+    monkeypatch.setattr(FastDecoder, "advance", cramped)
+    engine = engine_for(policy, 8)
+    found = responses_to(engine, requests)
+    assert (engine.budget.size, engine.budget.splits) == (4, 1)
+    assert [r.token_ids.tolist() for r in found] == [r.token_ids.tolist() for r in expected]

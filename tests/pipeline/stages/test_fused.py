@@ -1,5 +1,9 @@
 """The fused plan: against the separate one, against the formula, and after a takeover."""
 
+import itertools
+import math
+from unittest import mock
+
 import pyarrow as pa
 import pytest
 import torch
@@ -79,7 +83,7 @@ def assert_rollouts_agree(found, expected):
 def test_both_plans_give_the_same_weights_columns_and_metrics(job, overrides):
     fused, separate = train(job, *overrides), train(job, *overrides, SEPARATE)
     assert (fused.state.plan, separate.state.plan) == ("fused", "separate")
-    assert min(separate.metric("update/grad_norm")) > 1e-3
+    assert min(separate.metric("update/grad_norm")[:2]) > 0.01
     torch.testing.assert_close(fused.weights(), separate.weights(), atol=2e-5, rtol=0)
     assert_rollouts_agree(fused.rollouts(), separate.rollouts())
     for ours, theirs in zip(fused.records, separate.records, strict=True):
@@ -138,6 +142,30 @@ def test_a_takeover_after_any_batch_of_a_step_gives_the_same_bits(job, overrides
         disturbed = drive(ledger, store, job_id)
         assert (disturbed.checksum, disturbed.rollouts()) == (calm.checksum, calm.rollouts())
         assert disturbed.metric("update/loss") == calm.metric("update/loss")
+
+
+@pytest.mark.parametrize("fault", ["error", "nan"])
+def test_a_failed_attempt_leaves_nothing_in_the_sum(job, monkeypatch, fault):
+    settings = ["lora.rank=2", "checkpoint.every=1"]
+    calm = train(job, *settings)
+    add_batch, score = LocalTrainer.add_batch, FastPolicy.score
+    calls = itertools.count(1)
+
+    def nan_scores(*given, **options):
+        scores = score(*given, **options)
+        return scores._replace(logprobs=scores.logprobs * math.nan)
+
+    def fail_in_the_second_batch_of_step_2(*given):
+        if next(calls) != 5:
+            return add_batch(*given)
+        if fault == "error":
+            raise RuntimeError("boom")
+        with mock.patch.object(FastPolicy, "score", nan_scores):
+            return add_batch(*given)
+
+    monkeypatch.setattr(LocalTrainer, "add_batch", fail_in_the_second_batch_of_step_2)
+    retried = train(job, *settings)
+    assert (retried.metric("logprob/retries"), retried.checksum) == ([0, 1, 0], calm.checksum)
 
 
 def with_other_rewards(batch, job):

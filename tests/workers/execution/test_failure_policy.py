@@ -202,3 +202,20 @@ def test_a_holder_that_cannot_reach_a_service_in_a_fused_unit_lets_another_take_
     pool.change("j", control.take_optimiser, "offline", RUNTIME, ENDLESS)
     pool.run(60)
     assert job.state == "succeeded"
+
+
+def test_an_updater_that_fails_only_to_store_a_step_stays_sick_through_its_fused_units(make_pool):
+    was_well = []
+
+    def work(worker, job_id, unit):
+        if (worker, unit.stage) == ("sick", "update"):
+            was_well.append("sick" not in pool.sick)
+            raise READ_ONLY
+
+    pool = make_pool({"well": list(STAGES), "sick": ["update"]}, work)
+    for job in ("first", "second"):
+        pool.submit(job, plan="fused")
+        pool.change(job, control.take_optimiser, "sick", RUNTIME, ENDLESS)
+        pool.run(200)
+    assert [job.state for job in pool.jobs.values()] == ["succeeded"] * 2
+    assert (was_well[0], was_well[-1]) == (True, False)
