@@ -18,7 +18,7 @@ from rollq.pipeline.models.policy import Policy, TokenScores
 from rollq.pipeline.models.tokens import sort_key
 from rollq.pipeline.models.value_head import ValueHead
 from rollq.pipeline.stages.checkpointing import Checkpointing
-from rollq.pipeline.system.memory import Budget, in_micro_batches
+from rollq.pipeline.system.memory import Budget, in_micro_batches, release_heap
 from rollq.schemas.report import Report
 
 Result = TypeVar("Result")
@@ -162,6 +162,9 @@ class Passes:
                 sample.rebase(row)
         batch = MicroBatch(samples, scores)
         loss = self._algorithm.loss(batch) / denominator
+        if loss.is_cpu:
+            # The forward pass has left holes between its activations, and the peak is yet to come.
+            release_heap()
         loss.backward()
         ratio_gap = float(np.abs(np.expm1(log_ratios)).max())
         return Backward(loss.item(), batch.tallies, ratio_gap)

@@ -136,7 +136,11 @@ def release_memory() -> None:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    # glibc keeps freed memory for the process unless it is asked.
+    release_heap()
+
+
+def release_heap() -> None:
+    """Gives the holes in glibc's heap back to the system, which it keeps unless it is asked."""
     malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if malloc_trim:
         malloc_trim(0)
