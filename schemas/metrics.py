@@ -61,7 +61,7 @@ ALWAYS = {
     "probability ratio above 1 + `epsilon_high` and a positive advantage.",
     "update/first_ratio_gap": "Largest abs(ratio - 1) in the step's first optimiser update, where "
     "the ratio is of a token's probability to that in `logprobs`. At `train.staleness` 0 it is "
-    "rounding error.",
+    "rounding error, and under the fused plan 0.",
     "update/skipped": "Share of the step's optimiser updates that were not made, because no token "
     "was left in the loss, or a log-prob, the loss or the gradient was not finite.",
 }
@@ -177,7 +177,7 @@ PER_STEP = {
 # The costs of each stage of a step.
 PER_STAGE = {
     "STAGE/seconds": "Seconds worked on the stage, summed over its units in this step, with any "
-    "loading of the model.",
+    "loading of the model. Under the fused plan the backward pass is part of logprob.",
     "STAGE/workers": "The number of workers that ran the stage's units since the previous step "
     "ended.",
     "STAGE/wait_seconds": "The most seconds that one of the stage's units was ready before a "

@@ -23,8 +23,9 @@ LOGITS_PER_CHUNK = 2**25
 MOST_LOGITS_PER_CHUNK = 2**29
 # A chunk takes up to 16 bytes a logit at its peak, and may have an eighth of a GPU.
 GPU_BYTES_PER_LOGIT = 16 * 8
-# The probabilities of so many chunks wait for the backward pass, at 4 of those bytes each.
+# The log-probs of so many chunks wait for the backward pass, at 4 of those bytes each.
 KEPT_CHUNKS = 2
+ENTROPY_PARTS = 16
 
 
 def logits_per_chunk(device_bytes: int | None) -> int:
@@ -122,7 +123,7 @@ class _Graph(NamedTuple):
 class _ScoreInChunks(torch.autograd.Function):
     """Log-probs and entropies of targets, with only a few chunks' logits in memory at a time.
 
-    The backward pass makes the logits' gradient of a chunk's probabilities, in place. It computes
+    The backward pass makes the logits' gradient of a chunk's log-probs, in place. It computes
     those again only for the chunks before the kept ones. It sums the parameters' gradients itself,
     as autograd would sum them in bfloat16, and round after every chunk.
     """
@@ -140,12 +141,11 @@ class _ScoreInChunks(torch.autograd.Function):
                     torch.clear_autocast_cache()
                 table, graph = _log_softmax(work, hidden[chunk.span], index >= first_kept)
                 logprobs[chunk.places] = table[chunk.rows, chunk.targets]
-                probabilities = table.exp() if work.entropy or graph else table
                 if work.entropy:
-                    entropies[chunk.places] = _entropy(table, probabilities)[chunk.rows]
+                    entropies[chunk.places] = _entropy(table)[chunk.rows]
                 if graph:
-                    ctx.kept.append((probabilities, graph))
-                del table, probabilities
+                    ctx.kept.append((table, graph))
+                del table
         ctx.work = work
         ctx.trained = trained
         ctx.save_for_backward(hidden)
@@ -165,7 +165,6 @@ class _ScoreInChunks(torch.autograd.Function):
             else:
                 with work.autocast():
                     table, graph = _log_softmax(work, hidden[chunk.span], with_graph=True)
-                table.exp_()
             _turn_into_gradient(table, chunk, gradient[chunk.places] / work.temperature)
             hidden_gradient[chunk.span], *parts = torch.autograd.grad(
                 [graph.logits], [graph.states, *ctx.trained], [table], allow_unused=True
@@ -189,22 +188,22 @@ def _log_softmax(work: _Work, hidden: Tensor, with_graph: bool) -> tuple[Tensor,
     return logits.log_softmax(-1), graph
 
 
-def _entropy(logprobs: Tensor, probabilities: Tensor) -> Tensor:
-    """Returns the entropy of each row of [rows, vocabulary], and overwrites the log-probs."""
+def _entropy(logprobs: Tensor) -> Tensor:
+    """Returns the entropy of each row of [rows, vocabulary], with no temporary of that size."""
     # A log-prob of -inf would make its term 0 * -inf, which is NaN.
-    finite = logprobs.clamp_(min=torch.finfo(logprobs.dtype).min)
-    return -finite.mul_(probabilities).sum(-1)
+    lowest = torch.finfo(logprobs.dtype).min
+    parts = (part.clamp(min=lowest) for part in logprobs.chunk(ENTROPY_PARTS))
+    return -torch.cat([part.exp().mul_(part).sum(-1) for part in parts])
 
 
-def _turn_into_gradient(probabilities: Tensor, chunk: Chunk, weights: Tensor) -> None:
-    """Makes a chunk's probabilities the gradient, by its logits, of its weighted log-probs.
+def _turn_into_gradient(table: Tensor, chunk: Chunk, weights: Tensor) -> None:
+    """Makes a chunk's log-probs the gradient, by its logits, of its targets' weighted sum.
 
     For each target that is its weight times: 1 at the target, less the probabilities of its row.
     """
-    row_weights = weights.new_zeros(len(probabilities)).index_add_(0, chunk.rows, weights)
-    probabilities.mul_(-row_weights[:, None])
-    places = chunk.rows * probabilities.shape[1] + chunk.targets
-    probabilities.view(-1).index_add_(0, places, weights)
+    row_weights = weights.new_zeros(len(table)).index_add_(0, chunk.rows, weights)
+    table.exp_().mul_(-row_weights[:, None])
+    table.view(-1).index_add_(0, chunk.rows * table.shape[1] + chunk.targets, weights)
 
 
 def _add_in_float32(total: Tensor | None, part: Tensor | None) -> Tensor | None:

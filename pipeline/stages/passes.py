@@ -18,6 +18,7 @@ from rollq.pipeline.models.policy import Policy, TokenScores
 from rollq.pipeline.models.tokens import sort_key
 from rollq.pipeline.models.value_head import ValueHead
 from rollq.pipeline.stages.checkpointing import Checkpointing
+from rollq.pipeline.system.allocators import keep_freed_tensors
 from rollq.pipeline.system.memory import Budget, in_micro_batches, release_heap
 from rollq.schemas.report import Report
 
@@ -51,6 +52,8 @@ class Passes:
         self.bytes_beside = 0.0
         # Frees memory that is not the stage's own, and returns whether there was any.
         self.make_room: Callable[[], bool] = lambda: False
+        # Whether any backward pass has added to the gradient of another.
+        self._has_accumulated = False
         self.budget = Budget(resolve_micro_batch_tokens(job.train.micro_batch_tokens))
         if job.train.activation_checkpointing is False:
             self.budget.advice = (
@@ -163,11 +166,23 @@ class Passes:
         batch = MicroBatch(samples, scores)
         loss = self._algorithm.loss(batch) / denominator
         if loss.is_cpu:
-            # The forward pass has left holes between its activations, and the peak is yet to come.
-            release_heap()
+            self._tend_heap()
         loss.backward()
         ratio_gap = float(np.abs(np.expm1(log_ratios)).max())
         return Backward(loss.item(), batch.tallies, ratio_gap)
+
+    def _tend_heap(self) -> None:
+        """Trades memory against page faults, before a backward pass on a CPU.
+
+        With one micro-batch a step, the gradient takes the place of the activations, so those are
+        given back. With more, both are there at once anyway, and each pass reuses the last one's.
+        """
+        weights = self.policy.model.parameters()
+        self._has_accumulated |= any(weight.grad is not None for weight in weights)
+        if self._has_accumulated:
+            keep_freed_tensors()
+        else:
+            release_heap()
 
 
 def _sorted(examples: Sequence[Example]) -> list[Example]:

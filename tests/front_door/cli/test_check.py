@@ -8,12 +8,14 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import rollq
+from rollq.api.status import status_of
 from rollq.cli import app
 from rollq.pipeline.preflight.dry_run.advice import on_settings
 from rollq.pipeline.preflight.dry_run.survey import survey
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
 from tests import oracle
+from tests.drivers import submit_inline
 from tests.shapes import LONG, keep_only_names, write_shape
 from tests.tiny import CHAT_TEMPLATE, make_byte_model, make_model, python_reward, write_job
 
@@ -197,3 +199,15 @@ def test_a_pass_threshold_that_the_reward_cannot_reach_is_warned_of(tmp_path, mo
     (warning,) = on_settings(load_job(job, SOUND))
     assert warning.startswith("eval.pass_threshold: reward 'length' scores at most 0")
     assert list(on_settings(load_job(job, [*SOUND, "eval.pass_reward=math"]))) == []
+
+
+def test_check_and_status_say_which_plan_a_job_has_and_why(tmp_path, model):
+    job = write_job(tmp_path, model)
+    fused = " ".join(check(job).stdout.split())
+    assert (
+        "Plan: fused The update's worker recomputes log-probs in the pass that it trains" in fused
+    )
+    ledger, _store, job_id = submit_inline(job, "train.passes=2")
+    status = status_of(ledger.read(job_id))
+    assert status.plan == "separate"
+    assert status.plan_reason.endswith("as train.passes makes several updates a step.")
