@@ -10,8 +10,8 @@ Plan = Literal["fused", "separate"]
 
 WHY_FUSED = "each step is one on-policy update, whose advantages need only their own group"
 WHAT_IT_DOES: dict[Plan, str] = {
-    "fused": "The update's worker recomputes log-probs in the pass that it trains on, batch by "
-    "batch as they are scored",
+    "fused": "The update's worker recomputes log-probs in the pass that it trains on, a batch "
+    "at a time",
     "separate": "Log-probs are recomputed in a pass of their own, and the update waits for the "
     "whole step",
 }
@@ -47,7 +47,7 @@ def why_separate(job: Job) -> str | None:
 def describe_plan(plan: Plan, reason_for_separate: str | None) -> str:
     """Says in a sentence what a plan does, and why the job has it."""
     reason = WHY_FUSED if plan == "fused" else reason_for_separate
-    return f"{WHAT_IT_DOES[plan]}, as {reason}."
+    return f"{WHAT_IT_DOES[plan]}, because {reason}."
 
 
 def served_as(plan: Plan, stage: Stage) -> Stage:

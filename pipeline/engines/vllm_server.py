@@ -88,6 +88,8 @@ class Server:
                 temperature=1.0,
                 top_k=top_k,
                 top_p=top_p,
+                # The request's own, and none that vLLM finds in the model's files.
+                ignore_eos=True,
                 stop_token_ids=request["eos_ids"],
                 stop=request["stop"],
                 detokenize=bool(request["stop"]),

@@ -210,4 +210,4 @@ def test_check_and_status_say_which_plan_a_job_has_and_why(tmp_path, model):
     ledger, _store, job_id = submit_inline(job, "train.passes=2")
     status = status_of(ledger.read(job_id))
     assert status.plan == "separate"
-    assert status.plan_reason.endswith("as train.passes makes several updates a step.")
+    assert status.plan_reason.endswith("because train.passes makes several updates a step.")
