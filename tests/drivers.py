@@ -34,6 +34,15 @@ def gather(job_file, *overrides):
     return Inputs(job.replace(model={"dtype": dtype}), folder)
 
 
+def sample_batch(job_stages, step, batch, version, report):
+    """Samples one batch of a step, and no other beside it."""
+    stage = job_stages.sampling()
+    stage.begin(step, batch, version, report)
+    while (sampled := stage.poll(report)) is None:
+        pass
+    return sampled
+
+
 class Stages:
     """The stages of a job at version 0."""
 
@@ -46,7 +55,7 @@ class Stages:
         return self.job_stages.models
 
     def generate(self, step=1):
-        return self.job_stages.sampling()(step, 0, START, self.report)
+        return sample_batch(self.job_stages, step, 0, START, self.report)
 
     def reward(self, batch):
         with contextlib.closing(RewardStage(self.inputs)) as stage:

@@ -25,6 +25,7 @@ MOST_LOGITS_PER_CHUNK = 2**29
 GPU_BYTES_PER_LOGIT = 16 * 8
 # The log-probs of so many chunks wait for the backward pass, at 4 of those bytes each.
 KEPT_CHUNKS = 2
+# A chunk's entropy is computed in so many parts, which keeps its temporaries small.
 ENTROPY_PARTS = 16
 
 
@@ -184,6 +185,7 @@ def _log_softmax(work: _Work, hidden: Tensor, with_graph: bool) -> tuple[Tensor,
         states = hidden.detach().requires_grad_(with_graph)
         logits = work.logits(states)
     graph = _Graph(states, get_gradient_edge(logits)) if with_graph else None
+    # Not `tempered_logprobs`, during which the untempered logits would stay in memory too.
     logits = logits.detach() if work.temperature == 1 else logits.detach() / work.temperature
     return logits.log_softmax(-1), graph
 

@@ -75,7 +75,8 @@ class FusedLogprob:
             scored = self._with_scores(batch, prepared)
             self._add(scored, self._prepare(scored, self._groups))
         if len(self._added) != number + 1:
-            # Its backward pass was no waste: a unit that failed elsewhere must be tried in full.
+            # The sum lacks earlier batches. This one still had its backward pass, so that a unit
+            # which failed on another worker is tried in full.
             self.drop()
         self._passes.add_to(report)
         if self._passes.policy.notice:
@@ -114,15 +115,12 @@ class FusedLogprob:
 
     def _score_with(self, reference: Reference, samples: Sequence[Sample], report: Report) -> None:
         """Sets the samples' log-probs under the reference model."""
-        temperature = self._job.generate.temperature
         with ExitStack() as stack:
             with loading(report):
                 policy = stack.enter_context(reference())
-            rows = self._passes.per_token(
-                lambda some: policy.score(some, temperature).logprobs, samples
-            )
+            rows = self._passes.logprobs_under(policy, samples)
         for sample, row in zip(samples, rows, strict=True):
-            sample.ref_logprobs = row.numpy()
+            sample.ref_logprobs = row
 
     def _with_scores(self, batch: pa.Table, prepared: _Prepared) -> pa.Table:
         """Scores the samples that are in no example, and returns the batch with all scores."""

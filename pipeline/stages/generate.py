@@ -34,15 +34,6 @@ class GenerateStage:
     def wants_more(self) -> bool:
         return self._engine.wants_more
 
-    def __call__(
-        self, step: int, batch: int, version: Version, report: Report, evaluation: bool = False
-    ) -> pa.Table:
-        """Samples one batch of a step, and no other beside it."""
-        self.begin(step, batch, version, report, evaluation)
-        while (sampled := self.poll(report)) is None:
-            pass
-        return sampled
-
     def begin(
         self, step: int, batch: int, version: Version, report: Report, evaluation: bool = False
     ) -> None:

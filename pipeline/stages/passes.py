@@ -77,6 +77,12 @@ class Passes:
         """Runs `compute` without gradients, and returns each sample's rows."""
         return per_token(compute, [sample.tokens for sample in samples], self.policy, self.budget)
 
+    def logprobs_under(self, policy: Policy, samples: Sequence[Sample]) -> list[PerToken]:
+        """Returns each sample's log-probs under a policy: the one in training, or the reference."""
+        temperature = self._job.generate.temperature
+        rows = self.per_token(lambda some: policy.score(some, temperature).logprobs, samples)
+        return [row.float().numpy() for row in rows]
+
     def accumulate(
         self,
         examples: Sequence[Example],

@@ -157,12 +157,9 @@ class UpdateStage:
         samples = list(itertools.chain(*self.algorithm.examples(minibatch)))
         if not samples:
             return
-        temperature = self._job.generate.temperature
-        rows = self.passes.per_token(
-            lambda some: self._policy.score(some, temperature).logprobs, samples
-        )
+        rows = self.passes.logprobs_under(self._policy, samples)
         for sample, row in zip(samples, rows, strict=True):
-            sample.rebase(row.float().numpy())
+            sample.rebase(row)
 
     def _minibatches(self, samples: Sequence[Sample], step: int) -> Iterator[list[Sample]]:
         """Yields the minibatches of each pass: whole groups, shuffled anew for every pass."""

@@ -219,7 +219,7 @@ class Worker:
         self._leave()
         # A unit of the optimiser's is finished, since stopping one would cost the checkpoint.
         for claim in self._runner.claims:
-            if claim.is_computing and not claim.is_holders:
+            if claim.is_computing and not claim.is_served_as_update:
                 claim.is_computing = False
                 raise Interrupted
 

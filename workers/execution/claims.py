@@ -24,8 +24,8 @@ class Claim:
     unit: Unit
     fence: str = field(default_factory=new_fence)
     timeout_seconds: float = float("inf")
-    # Whether only the holder of the job's optimiser runs such a unit.
-    is_holders: bool = False
+    # Whether it is an update unit, or a logprob unit of the fused plan.
+    is_served_as_update: bool = False
     # Only while this is set may the unit be interrupted: never during its commit.
     is_computing: bool = False
     renewed_at: float = field(default_factory=time.monotonic)

@@ -98,7 +98,6 @@ class HeldOptimiser:
             return job_store.write_folder("checkpoints", state.step, fence, save)
 
         manifest = self._run_when_caught_up(state, report, write)
-        self._mark_trained(state.records[state.step])
         # Going on from it also takes the versions that sample the next steps.
         folders = {manifest.folder}
         oldest = max(1, sampling_version(state, state.step + 1))

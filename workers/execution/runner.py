@@ -160,7 +160,7 @@ class Runner:
         if not claimed(state, claim.unit, claim.fence):
             return False  # The job ended, or went on without this worker, just after the claim.
         claim.timeout_seconds = state.unit.timeout_seconds
-        claim.is_holders = state.served_as(claim.unit.stage) == "update"
+        claim.is_served_as_update = state.served_as(claim.unit.stage) == "update"
         with measured() as report, counting_for(claim.progress):
             try:
                 claim.is_computing = True

@@ -124,9 +124,13 @@ def openings(state: JobState) -> list[Opening]:
     for kind, step in samplings_wanted(state):
         for stage in BATCH_STAGES[kind]:
             first = Unit(stage, step, 0, kind)
-            holder_only = state.is_fused(first) or needs_unpublished(state, first)
-            if state.is_fused(first) or stage in state.unshared or not holder_only:
-                found.append(Opening(Lane.of_step(stage, step, kind), holder_only))
+            lane = Lane.of_step(stage, step, kind)
+            if state.is_fused(first):
+                found.append(Opening(lane, holder_only=True))
+            elif not needs_unpublished(state, first):
+                found.append(Opening(lane, holder_only=False))
+            elif stage in state.unshared:
+                found.append(Opening(lane, holder_only=True))
     return found
 
 

@@ -138,10 +138,9 @@ class Footprint:
     def _packed_bytes(self) -> float:
         """Returns the bytes of the copy of its weights that a CPU may decode with."""
         weights = self._linear_weights + self._head_weights
-        has_copy = self.sizes.is_fast and not self._gpu_bytes and not self._is_reduced
-        return (
-            FLOAT32 * weights if has_copy and pays_to_pack(weights, self.job.most_new_tokens) else 0
-        )
+        may_pack = self.sizes.is_fast and not self._gpu_bytes and not self._is_reduced
+        has_copy = may_pack and pays_to_pack(weights, self.job.most_new_tokens)
+        return FLOAT32 * weights if has_copy else 0
 
     def _frozen_bytes(self) -> float:
         quantised = self.sizes.four_bit_weights

@@ -18,11 +18,12 @@ class ShardedReference:
     def __init__(self, inputs: Inputs, untrained: ShardedPolicy) -> None:
         self._inputs = inputs
         self._policy = untrained
+        swaps_adapters = inputs.job.lora and inputs.job.needs_reference
         # This rank's shard of each weight of the adapter that is not in the model at the moment.
         self._other_adapter = {
             name: local_part(weight.detach())[0].clone()
             for name, weight in untrained.model.named_parameters()
-            if inputs.job.lora and weight.requires_grad
+            if swaps_adapters and weight.requires_grad
         }
 
     @contextlib.contextmanager

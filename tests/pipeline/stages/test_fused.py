@@ -1,5 +1,6 @@
 """The fused plan: against the separate one, against the formula, and after a takeover."""
 
+import functools
 import itertools
 import math
 from unittest import mock
@@ -19,7 +20,7 @@ from rollq.workers.execution.inline import run_inline
 from rollq.workers.plan.units import Unit
 from tests import oracle
 from tests.devices import relative_error
-from tests.drivers import Stages, drive, submit_inline, train
+from tests.drivers import Stages, drive, sample_batch, submit_inline, train
 from tests.pipeline.training.trainers import REWARDS, checkpoint_of, ranks_for
 from tests.tiny import make_model, write_job
 
@@ -67,7 +68,7 @@ def job(tmp_path, model):
 
 def scored_batches(stages, step=1):
     """Returns a step's batches as version 0 samples them and the reward stage leaves them."""
-    sample = stages.job_stages.sampling()
+    sample = functools.partial(sample_batch, stages.job_stages)
     numbers = range(stages.job.batches_per_step)
     return [stages.job_stages.reward(sample(step, n, START, Report()), Report()) for n in numbers]
 
@@ -227,7 +228,7 @@ def test_two_ranks_agree_with_the_separate_plan_and_a_replay_on_them_has_the_sam
     steps = []
     with stages.job_stages, apart.job_stages, ranks_for(stages) as two:
         for step in (1, 2):
-            sample = apart.job_stages.sampling()
+            sample = functools.partial(sample_batch, apart.job_stages)
             batches = [sample(step, number, version, Report()) for number in range(3)]
             batches = [apart.job_stages.reward(batch, Report()) for batch in batches]
             scored = [apart.job_stages.logprob(batch, version, Report()) for batch in batches]
