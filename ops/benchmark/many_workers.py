@@ -44,7 +44,7 @@ class SleepingPool(Pool):
     def __init__(self, folder: Path, processes: list[tuple[str, int]], *options: str) -> None:
         super().__init__(folder, with_mlflow_server=False)
         self.size = sum(count for _stages, count in processes)
-        self._job = write_job(folder, make_model(folder / "model"), train={"recompute": "separate"})
+        self._job = write_job(folder, make_model(folder / "model"))
         self._sleeps = folder / "sleeps"
         sleeps = self.enter_context(self._sleeps.open("a"))
         for stages, count in processes:
@@ -58,6 +58,8 @@ class SleepingPool(Pool):
             "model.dtype=float32",
             "generate.prompts_per_batch=1",
             f"train={{steps: 100000, prompts_per_step: {batches}, staleness: {staleness}}}",
+            # So that every worker of the pool takes logprob units, at any staleness.
+            "train.recompute=separate",
         ]
         job_id = self.client.submit(self._job, overrides)
         server = redis.from_url(self.redis_url)
