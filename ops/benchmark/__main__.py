@@ -21,6 +21,7 @@ from ops.benchmark import (
     plain_decoding,
     ranks,
     rounding,
+    same_rollouts,
 )
 from rollq.workers.tracking.mlflow_setup import set_environment
 
@@ -37,6 +38,7 @@ def main(
         "short": lambda *given: against_trl.short(*given, trl_python),
         "long": lambda *given: against_trl.long(*given, trl_python, gsm8k),
         "learning": lambda *given: learning.main(*given, trl_python, gsm8k),
+        "same-rollouts": lambda *given: same_rollouts.main(*given, trl_python, gsm8k),
         "trl-batching": lambda *given: against_trl.continuous_batching(*given, trl_python),
         "growth": growth.main,
         "plans": overlap.plans,

@@ -87,22 +87,22 @@ def _compare(runs: list[tuple[Result, Result]]) -> None:
         show(f"{metric}, after step 1", means)
 
 
-def run_rollq(job: Path, *options: str) -> Result:
+def run_rollq(job: Path, *options: str, keep_as: Path | None = None) -> Result:
     if not find_redis_server():
         raise SystemExit("There is no redis-server, so rollq would run inline. Run `make install`.")
     out = job.with_name("out")
     command = [*PYTHON, "-m", "rollq", "run", str(job), "--no-ui", "--out", str(out), *options]
-    return _run(command, out)
+    return _run(command, out, keep_as)
 
 
-def run_trl(job: Path, python: Path, *options: str) -> Result:
+def run_trl(job: Path, python: Path, *options: str, keep_as: Path | None = None) -> Result:
     script = Path(__file__).with_name("train_with_trl.py")
     out = job.with_name("out")
-    return _run([str(python), str(script), str(job), str(out), *options], out)
+    return _run([str(python), str(script), str(job), str(out), *options], out, keep_as)
 
 
-def _run(command: list[str], out: Path) -> Result:
-    """Measures a training command, reads what it wrote to `out`, and deletes that folder."""
+def _run(command: list[str], out: Path, keep_as: Path | None) -> Result:
+    """Measures a training command, reads what it wrote to `out`, and moves or deletes that."""
     out.mkdir()
     peak_gb = measure(command, {"ROLLQ_HOME": str(out / "home")}).peak_gb
     steps = list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
@@ -110,7 +110,10 @@ def _run(command: list[str], out: Path) -> Result:
     trees = [
         build_tree([r["prompt_ids"] + r["response_ids"][:-1] for r in rows]) for rows in tables
     ]
-    shutil.rmtree(out)
+    if keep_as:
+        out.rename(keep_as)
+    else:
+        shutil.rmtree(out)
     return Result(steps, peak_gb, [len(tree.tokens) for tree in trees])
 
 

@@ -1,14 +1,15 @@
 """Trains a rollq job with TRL's GRPOTrainer. Runs in TRL's environment, which has no rollq."""
 
+import argparse
 import json
 import runpy
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import pyarrow.parquet as pq
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -52,7 +53,20 @@ def greedy_responses(trainer: GRPOTrainer, chats: list[dict[str, Any]], tokens: 
     return tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
 
-def main(job_file: Path, out: Path, continuous: bool) -> None:
+def replaying(folder: Path) -> Callable[[list[Any], GRPOTrainer], dict[str, Any]]:
+    """Returns what gives TRL the responses of a rollq run, in place of its own sampling."""
+    files = sorted(folder.iterdir())
+
+    def rollouts(prompts: list[Any], trainer: GRPOTrainer) -> dict[str, Any]:
+        # TRL renders the prompts, and later scores the responses, by itself.
+        chats = trainer.processing_class.apply_chat_template(prompts, add_generation_prompt=True)
+        responses = pq.read_table(files[trainer.state.global_step])["response_ids"].to_pylist()
+        return {"prompt_ids": chats["input_ids"], "completion_ids": responses, "logprobs": None}
+
+    return rollouts
+
+
+def main(job_file: Path, out: Path, continuous: bool, rollouts: Path | None) -> None:
     job = json.loads(job_file.read_text())
     generate = job["generate"]
     train = job["train"]
@@ -95,11 +109,21 @@ def main(job_file: Path, out: Path, continuous: bool) -> None:
     )
     timer = StepTimer(evaluate)
     dataset = Dataset.from_list(read_chats(job["data"]["train"]))
-    trainer = GRPOTrainer(job["model"]["path"], reward, config, dataset, callbacks=[timer])
+    trainer = GRPOTrainer(
+        job["model"]["path"],
+        reward,
+        config,
+        dataset,
+        callbacks=[timer],
+        rollout_func=replaying(rollouts) if rollouts else None,
+    )
     trainer.train()
+    if rollouts:
+        trainer.save_model(str(out / "model"))
     logs = [entry for entry in trainer.state.log_history if "reward" in entry]
     for line, entry in zip(timer.lines[1:], logs, strict=True):
         line["reward/mean"] = entry["reward"]
+        line["update/grad_norm"] = entry["grad_norm"]
         line["generate/response_len_mean"] = entry["completions/mean_length"]
     # As in rollq, there is a step 0 only if it is evaluated.
     lines = timer.lines if "eval" in job else timer.lines[1:]
@@ -107,4 +131,9 @@ def main(job_file: Path, out: Path, continuous: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), continuous="--continuous" in sys.argv)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job_file", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--continuous", action="store_true", help="Use continuous batching.")
+    parser.add_argument("--rollouts", type=Path, help="Train on those of a rollq run.")
+    main(**vars(parser.parse_args()))
