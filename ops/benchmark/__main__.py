@@ -38,6 +38,7 @@ def main(
         "short": lambda *given: against_trl.short(*given, trl_python),
         "long": lambda *given: against_trl.long(*given, trl_python, gsm8k),
         "learning": lambda *given: learning.main(*given, trl_python, gsm8k),
+        "learning-chance": lambda *given: learning.chance(*given, gsm8k),
         "same-rollouts": lambda *given: same_rollouts.main(*given, trl_python, gsm8k),
         "trl-batching": lambda *given: against_trl.continuous_batching(*given, trl_python),
         "growth": growth.main,

@@ -11,9 +11,13 @@ from ops.benchmark.against_trl import Result, run_rollq, run_trl
 from ops.benchmark.measure import show
 
 PLOT = Path(__file__).parents[2] / "docs/learning.png"
-EVALUATION = "eval={every: 4, prompts: 128, temperature: 0}"
+# At the example's own rate, accuracy can fall by two thirds within four steps.
+SETTINGS = ("train.learning_rate=3e-6", "eval={prompts: 256, temperature: 0}")
 # rollq goes on for longer, so that its curve shows what the time saved buys.
-STEPS = {"rollq": 16, "TRL": 12}
+LENGTHS = {
+    "rollq": ("train.steps=24", "eval.every=2"),
+    "TRL": ("train.steps=16", "eval.every=4"),
+}
 COLOURS = {"rollq": "tab:blue", "TRL": "tab:orange"}
 
 
@@ -29,17 +33,29 @@ class Curves(NamedTuple):
 def main(folder: Path, repeats: int, trl_python: Path, gsm8k: Path | None) -> None:
     runs: dict[str, list[Result]] = {"rollq": [], "TRL": []}
     for seed in range(repeats):
-        for name, steps in STEPS.items():
-            settings = [EVALUATION, f"train.steps={steps}"]
-            job = workloads.calculator(folder / f"{name}-{seed}", seed, gsm8k, *settings)
+        for name, length in LENGTHS.items():
+            job = workloads.calculator(folder / f"{name}-{seed}", seed, gsm8k, *SETTINGS, *length)
             runs[name].append(run_rollq(job) if name == "rollq" else run_trl(job, trl_python))
     curves = {name: _curves_of(results) for name, results in runs.items()}
     for name, (steps, seconds, accuracy) in curves.items():
         for index, step in enumerate(steps):
             show(f"{name}: accuracy at step {step}", accuracy[:, index])
+            show(f"{name}: mean accuracy at step {step}", [accuracy[:, index].mean()])
             show(f"{name}: seconds to step {step}", seconds[:, index])
     _show_time_to_level(curves["rollq"], curves["TRL"])
     _plot(curves)
+
+
+def chance(folder: Path, repeats: int, gsm8k: Path | None) -> None:
+    """Shows how far sampling alone moves rollq's accuracy, on the data of the first three seeds."""
+    accuracies = []
+    for repeat in range(repeats):
+        other_draws = ("train.steps=8", "eval.every=8", f"seed={10 + repeat}")
+        job = workloads.calculator(folder / str(repeat), repeat % 3, gsm8k, *SETTINGS, *other_draws)
+        result = run_rollq(job, "--inline", "--threads", "1")
+        accuracies.append(result.steps[-1]["eval/reward_mean"])
+    show("accuracy at step 8", accuracies)
+    show("its mean", [float(np.mean(accuracies))])
 
 
 def _curves_of(results: list[Result]) -> Curves:
@@ -77,7 +93,7 @@ def _plot(curves: dict[str, Curves]) -> None:
         for axes, places in ((by_step, steps), (by_time, seconds.mean(0))):
             axes.plot(places, accuracy.mean(0), marker="o", color=colour, label=name)
             axes.fill_between(places, accuracy.min(0), accuracy.max(0), color=colour, alpha=0.2)
-    by_step.set(xlabel="step", ylabel="held-out accuracy", xticks=curves["rollq"].steps)
+    by_step.set(xlabel="step", ylabel="held-out accuracy", xticks=curves["rollq"].steps[::2])
     by_time.set(xlabel="seconds of training, on 2 CPU cores")
     by_time.legend(loc="lower right")
     figure.savefig(PLOT, dpi=110)

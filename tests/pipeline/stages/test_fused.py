@@ -93,6 +93,25 @@ def test_both_plans_give_the_same_weights_columns_and_metrics(job, overrides):
             assert ours.metrics[name] == pytest.approx(theirs.metrics[name], abs=2e-4), name
 
 
+@pytest.mark.parametrize("variant", ["grpo", "kl", "lora"])
+def test_in_bfloat16_both_plans_give_the_same_gradient_within_rounding(job, tmp_path, variant):
+    def gradient(plan):
+        settings = [*VARIANTS[variant], "model.dtype=bfloat16", f"train.recompute={plan}"]
+        stages = Stages(job, *settings, "train.max_grad_norm=0")
+        with stages.job_stages:
+            trainer = LocalTrainer(stages.job_stages)
+            batches = scored_batches(stages)
+            if plan == "separate":
+                batches = [stages.logprob(batch) for batch in batches]
+            else:
+                batches = [trainer.add_batch(batch, Report()) for batch in batches]
+            trainer.update(pa.concat_tables(batches), Report(), 1)
+            state = checkpoint_of(trainer, tmp_path / plan)
+        return [moment for name, moment in sorted(state.items()) if name.startswith("exp_avg/")]
+
+    assert relative_error(gradient("auto"), gradient("separate")) < 0.02
+
+
 def test_the_gradient_is_that_of_the_formula(job, model, tmp_path, device):
     stages = Stages(job, f"model.dtype={device.dtype_name}", "train.max_grad_norm=0")
     with stages.job_stages:
