@@ -8,21 +8,19 @@ from typing import Annotated
 import typer
 
 from ops.benchmark import (
-    against_trl,
     deltas,
     fits,
     growth,
     large_data,
     large_step,
-    learning,
     long_attention,
     many_workers,
     overlap,
     plain_decoding,
     ranks,
     rounding,
-    same_rollouts,
 )
+from ops.benchmark.against_trl import learning, same_rollouts, speed
 from rollq.workers.tracking.mlflow_setup import set_environment
 
 
@@ -35,12 +33,12 @@ def main(
     ] = None,
 ) -> None:
     benchmarks = {
-        "short": lambda *given: against_trl.short(*given, trl_python),
-        "long": lambda *given: against_trl.long(*given, trl_python, gsm8k),
+        "short": lambda *given: speed.short(*given, trl_python),
+        "long": lambda *given: speed.long(*given, trl_python, gsm8k),
         "learning": lambda *given: learning.main(*given, trl_python, gsm8k),
         "learning-chance": lambda *given: learning.chance(*given, gsm8k),
         "same-rollouts": lambda *given: same_rollouts.main(*given, trl_python, gsm8k),
-        "trl-batching": lambda *given: against_trl.continuous_batching(*given, trl_python),
+        "trl-batching": lambda *given: speed.continuous_batching(*given, trl_python),
         "growth": growth.main,
         "plans": overlap.plans,
         "staleness": overlap.staleness,

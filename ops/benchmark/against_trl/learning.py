@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ops.benchmark import workloads
-from ops.benchmark.against_trl import Result, run_rollq, run_trl
+from ops.benchmark.against_trl.runs import Result, run_rollq, run_trl
 from ops.benchmark.measure import show
 
-PLOT = Path(__file__).parents[2] / "docs/learning.png"
+PLOT = Path(__file__).parents[3] / "docs/learning.png"
 # At the example's own rate, accuracy can fall by two thirds within four steps.
 SETTINGS = ("train.learning_rate=3e-6", "eval={prompts: 256, temperature: 0}")
 # rollq goes on for longer, so that its curve shows what the time saved buys.

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ops.benchmark import workloads
-from ops.benchmark.against_trl import Result, run_rollq, run_trl
+from ops.benchmark.against_trl.runs import Result, run_rollq, run_trl
 from ops.benchmark.measure import show
 from rollq.schemas.job_file import load_job
 
