@@ -26,7 +26,12 @@ def gradient_by_rows(embedding: nn.Module) -> Iterator[None]:
     finally:
         embedding.weight = weight
         embedding.sparse = False
-    if twin.grad is not None:
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
+    if twin.grad is None:
+        return
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    if twin.grad.is_sparse:
         weight.grad.index_add_(0, twin.grad._indices()[0], twin.grad._values())
+    else:
+        # The model has also read the weight other than by a lookup.
+        weight.grad.add_(twin.grad)

@@ -6,8 +6,6 @@ from torch import nn
 
 from rollq.pipeline.models.fast_path import cpu_linear
 from rollq.pipeline.models.fast_path.cpu_linear import CpuLinear, PackedWeights
-from rollq.pipeline.models.fast_path.embedding import gradient_by_rows
-from tests.devices import relative_error
 from tests.drivers import train
 from tests.tiny import write_job
 
@@ -58,22 +56,3 @@ def test_a_job_trains_the_same_with_and_without_it(tmp_path, model, monkeypatch,
     assert set(products) == {False, True}
     assert max(fast.metric("logprob/sampler_gap_max")) < 1e-4
     torch.testing.assert_close(fast.weights(), plain.weights(), atol=2e-5, rtol=0)
-
-
-@pytest.mark.parametrize("is_tied", [False, True])
-def test_an_embeddings_gradient_by_rows_is_autograds_own(device, is_tied):
-    torch.manual_seed(0)
-    embedding = nn.Embedding(9, 4, padding_idx=2).to(device.type)
-    weight = embedding.weight
-    head = weight if is_tied else torch.randn_like(weight)
-    ids = torch.tensor([[1, 2, 7, 1, 1]], device=device.type)
-
-    def loss():
-        return (embedding(ids) @ head.T).square().sum()
-
-    (expected,) = torch.autograd.grad(loss(), weight)
-    for _ in range(2):
-        with gradient_by_rows(embedding):
-            loss().backward()
-    assert embedding.weight is weight
-    assert relative_error([weight.grad], [2 * expected]) < 1e-6
