@@ -40,7 +40,9 @@ def score(
     head: Head | None = None,
 ) -> TokenScores:
     """Gives scores that have a gradient, and that compress as badly as real ones."""
-    weight = next(policy.model.parameters()).flatten()[0].float()
+    # Not the embedding, whose gradient is hidden during a pass: each would seem to be the first.
+    *_, last = policy.model.parameters()
+    weight = last.flatten()[0].float()
     noise = torch.rand(sum(len(rollout.response_ids) for rollout in rollouts))
     return TokenScores(weight - noise, noise if entropy else None, noise + weight if head else None)
 
