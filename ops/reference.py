@@ -3,6 +3,7 @@
 A page asks for a table with `<!-- table: NAME -->`, and gets it before the next `<!-- end -->`.
 """
 
+import inspect
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +16,8 @@ from pydantic.fields import FieldInfo
 from rollq.cli import app
 from rollq.schemas import metrics
 from rollq.schemas.rollouts import COLUMNS
-from rollq.schemas.sections.algorithms import PRESETS
+from rollq.schemas.sections.algorithms.base import AlgorithmBase
+from rollq.schemas.sections.algorithms.grpo import PRESETS
 from rollq.schemas.sections.section import Section
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -49,9 +51,20 @@ def table(name: str) -> str:
     if name == "columns":
         return _markdown(("column", "meaning"), _meaning_rows(COLUMNS))
     if name.isupper():
-        return _markdown(("metric", "meaning"), _meaning_rows(getattr(metrics, name)))
+        return _markdown(("metric", "meaning"), _meaning_rows(metric_tables()[name]))
     section = next(found for found in _subclasses(Section) if found.__name__ == name)
     return _markdown(("key", "default", "meaning"), _key_rows(section))
+
+
+def metric_tables() -> dict[str, dict[str, str]]:
+    """Returns each dictionary of the metric catalogue, and of each algorithm's own metrics."""
+    modules = {metrics, *map(inspect.getmodule, _subclasses(AlgorithmBase))}
+    return {
+        name: value
+        for module in modules
+        for name, value in vars(module).items()
+        if name.isupper() and isinstance(value, dict) and all("/" in key for key in value)
+    }
 
 
 def _markdown(header: Row, rows: Iterable[Row]) -> str:
@@ -118,7 +131,7 @@ def _subclasses(base: type[Section]) -> Iterator[type[Section]]:
 def _key_rows(section: type[Section]) -> Iterator[Row]:
     """Yields a row for each key that a section declares itself. The pages explain `type`."""
     for key in section.__annotations__:
-        if key != "type":
+        if key != "type" and key in section.model_fields:
             field = section.model_fields[key]
             yield f"`{key}`", _default(field), _meaning(field)
 

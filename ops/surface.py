@@ -18,6 +18,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import typer
 
 import rollq
+from ops.reference import metric_tables
 from rollq import examples
 from rollq.cli import app
 from rollq.pipeline.preflight.dry_run.prompts import PERCENTILES
@@ -38,15 +39,23 @@ NOTHING = "nothing"
 # The special methods that count as public members of a class.
 SPECIAL_METHODS = {"__init__", "__call__", "__enter__", "__exit__", "__iter__", "__len__"}
 
-# A job that has every rollout column. Its reward is named as in the templates of metrics.
-FULL_JOB = Job.model_validate(
-    {
-        "model": {"path": "some/model"},
-        "data": {"train": "train.jsonl"},
-        "rewards": [{"type": "math", "name": "NAME"}],
-        "algorithm": {"type": "ppo"},
-    }
-)
+# Jobs that together have every rollout column, with the names that the metrics' templates have.
+FULL_JOBS = [
+    Job.model_validate(
+        {
+            "model": {"path": "some/model"},
+            "data": {"train": [{"path": "train.jsonl", "name": "SOURCE"}]},
+            "rewards": [{"type": "math", "name": "NAME"}],
+            "algorithm": algorithm,
+        }
+    )
+    for algorithm in (
+        {"type": "ppo"},
+        {"type": "sft"},
+        {"type": "distill", "teacher": {"path": "a"}},
+    )
+]
+ALL_COLUMNS = {field.name: field.type for job in FULL_JOBS for field in exported_schema(job)}
 
 
 def current_entries() -> set[str]:
@@ -189,17 +198,16 @@ def example_entries() -> Iterator[str]:
 
 def metric_entries() -> Iterator[str]:
     """Yields every metric as a template and for each stage, and what else MLflow shows by name."""
-    for name, table in vars(metrics).items():
-        if name.isupper() and isinstance(table, dict):
-            yield from (f"metric {metric}" for metric in table if "/" in metric)
-    yield from (f"metric {metric}" for metric in metrics.catalogue(FULL_JOB))
+    for table in metric_tables().values():
+        yield from (f"metric {metric}" for metric in table)
+    yield from (f"metric {metric}" for job in FULL_JOBS for metric in metrics.catalogue(job))
     yield from (f"histogram {name}" for name in metrics.HISTOGRAMS)
     yield from (f"mlflow table column {name}" for name in metrics.ROLLOUT_TABLE_COLUMNS)
 
 
 def column_entries() -> Iterator[str]:
-    for field in exported_schema(FULL_JOB):
-        yield f"column {field.name} is {field.type}"
+    for name, kind in ALL_COLUMNS.items():
+        yield f"column {name} is {kind}"
 
 
 def json_entries() -> Iterator[str]:
@@ -210,7 +218,7 @@ def json_entries() -> Iterator[str]:
     yield from output_entries("json rollq jobs: ", list[rollq.JobStatus])
     yield from output_entries("json rollq status: ", rollq.JobStatus)
     yield from output_entries("json rollq worker list: ", list[rollq.WorkerStatus])
-    for column in exported_schema(FULL_JOB).names:
+    for column in ALL_COLUMNS:
         yield f"json rollq rollouts: [][].{column}"
 
 

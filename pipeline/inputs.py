@@ -43,6 +43,11 @@ class Findings(BaseModel):
     adapted_layers: list[str] = []
     # The reason why vLLM cannot serve that adapter, if there is one.
     why_not_vllm: str | None = None
+    # The number of the first row of each named source, in the training and the held-out data.
+    train_starts: list[int] = []
+    eval_starts: list[int] = []
+    # The `generate.max_new_tokens` that the responses in the data were measured to need.
+    response_tokens: int | None = None
 
     @property
     def warnings(self) -> dict[str, str]:
@@ -80,6 +85,7 @@ class Inputs:
         return Findings.model_validate_json(file.read_bytes()) if file.exists() else Findings()
 
     def write_findings(self, findings: Findings) -> None:
+        (self.folder / "data").mkdir(exist_ok=True)
         (self.folder / "data" / "findings.json").write_bytes(findings.model_dump_json().encode())
 
     @property
@@ -96,6 +102,12 @@ class Inputs:
     def model_source(self) -> str:
         """The hub name or the folder that `from_pretrained` loads version 0 from."""
         return self.job.model.path if self.hub_revision else str(self.model_folder)
+
+    @property
+    def awaits_weights(self) -> bool:
+        """Whether the job starts from another job's model, of which it has only the small files."""
+        is_chained = self.job.model.source_job is not None
+        return is_chained and not any(self.model_folder.glob("*.safetensors"))
 
     @property
     def keeps_model_whole(self) -> bool:
@@ -156,6 +168,10 @@ class Inputs:
     @property
     def algorithm_folder(self) -> Path:
         return self.folder / "algorithm"
+
+    @property
+    def teacher_folder(self) -> Path:
+        return self.folder / "teacher"
 
     def reward_folder(self, index: int) -> Path:
         return self.folder / "rewards" / str(index)

@@ -6,7 +6,9 @@ from typing import Any, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from rollq.schemas.errors import suggest
-from rollq.schemas.sections.algorithms import AlgorithmConfig, ClippedConfig, GrpoConfig, PpoConfig
+from rollq.schemas.sections.algorithms import AlgorithmConfig
+from rollq.schemas.sections.algorithms.base import ClippedConfig
+from rollq.schemas.sections.algorithms.grpo import GrpoConfig
 from rollq.schemas.sections.data import DataConfig
 from rollq.schemas.sections.evaluation import EvalConfig
 from rollq.schemas.sections.generate import ROLLOUTS_PER_BATCH, GenerateConfig
@@ -24,6 +26,10 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 # The default of `algorithm.importance_cap` when vLLM samples.
 VLLM_IMPORTANCE_CAP = 2.0
+# The one metric to rank steps by of which higher is better.
+REWARD_RANKING = "eval/reward_mean"
+# In these sections it matters until submit whether a key was written, or only has its default.
+AS_WRITTEN = ("model", "train", "generate")
 
 
 class Job(Section):
@@ -42,21 +48,21 @@ class Job(Section):
         "sampled response and a new LoRA adapter's first weights.",
     )
     model: ModelConfig = Field(
-        description="The model to train (the policy): a Hugging Face id or a folder, or a section "
-        "with `path`.",
+        description="The model to train (the policy): a Hugging Face id, a folder, `job:ID` for "
+        "another job's result, or a section with `path`.",
     )
     data: DataConfig = Field(
         description="The prompts to train and evaluate on, and how they are read."
     )
     rewards: list[Reward] = Field(
-        min_length=1,
+        [],
         description="The reward functions and reward models that score each response. A rollout's "
-        "reward is the weighted sum of their scores.",
+        "reward is the weighted sum of their scores. Only `sft` and `distill` need none.",
     )
     algorithm: AlgorithmConfig = Field(
         GrpoConfig(),
-        description="The RL algorithm: a name such as `grpo`, `ppo` or `online_dpo`, or a section "
-        "with `type` and its settings. By default GRPO.",
+        description="The algorithm: a name such as `grpo`, `ppo`, `online_dpo` or `sft`, or a "
+        "section with `type` and its settings. By default GRPO.",
     )
     generate: GenerateConfig = Field(
         GenerateConfig(),
@@ -120,8 +126,9 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _check_that_sections_agree(self) -> Self:
+        self.algorithm.check(self)
         self._check_group_sizes()
-        self._check_algorithm()
+        self._check_resting()
         self._check_engine()
         self._check_quantisation()
         self._check_length_rewards()
@@ -129,7 +136,8 @@ class Job(Section):
         return self
 
     def _check_group_sizes(self) -> None:
-        if self._compares_rollouts and self.generate.rollouts_per_prompt < 2:
+        compares_rollouts = self.rewards and self.algorithm.compares_rollouts
+        if compares_rollouts and self.generate.rollouts_per_prompt < 2:
             raise ValueError(
                 f"generate.rollouts_per_prompt: {self.algorithm.type} as set here compares the "
                 "rollouts of a prompt, so one alone teaches nothing. Set it to 2 or more"
@@ -140,12 +148,9 @@ class Job(Section):
                 f"train.prompts_per_step ({self.train.prompts_per_step})"
             )
 
-    def _check_algorithm(self) -> None:
-        algorithm = self.algorithm
-        if isinstance(algorithm, PpoConfig) and algorithm.target_kl and not algorithm.beta:
-            raise ValueError("algorithm.target_kl: it scales algorithm.beta, so set that above 0")
-        if 0 < self.importance_cap < 1:
-            raise ValueError("algorithm.importance_cap: set it to 1 or more, or to 0 for none")
+    def _check_resting(self) -> None:
+        if self.data.skip_solved is not None and not self.rewards:
+            raise ValueError("data.skip_solved: only rewards can tell what is solved. Add one")
 
     def _check_engine(self) -> None:
         if self.generate.tensor_parallel_size > 1 and self.generate.engine != "vllm":
@@ -179,21 +184,14 @@ class Job(Section):
             )
         pass_reward = self.eval.pass_reward
         if pass_reward is not None and pass_reward not in self.reward_names:
-            fix = suggest(pass_reward, self.reward_names).rstrip(".")
+            names = self.reward_names
+            fix = suggest(pass_reward, names).rstrip(".") if names else "Remove it"
             raise ValueError(f"eval.pass_reward: no reward has this name. {fix}")
-
-    @property
-    def _compares_rollouts(self) -> bool:
-        """Whether the algorithm learns from the differences between the rollouts of a prompt."""
-        algorithm = self.algorithm
-        if algorithm.sampling_rounds > 1 or algorithm.type == "online_dpo":
-            return True
-        return isinstance(algorithm, GrpoConfig) and algorithm.advantage != "whitened"
 
     @property
     def needs_reference(self) -> bool:
         """Whether the job needs the log-probs of the reference model."""
-        return self.algorithm.beta > 0
+        return "ref_logprobs" in self.algorithm.columns
 
     @property
     def most_new_tokens(self) -> int:
@@ -204,8 +202,7 @@ class Job(Section):
     @property
     def has_token_advantages(self) -> bool:
         """Whether each token has an advantage of its own, and not its whole response's."""
-        whitened = getattr(self.algorithm, "advantage", None) == "whitened"
-        return whitened or isinstance(self.algorithm, PpoConfig)
+        return "token_advantages" in self.algorithm.columns
 
     @property
     def importance_cap(self) -> float:
@@ -220,7 +217,7 @@ class Job(Section):
     def vllm_stages(self) -> dict[Stage, str]:
         """The stages that run on vLLM, each with the job-file key that asks for it."""
         stages: dict[Stage, str] = {}
-        if self.generate.engine == "vllm":
+        if self.generate.engine == "vllm" and self.algorithm.samples_responses:
             stages["generate"] = "generate.engine"
         for index, reward in enumerate(self.rewards):
             if reward.type == "model" and reward.engine == "vllm":
@@ -233,10 +230,35 @@ class Job(Section):
         return reward_names(self.rewards)
 
     @property
-    def pass_reward(self) -> str:
-        """The name of the reward that decides whether a response of an evaluation passes."""
-        assert self.eval
-        return self.eval.pass_reward or self.reward_names[0]
+    def pass_rewards(self) -> list[str]:
+        """The rewards that decide whether a response passes. The first with a score counts."""
+        if self.eval and self.eval.pass_reward:
+            return [self.eval.pass_reward]
+        names = self.reward_names
+        if not self.data.has_names and self.data.skip_solved is None:
+            return names[:1]
+        # Those after a reward for every row are never reached.
+        for_every_row = [index for index, reward in enumerate(self.rewards) if not reward.when]
+        return names[: for_every_row[0] + 1] if for_every_row else names
+
+    @property
+    def pass_threshold(self) -> float:
+        """The lowest score with which a response passes."""
+        return (self.eval or EvalConfig()).pass_threshold
+
+    @property
+    def ranking_metric(self) -> str:
+        """The metric of an evaluation by which the job's best step is chosen."""
+        algorithm = self.algorithm
+        learns_from_rewards = self.rewards and algorithm.samples_responses
+        if learns_from_rewards or algorithm.held_out_metric is None:
+            return REWARD_RANKING
+        return algorithm.held_out_metric
+
+    @property
+    def evaluation_stages(self) -> tuple[Stage, ...]:
+        """The stages that each batch of an evaluation goes through."""
+        return STAGES[:3] if self.algorithm.held_out_metric else STAGES[:2]
 
     @property
     def prompts_per_batch(self) -> int:
@@ -284,7 +306,12 @@ class Job(Section):
 
     def replace(self, **sections: dict[str, object]) -> "Job":
         """Returns a validated copy with some keys of some sections changed."""
-        fields = self.model_dump()
+        fields = self.as_fields()
         for section, changes in sections.items():
             fields[section] |= changes
         return Job.model_validate(fields)
+
+    def as_fields(self) -> dict[str, Any]:
+        """Returns the job as plain values, from which an equal job can be validated."""
+        written = {name: getattr(self, name).model_dump(exclude_unset=True) for name in AS_WRITTEN}
+        return self.model_dump() | written

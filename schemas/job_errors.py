@@ -10,12 +10,11 @@ from pydantic_core import ErrorDetails
 
 from rollq.schemas.errors import suggest
 from rollq.schemas.job import Job
-from rollq.schemas.sections.algorithms import OWN_TYPE
-from rollq.schemas.sections.data import DataConfig
+from rollq.schemas.sections.algorithms.own import OWN_TYPE
 from rollq.schemas.sections.section import Section
 
-# The names that pydantic gives the forms of `data.train`.
-SOURCE_FORMS = ("str", "list", "hub")
+# The names that pydantic gives the forms of `data.train` that are no sections.
+PLAIN_FORMS = ("str", "list")
 
 # What a key expects, in the user's words, for each of pydantic's errors about a wrong type.
 EXPECTED_TYPES = {
@@ -116,13 +115,12 @@ def _find_place(location: tuple[int | str, ...]) -> _Place:
         if isinstance(part, int):
             parts.append(str(part))
             continue
-        is_after_source = parent is DataConfig and parts[-1] in ("train", "eval")
-        if is_after_source and part in SOURCE_FORMS:
+        if len(children) > 1 and part in PLAIN_FORMS:
             continue
         if not children:
             continue  # It names a member of a union of plain types.
         if len(children) > 1:
-            chosen = [section for section in children if part in type_names(section)]
+            chosen = [one for one in children if part in (one.__name__, *type_names(one))]
             # An unknown type is a user's own, which is the union's last member.
             children = chosen or children[-1:]
             continue

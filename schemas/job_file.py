@@ -16,9 +16,13 @@ from rollq.schemas.job_errors import explain
 from rollq.schemas.job_yaml import parse_yaml
 from rollq.schemas.limits import MAX_JOB_FILE_BYTES, MAX_NESTING
 from rollq.schemas.metrics import check_stop_rules
+from rollq.schemas.sections.algorithms.teacher import TeacherModel
 
 # The key that a bare value stands for, as in `model: some/model`.
 SHORT_FORMS = {"model": "path", "algorithm": "type"}
+
+# The keys of `train` that give the same thing in two ways.
+EITHER_OR = (("steps", "epochs"), ("warmup_steps", "warmup_fraction"))
 
 # A longer position in an override is refused unread, as `int` raises on very long numbers.
 MAX_POSITION_DIGITS = 9
@@ -49,8 +53,8 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
 def with_overrides(fields: dict[str, Any], overrides: Sequence[str]) -> Job:
     """Applies overrides to a job's fields in place, and returns the validated job."""
     _expand_short_forms(fields)
-    for override in overrides:
-        apply_override(fields, override)
+    keys = [apply_override(fields, override) for override in overrides]
+    _settle_either_or(fields, keys)
     try:
         job = Job.model_validate(fields)
     except ValidationError as error:
@@ -97,6 +101,20 @@ def apply_override(fields: dict[str, Any], override: str) -> str:
     return key
 
 
+def _settle_either_or(fields: dict[str, Any], overridden: Sequence[str]) -> None:
+    """Lets an override replace the other way to say the same, and refuses both ways at once."""
+    train = fields.get("train")
+    if not isinstance(train, dict):
+        return
+    for pair in EITHER_OR:
+        if any(train.get(key) is None for key in pair):
+            continue
+        from_file = [key for key in pair if f"train.{key}" not in overridden]
+        if len(from_file) != 1:
+            raise InputError(f"train.{pair[0]}, train.{pair[1]}: give only one of the two.")
+        del train[from_file[0]]
+
+
 def _is_position_in(entries: list[Any], text: str) -> bool:
     return text.isdecimal() and len(text) <= MAX_POSITION_DIGITS and int(text) < len(entries)
 
@@ -129,14 +147,14 @@ def _expand_short_forms(fields: dict[str, Any]) -> None:
     for section, key in SHORT_FORMS.items():
         if isinstance(fields.get(section), str):
             fields[section] = {key: fields[section]}
+    algorithm = fields.get("algorithm")
+    if isinstance(algorithm, dict) and isinstance(algorithm.get("teacher"), str):
+        algorithm["teacher"] = {"path": algorithm["teacher"]}
 
 
 def _with_absolute_paths(job: Job, locate: Locate) -> Job:
     """Returns a copy of the job in which every key that names a file or folder is absolute."""
-    fields = job.model_dump()
-    # These stay as they were written, since a branch inherits some of what they leave out.
-    fields["model"] = job.model.model_dump(exclude_unset=True)
-    fields["train"] = job.train.model_dump(exclude_unset=True)
+    fields = job.as_fields()
     fields["model"]["path"] = _absolute_model("model.path", job.model.path, locate)
 
     data = fields["data"]
@@ -146,6 +164,9 @@ def _with_absolute_paths(job: Job, locate: Locate) -> Job:
         data["chat_template"] = str(locate("data.chat_template", job.data.chat_template_file))
 
     fields["algorithm"]["type"] = _absolute_code("algorithm.type", job.algorithm.type, locate)
+    if isinstance(job.algorithm.taught_by, TeacherModel):
+        teacher = fields["algorithm"]["teacher"]
+        teacher["path"] = _absolute_model("algorithm.teacher.path", teacher["path"], locate)
     if job.lora and job.lora.adapter:
         fields["lora"]["adapter"] = _absolute_model("lora.adapter", job.lora.adapter, locate)
 
@@ -161,7 +182,9 @@ def _with_absolute_paths(job: Job, locate: Locate) -> Job:
 def _absolute_source(key: str, source: Any, locate: Locate) -> Any:
     """Makes a data file, or each of a list, absolute. A data set on the hub stays as it is."""
     if isinstance(source, list):
-        return [str(locate(key, file)) for file in source]
+        return [_absolute_source(f"{key}.{at}", entry, locate) for at, entry in enumerate(source)]
+    if isinstance(source, dict) and "path" in source:
+        return source | {"path": str(locate(f"{key}.path", source["path"]))}
     if isinstance(source, str):
         return str(locate(key, source))
     return source

@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import SHORT_FORMS
-from rollq.schemas.sections.algorithms import PRESETS
+from rollq.schemas.sections.algorithms.grpo import PRESETS
 
 SCHEMA_FILE = "job.schema.json"
 # The first line of a job file, which ties it to the schema beside it.
@@ -28,10 +28,12 @@ def job_schema() -> str:
     schema = {"$schema": _ForEditors.schema_dialect, **generated, "title": "A rollq job"}
     own_algorithm = schema["$defs"]["OwnConfig"]["properties"]["type"]
     own_algorithm["pattern"] = CODE_PATTERN
+    teacher = schema["$defs"]["DistillConfig"]["properties"]["teacher"]
+    teacher["oneOf"].append({"type": "string"})
     # Short forms are expanded before pydantic sees a job, so its schema lacks them.
     short_forms = {
         "model": [{"type": "string"}],
-        "algorithm": [{"enum": [*PRESETS, "ppo", "online_dpo"]}, own_algorithm],
+        "algorithm": [{"enum": [*PRESETS, "ppo", "online_dpo", "sft"]}, own_algorithm],
     }
     for section in SHORT_FORMS:
         long_form = schema["properties"][section]

@@ -1,7 +1,8 @@
 """The catalogue of everything that is logged. A step is refused unless it logs exactly this.
 
-In a metric's name, NAME stands for a reward, STAGE for a stage, DETAIL for a key that a reward
-gives beside its score, and K for a number. A standard deviation of n values divides by n - 1.
+In a metric's name, NAME stands for a reward, SOURCE for a source of data, STAGE for a stage, DETAIL
+for a key that a reward gives beside its score, and K for a number. A standard deviation of n values
+divides by n - 1. Each algorithm's own metrics are beside its settings.
 """
 
 import re
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.schemas.job import STAGES, Job, Stage
-from rollq.schemas.sections.algorithms import OwnConfig
+from rollq.schemas.sections.algorithms.own import OwnConfig
 
 # Values by metric name. None where a step does not define one, such as the mean of no scores.
 Metrics = dict[str, float | None]
@@ -32,23 +33,8 @@ ALWAYS = {
     "space.",
     "generate/prompt_truncated_fraction": "Share of the step's rollouts whose prompt was cut to "
     "`data.max_prompt_tokens`.",
-    "reward/mean": "Mean total reward (the weighted sum of the scores), over the step's scored "
-    "rollouts.",
-    "reward/std": "Standard deviation (with n - 1) of the total reward, over the step's scored "
-    "rollouts.",
-    "reward/group_std": "Standard deviation (with n - 1) of the total reward within a prompt's "
-    "group, averaged over the groups with at least two scored rollouts.",
-    "reward/zero_std_fraction": "Share of the step's groups in which no two rewards differ.",
-    "reward/length_correlation": "Correlation, from -1 to 1, of a response's total reward with "
-    "its length, each taken relative to its group's mean. Above 0, longer responses are favoured.",
-    "reward/unscored_fraction": "Share of the step's rollouts that have no total reward, because "
-    "a reward failed or none gave a score.",
     "logprob/entropy": "Entropy of the policy in nats, at the sampling temperature: the mean over "
     "all of the step's response tokens.",
-    "logprob/sampler_gap_mean": "Mean gap in nats between the trainer's and the sampler's "
-    "log-prob of a response token: abs(`logprobs` - `sampler_logprobs`).",
-    "logprob/sampler_gap_max": "Largest gap in nats between the trainer's and the sampler's "
-    "log-prob of a response token: abs(`logprobs` - `sampler_logprobs`).",
     "update/loss": "The training loss, averaged over the step's optimiser updates.",
     "update/grad_norm": "The norm of the policy's gradient before clipping, averaged over the "
     "step's optimiser updates.",
@@ -64,6 +50,29 @@ ALWAYS = {
     "rounding error, and under the fused plan 0.",
     "update/skipped": "Share of the step's optimiser updates that were not made, because no token "
     "was left in the loss, or a log-prob, the loss or the gradient was not finite.",
+}
+
+# Logged if the job has rewards.
+WITH_REWARDS = {
+    "reward/mean": "Mean total reward (the weighted sum of the scores), over the step's scored "
+    "rollouts.",
+    "reward/std": "Standard deviation (with n - 1) of the total reward, over the step's scored "
+    "rollouts.",
+    "reward/group_std": "Standard deviation (with n - 1) of the total reward within a prompt's "
+    "group, averaged over the groups with at least two scored rollouts.",
+    "reward/zero_std_fraction": "Share of the step's groups in which no two rewards differ.",
+    "reward/length_correlation": "Correlation, from -1 to 1, of a response's total reward with "
+    "its length, each taken relative to its group's mean. Above 0, longer responses are favoured.",
+    "reward/unscored_fraction": "Share of the step's rollouts that have no total reward, because "
+    "a reward failed or none gave a score.",
+}
+
+# Logged unless the responses come from the data.
+WITH_SAMPLER = {
+    "logprob/sampler_gap_mean": "Mean gap in nats between the trainer's and the sampler's "
+    "log-prob of a response token: abs(`logprobs` - `sampler_logprobs`).",
+    "logprob/sampler_gap_max": "Largest gap in nats between the trainer's and the sampler's "
+    "log-prob of a response token: abs(`logprobs` - `sampler_logprobs`).",
 }
 
 # Logged for each reward.
@@ -103,65 +112,47 @@ WITH_IMPORTANCE_WEIGHTS = {
     "was cut to `algorithm.importance_cap`.",
 }
 
-# Logged with `algorithm.clipping: weight`.
-WITH_WEIGHT_CLIPPING = {
-    "update/weight_clip_ratio": "Share of the tokens in the loss whose gradient was weighted by a "
-    "clipped probability ratio, as in CISPO.",
+# Logged for each source of a mix.
+PER_SOURCE = {
+    "source_SOURCE/prompts": "How many of the step's prompts are from the source SOURCE.",
+    "source_SOURCE/response_len_mean": "Mean response length in tokens, over the step's rollouts "
+    "from the source SOURCE.",
 }
 
-# Logged if `algorithm.overlong_buffer` is above 0.
-WITH_LENGTH_PENALTY = {
-    "update/length_penalty": "Mean length penalty that `algorithm.overlong_buffer` took from a "
-    "rollout's reward.",
+# Logged for each source of a mix, if the job has rewards.
+PER_SOURCE_WITH_REWARDS = {
+    "source_SOURCE/reward_mean": "Mean total reward, over the step's scored rollouts from the "
+    "source SOURCE.",
+    "source_SOURCE/pass_rate": "Share of the step's scored rollouts from the source SOURCE that "
+    "pass, by `eval.pass_reward` and `eval.pass_threshold`.",
 }
 
-# Logged if `algorithm.sampling_rounds` is above 1.
-WITH_DYNAMIC_SAMPLING = {
-    "generate/rounds": "Rounds of `train.prompts_per_step` prompts that dynamic sampling took in "
-    "this step.",
-    "update/groups": "Groups that dynamic sampling kept for training: `train.prompts_per_step`, "
-    "unless its rounds ran out.",
+# Logged with `data.skip_solved`.
+WITH_RESTING = {
+    "generate/rested_fraction": "Share of the training prompts that `data.skip_solved` rests "
+    "after this step.",
 }
 
-# Logged by PPO.
-PPO = {
-    "update/policy_loss": "The policy's part of PPO's loss: the mean over the tokens in the loss.",
-    "update/value_loss": "The critic's loss, before `algorithm.value_weight`: the mean over the "
-    "tokens in the loss.",
-    "update/value_clip_ratio": "Share of the tokens in the loss whose value lost its gradient to "
-    "`algorithm.value_clip`.",
-    "update/explained_variance": "How well the critic predicts returns before the step's updates: "
-    "1 - Var(return - value) / Var(return). 1 is perfect.",
-    "update/approx_kl": "Approximate KL in nats between the policy that sampled and the one being "
-    "updated: the mean of r - 1 - log r over the tokens in the loss, where r is the probability "
-    "ratio.",
-    "update/beta": "The KL coefficient in this step: `algorithm.beta`, as adapted to any "
-    "`algorithm.target_kl`.",
-}
-
-# Logged by online DPO.
-ONLINE_DPO = {
-    "logprob/chosen_entropy": "Entropy of the policy in nats: the mean over the tokens of the "
-    "chosen responses.",
-    "logprob/rejected_entropy": "Entropy of the policy in nats: the mean over the tokens of the "
-    "rejected responses.",
-    "update/pairs": "Pairs of a chosen and a rejected response that the step trained on.",
-    "update/tie_fraction": "Share of the step's groups that gave no pair, because no two of their "
-    "rewards differ.",
-    "update/margin": "DPO's reward margin, averaged over pairs: `beta` times the chosen "
-    "response's log-ratio of policy to reference model, less the rejected one's.",
-    "update/accuracy": "DPO's reward accuracy: the share of pairs whose margin favours the chosen "
-    "response.",
-}
-
-# Logged at each evaluation.
-EVALUATION = {
+# Logged at each evaluation of a job with rewards.
+EVALUATION_WITH_REWARDS = {
     "eval/reward_mean": "Mean total reward (the weighted sum of the scores), over the "
     "evaluation's scored rollouts.",
     "eval/pass_at_K": "pass@K: the chance that at least one of K responses to a held-out prompt "
     "passes. It is the unbiased estimate, averaged over the prompts that have K scored responses.",
     "eval/NAME/mean": "Mean score from the reward NAME in the evaluation, before its weight.",
     "eval/unscored_fraction": "Share of the evaluation's rollouts that have no total reward.",
+}
+
+# Logged at each evaluation of the algorithm that names it as its `held_out_metric`.
+EVALUATION_OF_LOGPROBS = {
+    "eval/loss": "The held-out loss of `sft` in nats: the mean negative log-prob of the "
+    "assistant's tokens.",
+    "eval/teacher_kl": "The held-out reverse KL of `distill` from its teacher in nats per token: "
+    "the mean over the evaluation's response tokens of `logprobs` - `teacher_logprobs`.",
+}
+
+# Logged at each evaluation.
+EVALUATION = {
     "eval/response_len_mean": "Mean response length in tokens, over the evaluation's rollouts.",
     "eval/truncated_fraction": "Share of the evaluation's responses that were cut off unfinished "
     "at `max_new_tokens`.",
@@ -264,8 +255,16 @@ def _evaluation_names(job: Job) -> set[str]:
     """Returns the names of the metrics that a job logs at every evaluation."""
     if job.eval is None:
         return set()
-    names = _for_each(EVALUATION, "NAME", job.reward_names)
-    return {name.replace("_at_K", f"_at_{k}") for name in names for k in job.eval.ks}
+    templates = [*EVALUATION, *_for_each(EVALUATION_WITH_REWARDS, "NAME", job.reward_names)]
+    templates += filter(None, [job.algorithm.held_out_metric])
+    names = {name.replace("_at_K", f"_at_{k}") for name in templates for k in job.eval.ks}
+    of_each_set = names - {"eval/seconds"}
+    return names | {for_set(name, one) for name in of_each_set for one in job.data.eval_names}
+
+
+def for_set(metric: str, name: str) -> str:
+    """Returns what a metric of the whole evaluation is called for one named set."""
+    return f"eval_{name}/{metric.removeprefix('eval/')}"
 
 
 def _is_a_detail(metric: str, job: Job) -> bool:
@@ -283,21 +282,20 @@ def _results(job: Job) -> dict[str, str]:
         **ALWAYS,
         **_for_each(PER_REWARD, "NAME", job.reward_names),
         **_for_each(PER_REWARD_MODEL, "NAME", reward_models),
+        **_for_each(PER_SOURCE, "SOURCE", job.data.train_names),
+        **algorithm.metrics,
     }
+    if job.rewards:
+        results.update(WITH_REWARDS)
+        results.update(_for_each(PER_SOURCE_WITH_REWARDS, "SOURCE", job.data.train_names))
+    if algorithm.samples_responses:
+        results.update(WITH_SAMPLER)
+    if job.data.skip_solved is not None:
+        results.update(WITH_RESTING)
     if job.needs_reference:
         results.update(WITH_REFERENCE)
     if job.importance_cap:
         results.update(WITH_IMPORTANCE_WEIGHTS)
-    if getattr(algorithm, "clipping", None) == "weight":
-        results.update(WITH_WEIGHT_CLIPPING)
-    if algorithm.overlong_buffer:
-        results.update(WITH_LENGTH_PENALTY)
-    if algorithm.sampling_rounds > 1:
-        results.update(WITH_DYNAMIC_SAMPLING)
-    if algorithm.type == "ppo":
-        results.update(PPO)
-    if algorithm.type == "online_dpo":
-        results.update(ONLINE_DPO)
     return results
 
 

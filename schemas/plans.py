@@ -3,7 +3,6 @@
 from typing import Literal
 
 from rollq.schemas.job import Job, Stage
-from rollq.schemas.sections.algorithms import GrpoConfig, OwnConfig, PpoConfig
 
 # Under `fused` the holder runs the logprob stage, whose forward pass is also the update's.
 Plan = Literal["fused", "separate"]
@@ -24,7 +23,6 @@ def plan_of(job: Job) -> Plan:
 def why_separate(job: Job) -> str | None:
     """Returns why the job's log-probs need a pass of their own, or None if they do not."""
     train = job.train
-    algorithm = job.algorithm
     if train.recompute == "separate":
         return "train.recompute is separate"
     if train.staleness:
@@ -33,15 +31,7 @@ def why_separate(job: Job) -> str | None:
         return "train.passes makes several updates a step"
     if train.minibatches > 1:
         return "train.minibatches makes several updates a step"
-    if isinstance(algorithm, OwnConfig):
-        return "an algorithm of your own is given the whole step at once"
-    if isinstance(algorithm, PpoConfig):
-        return "PPO's advantages need the critic's values first"
-    if job.has_token_advantages:
-        return "whitened advantages need the whole step"
-    if isinstance(algorithm, GrpoConfig) and algorithm.beta and algorithm.kl_in == "reward":
-        return "advantages with the KL penalty in the reward need the log-probs first"
-    return None
+    return job.algorithm.why_separate
 
 
 def describe_plan(plan: Plan, reason_for_separate: str | None) -> str:

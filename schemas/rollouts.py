@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import STAGES, Job, Stage
+from rollq.schemas.sections.algorithms.base import TokenColumn
 from rollq.schemas.token_columns import column_of
 
 # The format number that every batch has in its schema's metadata.
@@ -28,16 +29,21 @@ COLUMNS = {
     "rollout": "The number of the rollout within its group, from 0.",
     "version": "The version of the weights that sampled the response.",
     "row": "The number of the prompt's row in the data, from 0.",
+    "source": "The name of the source or held-out set that the prompt is from. Only a job with "
+    "named sources has it.",
     "data": "The prompt's whole row of the data, as JSON.",
     "prompt": "The prompt, as text.",
     "prompt_ids": "The token ids of the prompt, as the model read it.",
     "prompt_truncated": "Whether the prompt was cut to `data.max_prompt_tokens`.",
     "response": "The response (completion) as text, without the closing EOS token.",
     "response_ids": "The token ids of the response, with the closing EOS token if it has one.",
+    "action_mask": "For each response token, whether the assistant wrote it, and not a user, a "
+    "tool or the chat template. Only `sft` has it.",
     "loss_mask": "For each response token, whether it is in the loss.",
     "finish_reason": "Why the response ended: `stop` at an EOS token or a stop string, or "
     "`length` at `max_new_tokens`.",
-    "sampler_logprobs": "For each response token, the log-prob that the sampling engine gave it.",
+    "sampler_logprobs": "For each response token, the log-prob that the sampling engine gave it. "
+    "`sft` lacks it.",
     "score_NAME": "The score from the reward NAME, before its weight. Null if it gave none.",
     "reward": "The rollout's total reward: the weighted sum of its scores. Null if it is unscored.",
     "details_NAME": "What the reward NAME gave beside its score, or its error, as JSON.",
@@ -47,10 +53,12 @@ COLUMNS = {
     "drawn from, before top-k and top-p.",
     "ref_logprobs": "For each response token, its log-prob under the reference model. Only a job "
     "with `algorithm.beta` above 0 has it.",
+    "teacher_logprobs": "For each response token, its log-prob under the teacher. Only `distill` "
+    "has it.",
     "advantage": "The rollout's advantage as the update used it, or the mean of "
     "`token_advantages` if there are any. In online DPO it is 1 if chosen and -1 if rejected.",
-    "token_advantages": "For each response token, its advantage. Only PPO and whitened advantages "
-    "(REINFORCE++) have it.",
+    "token_advantages": "For each response token, its advantage. Only PPO, `distill` and "
+    "whitened advantages (REINFORCE++) have it.",
     "values": "For each response token, the critic's value before the update. Only PPO has it.",
 }
 
@@ -61,6 +69,11 @@ def score_column(reward_name: str) -> str:
 
 def details_column(reward_name: str) -> str:
     return f"details_{reward_name}"
+
+
+def is_held_out(rollouts: pa.Table) -> bool:
+    """Tells whether rollouts are an evaluation's. Only that has the version of its own step."""
+    return bool(rollouts["version"][0] == rollouts["step"][0])
 
 
 def added_by(stage: Stage, job: Job) -> list[pa.Field]:
@@ -87,7 +100,7 @@ def _fields_of(stage: Stage, job: Job) -> list[pa.Field]:
 
 
 def _generate_types(job: Job) -> dict[str, pa.DataType]:
-    return {
+    types = {
         "step": pa.int32(),
         "group": pa.int32(),
         "rollout": pa.int32(),
@@ -101,8 +114,14 @@ def _generate_types(job: Job) -> dict[str, pa.DataType]:
         "response_ids": TOKEN_IDS,
         "loss_mask": pa.list_(pa.bool_()),
         "finish_reason": pa.string(),
-        "sampler_logprobs": TOKEN_VALUES,
     }
+    if job.algorithm.samples_responses:
+        types["sampler_logprobs"] = TOKEN_VALUES
+    else:
+        types["action_mask"] = pa.list_(pa.bool_())
+    if job.data.has_names:
+        types["source"] = pa.string()
+    return types
 
 
 def _reward_types(job: Job) -> dict[str, pa.DataType]:
@@ -112,19 +131,17 @@ def _reward_types(job: Job) -> dict[str, pa.DataType]:
 
 
 def _logprob_types(job: Job) -> dict[str, pa.DataType]:
-    types = {"logprobs": TOKEN_VALUES, "entropy": TOKEN_VALUES}
-    if job.needs_reference:
-        types["ref_logprobs"] = TOKEN_VALUES
-    return types
+    always = {"logprobs": TOKEN_VALUES, "entropy": TOKEN_VALUES}
+    return always | _declared_types(job, "ref_logprobs", "teacher_logprobs")
 
 
 def _update_types(job: Job) -> dict[str, pa.DataType]:
-    types = {"advantage": pa.float64()}
-    if job.has_token_advantages:
-        types["token_advantages"] = TOKEN_VALUES
-    if job.algorithm.type == "ppo":
-        types["values"] = TOKEN_VALUES
-    return types
+    return {"advantage": pa.float64()} | _declared_types(job, "token_advantages", "values")
+
+
+def _declared_types(job: Job, *names: TokenColumn) -> dict[str, pa.DataType]:
+    """Returns those of the columns that the job's algorithm declares."""
+    return {name: TOKEN_VALUES for name in names if name in job.algorithm.columns}
 
 
 def schema_after(stage: Stage, job: Job) -> pa.Schema:

@@ -4,9 +4,8 @@ import shlex
 import pytest
 import typer
 
-from ops.reference import DOCS, up_to_date
+from ops.reference import DOCS, metric_tables, up_to_date
 from rollq.cli import app
-from rollq.schemas import metrics
 from rollq.schemas.job import Job
 from rollq.schemas.job_errors import sections_in
 from rollq.schemas.job_file import load_job
@@ -38,12 +37,14 @@ def test_tables_are_current_links_resolve_and_job_files_load(page, tmp_path):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
     for job in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         (tmp_path / "job.yaml").write_text(job)
-        assert load_job(tmp_path / "job.yaml").rewards
+        assert load_job(tmp_path / "job.yaml").data.train
 
 
 def test_every_command_in_the_manual_is_one_that_rollq_or_make_takes():
     text = manual()
     script = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    # A recipe keeps each job's id in a variable.
+    script = re.sub(r"^\w+=\$\((.*)\)$", r"\1", script, flags=re.M).replace("job:$", "job:")
     pattern = r"(?:^(?:\w+=\S+ )?rollq|-- rollq|\" client|--rm client) (.*?)(?: &)?$"
     commands = [shlex.split(line, comments=True) for line in re.findall(pattern, script, re.M)]
     assert len(commands) > 20
@@ -99,7 +100,7 @@ def test_the_job_files_that_ship_load():
 def test_the_keys_and_metrics_that_others_are_mapped_to_exist():
     job = load_job(DOCS / "gsm8k.yaml", ["lora={}", "rewards.0={type: python, function: 'a:b'}"])
     known = {key for name, part in job for key in (name, *_keys(name, part))}
-    known |= {name for value in vars(metrics).values() if isinstance(value, dict) for name in value}
+    known |= {name for table in metric_tables().values() for name in table}
     cells = re.findall(r"^\| (`.*?)[|:]", (DOCS / "switching.md").read_text(), re.MULTILINE)
     named = set(re.findall("`(.*?)`", "".join(cells)))
     assert len(named) > 50
@@ -116,11 +117,5 @@ def test_every_key_and_metric_is_documented():
     text = manual()
     sections = [s for field in Job.model_fields.values() for s in sections_in(field.annotation)]
     names = {key for section in sections for key in section.model_fields}
-    names |= {
-        name
-        for value in vars(metrics).values()
-        if isinstance(value, dict)
-        for name in value
-        if "/" in name
-    }
+    names |= {name for table in metric_tables().values() for name in table}
     assert not {name for name in names if f"`{name}`" not in text}

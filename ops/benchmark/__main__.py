@@ -18,9 +18,11 @@ from ops.benchmark import (
     overlap,
     plain_decoding,
     ranks,
+    recipes,
     rounding,
 )
 from ops.benchmark.against_trl import learning, same_rollouts, speed
+from rollq.pipeline.system.vllm_setup import has_vllm
 from rollq.workers.tracking.mlflow_setup import set_environment
 
 
@@ -54,7 +56,11 @@ def main(
         "large-step": large_step.main,
         "ranks": ranks.main,
         "large-data": large_data.main,
+        "distill": lambda *given: recipes.distill(*given, gsm8k),
+        "skip-solved": recipes.skip_solved,
     }
+    if has_vllm():
+        benchmarks["teacher-server"] = lambda *given: recipes.teacher_server(*given, gsm8k)
     if unknown := set(names or ()) - set(benchmarks):
         raise typer.BadParameter(f"{unknown.pop()} is none of {', '.join(benchmarks)}")
     set_environment()

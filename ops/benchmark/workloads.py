@@ -28,7 +28,7 @@ def short(folder: Path, seed: int = 0, *overrides: str) -> Path:
 
 def long(folder: Path, seed: int, gsm8k: Path | None) -> Path:
     """Writes a job with long responses, on GSM8K."""
-    problems = _gsm8k(gsm8k, "train")
+    problems = gsm8k_split(gsm8k, "train")
     rows = [{"prompt": problem["question"], "answer": ""} for problem in problems]
     sizes = ["train.steps=3", "train.prompts_per_step=2", "generate.max_new_tokens=96"]
     sizes += ["train.learning_rate=1e-6"]
@@ -37,9 +37,11 @@ def long(folder: Path, seed: int, gsm8k: Path | None) -> Path:
 
 def calculator(folder: Path, seed: int, gsm8k: Path | None, *overrides: str) -> Path:
     """Writes a job on the calculator steps in GSM8K's solutions, with its test split's held out."""
-    held_out = _calculator_steps(_gsm8k(gsm8k, "test"))
+    held_out = _calculator_steps(gsm8k_split(gsm8k, "test"))
     seen = {row["prompt"] for row in held_out}
-    rows = [row for row in _calculator_steps(_gsm8k(gsm8k, "train")) if row["prompt"] not in seen]
+    rows = [
+        row for row in _calculator_steps(gsm8k_split(gsm8k, "train")) if row["prompt"] not in seen
+    ]
     # Every seed is evaluated on the same ones.
     random.Random(0).shuffle(held_out)
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,7 +58,7 @@ def waiting(folder: Path, seconds: float, *overrides: str) -> Path:
     )
 
 
-def _gsm8k(train_file: Path | None, split: str) -> list[dict[str, str]]:
+def gsm8k_split(train_file: Path | None, split: str) -> list[dict[str, str]]:
     """Reads a split of GSM8K from the folder of its train.jsonl, or without one from the hub."""
     if train_file:
         return list(map(json.loads, train_file.with_stem(split).read_bytes().splitlines()))

@@ -10,7 +10,7 @@ from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample
 from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.schemas.job import Job
-from rollq.schemas.sections.algorithms import ClippedConfig
+from rollq.schemas.sections.algorithms.base import ClippedConfig
 
 
 class Clipped(Algorithm):
@@ -51,7 +51,10 @@ class Clipped(Algorithm):
 
     def loss(self, batch: MicroBatch) -> Tensor:
         by_rollout = batch.means if self.config.aggregation == "sequence_mean" else batch.sums
-        return by_rollout(self.token_losses(batch)).sum()
+        losses = self.token_losses(batch)
+        if self.config.entropy_bonus:
+            losses = losses - self.config.entropy_bonus * batch.entropy
+        return by_rollout(losses).sum()
 
     def denominator(self, minibatch: Sequence[Sample]) -> float:
         if self.config.aggregation == "token_mean":

@@ -50,6 +50,7 @@ def _penalise_length(samples: Sequence[Sample], job: Job) -> Metrics:
         excess = max(0.0, len(sample.tokens.response_ids) - longest_unpenalised)
         penalty = job.algorithm.overlong_penalty * excess / buffer
         penalties.append(penalty)
+        sample.length_penalty = penalty
         if sample.reward is not None:
             sample.reward -= penalty
     return {"update/length_penalty": statistics.fmean(penalties)}

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from rollq.pipeline.algorithms.advantages import BY_GROUP, whiten
+from rollq.pipeline.algorithms.advantages import BY_GROUP, standardised, whiten
 from rollq.pipeline.algorithms.clipped import Clipped
 from rollq.pipeline.algorithms.micro_batch import MicroBatch
 from rollq.pipeline.algorithms.samples import Sample, by_group, widened
 from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.schemas.metrics import Metrics
-from rollq.schemas.sections.algorithms import FamilyConfig
+from rollq.schemas.sections.algorithms.grpo import FamilyConfig
 
 
 class Grpo(Clipped):
@@ -35,6 +35,9 @@ class Grpo(Clipped):
         if self.config.advantage == "whitened":
             _set_whitened_returns(samples, beta)
             return {}
+        if self.config.normalise_each_reward:
+            self._set_advantages_by_reward(samples)
+            return {}
         for group in by_group(samples):
             rewards = [_reward_less_kl(sample, beta) for sample in group]
             for sample, advantage in zip(group, self.advantages(rewards), strict=True):
@@ -43,8 +46,8 @@ class Grpo(Clipped):
 
     def examples(self, minibatch: Sequence[Sample]) -> list[list[Sample]]:
         """Returns the samples to run, without those that are known to have no gradient."""
-        # The KL term has a gradient where the advantage is 0, and so may a subclass's loss.
-        if self._kl_weight or type(self) is not Grpo:
+        # These terms have a gradient where the advantage is 0, and so may a subclass's loss.
+        if self._kl_weight or self.config.entropy_bonus or type(self) is not Grpo:
             return super().examples(minibatch)
         return super().examples([sample for sample in minibatch if np.any(sample.advantage)])
 
@@ -56,6 +59,26 @@ class Grpo(Clipped):
             kl = log_ratio.expm1() - log_ratio
             losses = losses + self._kl_weight * kl
         return losses
+
+    def _set_advantages_by_reward(self, samples: Sequence[Sample]) -> None:
+        """Adds up each reward's own advantages by weight, and standardises the sums (GDPO)."""
+        scored = [sample for sample in samples if sample.reward is not None]
+        groups = by_group(scored)
+        sums = [total for group in groups for total in self._weighted_advantages(group)]
+        in_order = [sample for group in groups for sample in group]
+        for sample, advantage in zip(in_order, standardised(sums), strict=True):
+            sample.advantage = advantage
+
+    def _weighted_advantages(self, group: Sequence[Sample]) -> list[float]:
+        """Returns for each rollout of a group the weighted sum of its rewards' advantages."""
+        totals = np.zeros(len(group))
+        for name, reward in zip(self.job.reward_names, self.job.rewards, strict=True):
+            scores = [sample.scores[name] for sample in group]
+            totals += reward.weight * np.array(self.advantages(scores))
+        if self.config.overlong_buffer:
+            penalties = [-sample.length_penalty for sample in group]
+            totals += self.config.overlong_penalty * np.array(self.advantages(penalties))
+        return list(totals.tolist())
 
     @property
     def _kl_weight(self) -> float:

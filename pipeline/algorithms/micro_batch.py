@@ -1,5 +1,6 @@
 """What a loss is computed from: some rollouts, with their log-probs under the current weights."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,17 +16,15 @@ from rollq.pipeline.models.policy import TokenScores
 class MicroBatch:
     """The samples of one forward pass, as tensors of [rollouts, tokens] padded with 0.
 
-    `logprobs` and `values` come from that pass, and have gradients. `old_logprobs` are those of
-    the version that sampled. `mask` is true for the tokens in the loss.
+    `logprobs`, `entropy` and `values` come from that pass, and have gradients. `old_logprobs` are
+    those of the version that sampled. `mask` is true for the tokens in the loss.
     """
 
     def __init__(self, samples: Sequence[Sample], scores: TokenScores) -> None:
         self.samples = samples
-        lengths = [len(sample.loss_mask) for sample in samples]
-        self.logprobs = pad_sequence(list(scores.logprobs.split(lengths)), batch_first=True)
-        self.values = None
-        if scores.values is not None:
-            self.values = pad_sequence(list(scores.values.split(lengths)), batch_first=True)
+        self._entropy = scores.entropy
+        self.logprobs = self._by_rollout(scores.logprobs)
+        self.values = None if scores.values is None else self._by_rollout(scores.values)
         self.mask = self.padded(sample.loss_mask for sample in samples).bool()
         self.advantages = self.padded(sample.advantage for sample in samples)
         self.old_logprobs = self.padded(widened(sample, "logprobs") for sample in samples)
@@ -41,6 +40,18 @@ class MicroBatch:
         """Makes a micro-batch with no forward pass, whose `logprobs` are the old ones."""
         logprobs = np.concatenate([widened(sample, "logprobs") for sample in samples])
         return cls(samples, TokenScores(torch.from_numpy(logprobs)))
+
+    @functools.cached_property
+    def entropy(self) -> Tensor:
+        """The entropy in nats of the distribution over the vocabulary at each token."""
+        assert self._entropy is not None, "the algorithm's settings do not declare it"
+        return self._by_rollout(self._entropy)
+
+    @functools.cached_property
+    def token_ids(self) -> Tensor:
+        """The ids of the response tokens."""
+        ids = np.concatenate([sample.tokens.response_ids for sample in self.samples])
+        return self._by_rollout(torch.from_numpy(ids)).to(self.logprobs.device, torch.int64)
 
     def padded(self, rows: Iterable[ArrayLike]) -> Tensor:
         """Makes a [rollouts, tokens] tensor of each sample's array, or its one number repeated."""
@@ -61,3 +72,8 @@ class MicroBatch:
     def log_token_mean(self, name: str, per_token: Tensor) -> None:
         """Logs `update/NAME`: the mean over all tokens in the step's loss mask."""
         self.tallies[name] = self.sums(per_token.detach().float()).sum().item()
+
+    def _by_rollout(self, flat: Tensor) -> Tensor:
+        """Cuts a value for each token, rollout after rollout, into [rollouts, tokens]."""
+        lengths = [len(sample.loss_mask) for sample in self.samples]
+        return pad_sequence(list(flat.split(lengths)), batch_first=True)

@@ -11,7 +11,7 @@ from rollq.pipeline.algorithms.samples import Sample, by_group, widened
 from rollq.pipeline.metrics.statistics import rewards_differ
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
-from rollq.schemas.sections.algorithms import OnlineDpoConfig
+from rollq.schemas.sections.algorithms.online_dpo import OnlineDpoConfig
 
 # Equal log-probs differ by this much rounding, which must not count as a preference.
 MARGIN_TOLERANCE = 1e-4

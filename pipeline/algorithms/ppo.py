@@ -20,7 +20,7 @@ from rollq.pipeline.algorithms.samples import PerToken, Sample, widened
 from rollq.pipeline.metrics.statistics import MAX_LOG_RATIO
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
-from rollq.schemas.sections.algorithms import PpoConfig
+from rollq.schemas.sections.algorithms.ppo import PpoConfig
 from rollq.schemas.token_columns import joined
 
 # Beta adapts as if the KL missed its target by at most this share.

@@ -1,18 +1,26 @@
 """Finds the algorithm that a job names."""
 
 from rollq.pipeline.algorithms.algorithm import Algorithm
+from rollq.pipeline.algorithms.distill import Distill
 from rollq.pipeline.algorithms.grpo import Grpo
 from rollq.pipeline.algorithms.online_dpo import OnlineDpo
 from rollq.pipeline.algorithms.ppo import Ppo
+from rollq.pipeline.algorithms.sft import Sft
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.system.user_code import load_object
 from rollq.schemas.errors import InputError, describe
-from rollq.schemas.sections.algorithms import GrpoConfig, OnlineDpoConfig, PpoConfig
+from rollq.schemas.sections.algorithms.distill import DistillConfig
+from rollq.schemas.sections.algorithms.grpo import GrpoConfig
+from rollq.schemas.sections.algorithms.online_dpo import OnlineDpoConfig
+from rollq.schemas.sections.algorithms.ppo import PpoConfig
+from rollq.schemas.sections.algorithms.sft import SftConfig
 
 ALGORITHMS: dict[type, type[Algorithm]] = {
     GrpoConfig: Grpo,
     PpoConfig: Ppo,
     OnlineDpoConfig: OnlineDpo,
+    DistillConfig: Distill,
+    SftConfig: Sft,
 }
 
 

@@ -1,7 +1,8 @@
 """Rollouts in the form that an algorithm takes them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from rollq.pipeline.data.columns import Row
+from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.models.tokens import Tokens
+from rollq.schemas.rollouts import score_column
 from rollq.schemas.token_columns import arrays_of
 
 PerToken = NDArray[np.float64]
 
 # The fields of a `Sample` that may be set to float32, as a batch has them, but are read as float64.
 WIDENED = frozenset(
-    {"logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "values", "returns"}
+    {"logprobs", "sampler_logprobs", "ref_logprobs", "teacher_logprobs"}
+    | {"entropy", "values", "returns"}
 )
+SCORE_PREFIX = score_column("")
 
 
 class _Moved(NamedTuple):
@@ -44,7 +50,7 @@ class Sample:
     loss_mask: NDArray[np.bool_]
     # From a forward pass of the version that sampled.
     logprobs: PerToken
-    # As the engine gave them while it sampled.
+    # As the engine gave them while it sampled. Equal to `logprobs` if none did.
     sampler_logprobs: PerToken
     # From the reference model. Equal to `logprobs` if the job has none.
     ref_logprobs: PerToken
@@ -53,6 +59,15 @@ class Sample:
     # The critic's estimates and their targets, if the algorithm has a critic.
     values: float | PerToken = 0.0
     returns: float | PerToken = 0.0
+    # From the teacher, if the algorithm has one.
+    teacher_logprobs: float | PerToken = 0.0
+    # Each reward's score by its name, before its weight. None where it gave none.
+    scores: dict[str, float | None] = field(default_factory=dict)
+    # What `algorithm.overlong_buffer` has taken from the reward.
+    length_penalty: float = 0.0
+    # The name of the source that its prompt is from, if the job's data is a mix.
+    source: str | None = None
+    read_row: Callable[[], Row] = field(default=dict, repr=False, compare=False)
 
     def __getattribute__(self, name: str) -> Any:
         """Widens a field when it is first read, so that one that is never read takes no memory.
@@ -62,6 +77,11 @@ class Sample:
         if name in WIDENED:
             setattr(self, name, widened(self, name))
         return super().__getattribute__(name)
+
+    @property
+    def row(self) -> Row:
+        """The prompt's row of the data. It is read at each use, as a row may be large."""
+        return self.read_row()
 
     @property
     def in_loss(self) -> bool:
@@ -128,28 +148,42 @@ def in_order(rollouts: pa.Table) -> pa.Table:
     return pa.concat_tables(rollouts.slice(run[0], len(run)) for run in runs)
 
 
-def samples_of(rollouts: pa.Table) -> list[Sample]:
-    """Makes a sample of each row, with every token in the loss. Its arrays are views."""
-    rows = rollouts.select(["group", "reward", "finish_reason"]).to_pylist()
+def samples_of(rollouts: pa.Table, data: JobRows | None = None) -> list[Sample]:
+    """Makes a sample of each rollout, with all its actions in the loss. Its arrays are views."""
+    names = rollouts.column_names
+
+    def arrays_or(name: str, others: list[Any]) -> list[Any]:
+        return arrays_of(rollouts[name]) if name in names else others
+
+    score_columns = [name for name in names if name.startswith(SCORE_PREFIX)]
+    plain = [
+        name for name in ("group", "row", "source", "reward", "finish_reason") if name in names
+    ]
+    rows = rollouts.select([*plain, *score_columns]).to_pylist()
     prompts = arrays_of(rollouts["prompt_ids"])
     responses = arrays_of(rollouts["response_ids"])
     logprobs = arrays_of(rollouts["logprobs"])
-    sampler_logprobs = arrays_of(rollouts["sampler_logprobs"])
-    has_reference = "ref_logprobs" in rollouts.column_names
-    ref_logprobs = arrays_of(rollouts["ref_logprobs"]) if has_reference else logprobs
+    sampler_logprobs = arrays_or("sampler_logprobs", logprobs)
+    ref_logprobs = arrays_or("ref_logprobs", logprobs)
+    teacher_logprobs = arrays_or("teacher_logprobs", [0.0] * len(rows))
     entropies = arrays_of(rollouts["entropy"])
+    # Not `loss_mask`: a replayed step comes with the one that its update left.
+    actions = arrays_or("action_mask", [True] * len(rows))
     return [
         Sample(
             group=row["group"],
             tokens=Tokens(prompts[index], responses[index]),
             reward=row["reward"],
             truncated=row["finish_reason"] == "length",
-            # Not the row's own mask: a replayed step comes with the one that its update left.
-            loss_mask=np.ones(len(responses[index]), dtype=bool),
+            loss_mask=np.full(len(responses[index]), actions[index], dtype=bool),
             logprobs=logprobs[index],
             sampler_logprobs=sampler_logprobs[index],
             ref_logprobs=ref_logprobs[index],
             entropy=entropies[index],
+            teacher_logprobs=teacher_logprobs[index],
+            scores={name.removeprefix(SCORE_PREFIX): row[name] for name in score_columns},
+            source=row.get("source"),
+            read_row=functools.partial(data.training_row, row["row"]) if data else dict,
         )
         for index, row in enumerate(rows)
     ]

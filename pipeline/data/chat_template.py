@@ -44,13 +44,15 @@ class ChatTemplate:
         messages: list[Message],
         *,
         add_generation_prompt: bool,
+        continue_final_message: bool = False,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        """Returns the messages as the text that the model reads, or raises a TEMPLATE_ERROR.
-
-        With `add_generation_prompt`, a last assistant turn is left open, and else one is started.
-        """
-        return self._render(messages, self._needs_parts, add_generation_prompt, variables)
+        """Returns the messages as the text that the model reads, or raises a TEMPLATE_ERROR."""
+        ending = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        return self._render(messages, self._needs_parts, variables, **ending)
 
     def names(self, *, with_tools: bool) -> set[str]:
         """Returns the names that the template's code uses, but for those of attributes."""
@@ -91,17 +93,15 @@ class ChatTemplate:
         self,
         messages: list[Message],
         as_parts: bool,
-        add_generation_prompt: bool,
         variables: dict[str, Any] | None = None,
+        **ending: bool,
     ) -> str:
-        continues = add_generation_prompt and messages[-1]["role"] == "assistant"
         # In Jinja's sandbox, and with the messages as values that are never evaluated.
         text = self._tokenizer.apply_chat_template(
             list(map(_with_parts, messages)) if as_parts else messages,
             chat_template=self._text,
-            add_generation_prompt=add_generation_prompt and not continues,
-            continue_final_message=continues,
             tokenize=False,
+            **ending,
             **(self._variables | (variables or {})),
         )
         return str(text)

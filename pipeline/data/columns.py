@@ -38,6 +38,7 @@ PROMPT = UsualNames(
 REFERENCE_ANSWER = UsualNames(
     ("answer", "reward_model.ground_truth"), ("ground_truth", "solution", "label")
 )
+RESPONSE = UsualNames(("completion", "response", "output"), ("answer", "solution", "target"))
 
 
 class NoColumn(LookupError):

@@ -1,7 +1,6 @@
-"""Stores a job's data once, reads it by row at any size, and decides the order of its rows."""
+"""Stores a job's data once, and reads it by row at any size."""
 
 import bisect
-import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -9,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rollq.pipeline.data.columns import Row
-from rollq.pipeline.seeds import permutation
 from rollq.schemas.errors import RollqError
-from rollq.schemas.job import Job
 
 # Each row stays JSON: typed columns would turn 4 into "4" and give {"a": 1} its neighbour's keys.
 SCHEMA = pa.schema(
@@ -22,8 +20,6 @@ SCHEMA = pa.schema(
     metadata={"rollq.format": "1"},
 )
 BYTES_PER_WRITE = 2**23
-
-_epoch_order = functools.lru_cache(maxsize=8)(permutation)
 
 
 class Dataset:
@@ -62,6 +58,17 @@ class Dataset:
             return int(index)
         return int(self._table["row"][index].as_py())
 
+    def row_numbers(self) -> NDArray[np.int64]:
+        """Returns the number of every row, in rising order."""
+        if "row" not in self._table.schema.names:
+            return np.arange(len(self))
+        return np.asarray(self._table["row"].to_numpy())
+
+    def largest(self, count: int) -> list[int]:
+        """Returns the indices of the rows with the longest JSON."""
+        sizes = pc.binary_length(self._table["json"]).to_numpy()
+        return list(np.argsort(sizes, kind="stable")[-count:].tolist())
+
     def index_of(self, number: int) -> int:
         """Returns the index of the row that has this number in the user's files."""
         index = bisect.bisect_left(range(len(self)), number, key=self.row_number)
@@ -87,24 +94,6 @@ class Dataset:
         if "place" not in self._table.schema.names:
             return f"row {index}"
         return str(self._table["place"][index].as_py())
-
-
-def row_of_group(job: Job, rows: int, step: int, group: int) -> int:
-    """Returns the index of the row that is the prompt of one group of one step.
-
-    Epochs follow one another without a gap, so every row is used equally often. Each further round
-    of dynamic sampling has a shuffled order of its own, so that no step's prompts depend on how
-    many rounds an earlier step took.
-    """
-    prompts_per_step = job.train.prompts_per_step
-    sampling_round, group_in_round = divmod(group, prompts_per_step)
-    rows_before = (step - 1) * prompts_per_step + group_in_round + job.data.offset
-    epoch, position = divmod(rows_before, rows)
-    if sampling_round > 0:
-        return int(_epoch_order(rows, "round", job.seed, sampling_round, epoch)[position])
-    if job.data.shuffle:
-        return int(_epoch_order(rows, "epoch", job.seed, epoch)[position])
-    return position
 
 
 def write_dataset(rows: Iterable[tuple[bytes, str]], target: Path) -> int:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from rollq.pipeline.data.columns import Row
-from rollq.pipeline.data.conversation import conversation_of
 from rollq.pipeline.data.dataset import Dataset
+from rollq.pipeline.data.demonstration import prompt_of
 from rollq.pipeline.inputs import Inputs
+from rollq.schemas.rollouts import is_held_out
 
 
 class StoredRow(NamedTuple):
@@ -40,22 +41,24 @@ class JobRows:
 
     def by_group(self, rollouts: pa.Table) -> Iterator[tuple[pa.Table, StoredRow]]:
         """Yields each group of rollouts that are in order, with its row."""
-        references = rollouts.select(["step", "version", "group", "row"]).to_pylist()
+        references = rollouts.select(["group", "row"]).to_pylist()
         start = 0
         for reference, members in itertools.groupby(references):
             count = len(list(members))
-            # Only an evaluation is sampled by the version of its own step.
-            is_held_out = reference["version"] == reference["step"]
-            yield rollouts.slice(start, count), self._find(reference["row"], is_held_out)
+            group = rollouts.slice(start, count)
+            yield group, self._find(reference["row"], is_held_out(group))
             start += count
+
+    def training_row(self, number: int) -> Row:
+        return self._find(number, held_out=False).parse()
 
     def prompt_text(self, row: StoredRow) -> str:
         """Returns a row's prompt as text to read."""
-        return conversation_of(self._inputs.job.data, row.parse()).text
+        return prompt_of(self._inputs.job, row.parse()).text
 
-    def _find(self, number: int, is_held_out: bool) -> StoredRow:
+    def _find(self, number: int, held_out: bool) -> StoredRow:
         inputs = self._inputs
-        file = inputs.eval_file if is_held_out else inputs.train_file
+        file = inputs.eval_file if held_out else inputs.train_file
         dataset = self._dataset(file)
         start, encoded = dataset.locate(dataset.index_of(number))
         return StoredRow(file.relative_to(inputs.folder).as_posix(), start, encoded)

@@ -9,11 +9,14 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rollq.pipeline.data.chat_template import TEMPLATE_ERRORS, ChatTemplate
 from rollq.pipeline.data.conversation import Conversation, with_system_prompt
+from rollq.pipeline.data.turns import Message
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 
 # The room that the context must leave for a prompt, when the job sets no limit.
 MIN_PROMPT_TOKENS = 2
+# So many characters of a text are enough to tokenise what follows it.
+LEAD_IN = 256
 MEDIA_TOKEN_NAMES = ("image_token", "audio_token", "video_token")
 
 
@@ -48,26 +51,25 @@ class Tokenizer:
             self.is_chat = data.prompt_format == "chat"
         # The ids below this have a row in the model's embedding.
         self._embedding_rows: int = config.vocab_size
-        context = getattr(config, "max_position_embeddings", None)
+        self.context: int | None = getattr(config, "max_position_embeddings", None)
         # The most tokens that a prompt may have.
-        self.limit = _prompt_limit(job, context, section)
+        self.limit = _prompt_limit(job, self.context, section)
         eos_ids = [self._tokenizer.eos_token_id, *_listed_eos_ids(model_folder, config)]
         self.eos_ids = frozenset(eos_id for eos_id in eos_ids if eos_id is not None)
 
     def encode(self, conversation: Conversation) -> tuple[list[int], bool]:
         """Returns a prompt's ids, and whether it was cut to the length limit."""
-        (ids,) = self.uncut_ids([self.render(conversation)])
+        return self.encode_text(self.render(conversation))
+
+    def encode_text(self, rendered: str) -> tuple[list[int], bool]:
+        """Does what `encode` does, for a prompt that has been rendered."""
+        (ids,) = self.uncut_ids([rendered])
         if not ids:
             raise InputError(
                 "model: its tokenizer turns a prompt into no tokens. Check that the model's "
                 "folder has the tokenizer's files."
             )
-        if max(ids) >= self._embedding_rows:
-            raise InputError(
-                f"model: its embedding has no row for the token {self.text_of([max(ids)])!r}. "
-                "Call resize_token_embeddings(len(tokenizer)) on the model and save it again, or "
-                "take the token out of the prompts."
-            )
+        self._check_for_embeddings(ids)
         if self.limit is None or len(ids) <= self.limit:
             return ids, False
         if self._data.overlong_prompts == "cut_middle":
@@ -84,6 +86,29 @@ class Tokenizer:
         # A chat template writes the BOS if the model wants one, so the tokenizer must not.
         rows = self._tokenizer(texts, add_special_tokens=not self.is_chat, verbose=False)
         return list(rows["input_ids"])
+
+    def ids_after(self, before: str, text: str) -> list[int]:
+        """Returns the ids of a text that follows another, whose own ids are settled.
+
+        Alone, a text may get a space put before it. After the other, it may merge with that.
+        """
+        lead_in = self.ids_of(before[-LEAD_IN:])
+        both = self.ids_of(before[-LEAD_IN:] + text)
+        ids = both[len(lead_in) :] if both[: len(lead_in)] == lead_in else self.ids_of(text)
+        self._check_for_embeddings(ids)
+        return ids
+
+    @functools.cached_property
+    def eos_texts(self) -> list[str]:
+        """The text of each token that ends a response."""
+        return [text for text in (self.text_of([eos]) for eos in sorted(self.eos_ids)) if text]
+
+    @functools.cached_property
+    def end_of_turn(self) -> str:
+        """The text of the token with which the model is to end a response."""
+        between_turns = self._template.between_turns() if self.is_chat and self._template else ""
+        in_template = [text for text in self.eos_texts if between_turns.lstrip().startswith(text)]
+        return next(iter(in_template), self._tokenizer.eos_token or "")
 
     def decode(self, response_ids: list[int]) -> str:
         """Returns a response's text, without the closing EOS.
@@ -168,16 +193,48 @@ class Tokenizer:
                 "data.prompt_format: `chat`, a system prompt and prompts that are lists of "
                 f"messages all need a chat template. {fix}"
             )
-        messages = with_system_prompt(conversation.messages, data.system_prompt)
+        is_started = conversation.messages[-1]["role"] == "assistant"
+        return self.render_chat(
+            conversation.messages,
+            conversation.variables,
+            opens_turn=not is_started,
+            continues_turn=is_started,
+        )
+
+    def render_chat(
+        self,
+        messages: list[Message],
+        variables: dict[str, Any],
+        *,
+        opens_turn: bool,
+        continues_turn: bool = False,
+    ) -> str:
+        """Returns messages in the chat template, with a new turn opened or the last left open."""
+        if not self._template:
+            raise InputError(
+                "data.prompt_format: `chat` needs a chat template, and this model has none. Set it "
+                "to plain, or set data.chat_template."
+            )
         try:
             return self._template.render(
-                messages, add_generation_prompt=True, variables=conversation.variables
+                with_system_prompt(messages, self._data.system_prompt),
+                add_generation_prompt=opens_turn,
+                continue_final_message=continues_turn,
+                variables=variables,
             )
         except TEMPLATE_ERRORS as error:
             raise InputError(
                 f"data: the chat template refuses a prompt: {error}. Change its roles, "
                 "data.system_prompt, data.chat_template or data.chat_template_kwargs."
             ) from None
+
+    def _check_for_embeddings(self, ids: list[int]) -> None:
+        if max(ids, default=0) >= self._embedding_rows:
+            raise InputError(
+                f"model: its embedding has no row for the token {self.text_of([max(ids)])!r}. "
+                "Call resize_token_embeddings(len(tokenizer)) on the model and save it again, or "
+                "take the token out of the prompts."
+            )
 
 
 def _listed_eos_ids(model_folder: Path, config: Any) -> list[int | None]:

@@ -11,7 +11,7 @@ from rollq.schemas.metrics import Metrics
 from rollq.schemas.token_columns import arrays_of
 
 # The columns that forward passes give before the update.
-FORWARD_COLUMNS = ("logprobs", "sampler_logprobs", "ref_logprobs", "entropy")
+FORWARD_COLUMNS = ("logprobs", "sampler_logprobs", "ref_logprobs", "teacher_logprobs", "entropy")
 
 NONE_FINITE = (
     "none of a batch's log-probs is finite. Check the GPU with `rollq doctor`, or lower "

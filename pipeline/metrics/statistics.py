@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rollq.pipeline.metrics.finite import FORWARD_COLUMNS, is_finite, only_finite
+from rollq.pipeline.metrics.sources import source_metrics
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report, RewardFailures
@@ -24,13 +25,21 @@ MAX_LOG_RATIO = 20.0
 MAX_DETAILS = 20
 # A detail this large is left out of its mean, whose sum could overflow.
 HUGE_DETAIL = 1e300
+# The `logprob/` metrics that come of each column.
+LOGPROB_METRICS = {
+    "entropy": ("entropy",),
+    "sampler_logprobs": ("sampler_gap_mean", "sampler_gap_max"),
+    "teacher_logprobs": ("teacher_kl",),
+    "ref_logprobs": ("response_kl", "kl"),
+}
 
 
 def rollout_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> Metrics:
     """Computes a step's `generate/`, `reward/` and `logprob/` metrics."""
     metrics = {
         **_generate_metrics(rollouts),
-        **_reward_metrics(rollouts, job, reports),
+        **(_reward_metrics(rollouts, job, reports) if job.rewards else {}),
+        **source_metrics(rollouts, job),
         **_logprob_metrics(_with_finite_logprobs(rollouts)),
     }
     return only_finite(metrics)
@@ -51,6 +60,20 @@ def values_of(rollouts: pa.Table, column: str) -> list[float]:
     if pa.types.is_list(values.type):
         values = pc.list_value_length(values)
     return list(values.to_pylist())
+
+
+def on_actions(rollouts: pa.Table, values: Iterable[NDArray[Any]]) -> NDArray[np.float64]:
+    """Lays the rollouts' values for each token end to end, but for tokens that are no action."""
+    if "action_mask" not in rollouts.column_names:
+        return joined(values, int(lengths_of(rollouts["response_ids"]).sum()))
+    masks = arrays_of(rollouts["action_mask"])
+    kept = (row[mask] for row, mask in zip(values, masks, strict=True))
+    return joined(kept, sum(map(np.count_nonzero, masks)))
+
+
+def teacher_kl(rollouts: pa.Table) -> float:
+    """Estimates the reverse KL from the teacher per token, from the tokens that were sampled."""
+    return -float(on_actions(rollouts, _log_ratios(rollouts, "teacher_logprobs")).mean())
 
 
 def rewards_by_group(rollouts: pa.Table) -> list[list[float]]:
@@ -160,21 +183,20 @@ def _with_finite_logprobs(rollouts: pa.Table) -> pa.Table:
 
 def _logprob_metrics(rollouts: pa.Table) -> Metrics:
     """Computes the `logprob/` metrics, with one float64 for each token at a time."""
+    present = [column for column in LOGPROB_METRICS if column in rollouts.column_names]
     if not len(rollouts):
-        names = ["entropy", "sampler_gap_mean", "sampler_gap_max"]
-        if "ref_logprobs" in rollouts.column_names:
-            names += ["response_kl", "kl"]
-        return {f"logprob/{name}": None for name in names}
+        return {f"logprob/{name}": None for column in present for name in LOGPROB_METRICS[column]}
     tokens = int(lengths_of(rollouts["logprobs"]).sum())
-    entropy = float(joined(arrays_of(rollouts["entropy"]), tokens).mean())
-    gaps = joined(map(np.abs, _log_ratios(rollouts, "sampler_logprobs")), tokens)
-    metrics: Metrics = {
-        "logprob/entropy": entropy,
-        "logprob/sampler_gap_mean": float(gaps.mean()),
-        "logprob/sampler_gap_max": float(gaps.max()),
-    }
-    del gaps
-    if "ref_logprobs" in rollouts.column_names:
+    entropy = float(on_actions(rollouts, arrays_of(rollouts["entropy"])).mean())
+    metrics: Metrics = {"logprob/entropy": entropy}
+    if "sampler_logprobs" in present:
+        gaps = joined(map(np.abs, _log_ratios(rollouts, "sampler_logprobs")), tokens)
+        metrics["logprob/sampler_gap_mean"] = float(gaps.mean())
+        metrics["logprob/sampler_gap_max"] = float(gaps.max())
+        del gaps
+    if "teacher_logprobs" in present:
+        metrics["logprob/teacher_kl"] = teacher_kl(rollouts)
+    if "ref_logprobs" in present:
         total_kl = joined(map(np.negative, _log_ratios(rollouts, "ref_logprobs")), tokens).sum()
         metrics["logprob/response_kl"] = float(total_kl / len(rollouts))
         token_kls = joined(map(_token_kls, _log_ratios(rollouts, "ref_logprobs")), tokens)

@@ -12,8 +12,8 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from rollq.pipeline.models.devices import gpu_bytes
+from rollq.pipeline.models.float32_head import multiply_in_float32
 from rollq.pipeline.models.policy import Policy, TokenScores
-from rollq.schemas.errors import RollqError
 
 Indices = NDArray[np.int64]
 
@@ -56,7 +56,7 @@ class OutputHead:
         self._config = policy.config
         self._dtype = policy.dtype
         if policy.head_dtype != policy.dtype:
-            _multiply_in_float32(self.model.get_output_embeddings())
+            multiply_in_float32(self.model.get_output_embeddings())
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Applies the output head to [rows, width], and returns [rows, vocabulary] in float32.
@@ -150,14 +150,19 @@ class _ScoreInChunks(torch.autograd.Function):
         ctx.work = work
         ctx.trained = trained
         ctx.save_for_backward(hidden)
-        ctx.mark_non_differentiable(entropies)
+        # So that an entropy which no loss reads costs the backward pass nothing.
+        ctx.set_materialize_grads(False)
         return logprobs, entropies
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, of_logprobs: Tensor | None, of_entropies: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         work: _Work = ctx.work
         (hidden,) = ctx.saved_tensors
+        if of_logprobs is None:
+            of_logprobs = hidden.new_zeros(work.target_count, dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
         sums: list[Tensor | None] = [None] * len(ctx.trained)
         for chunk in reversed(work.chunks):
@@ -166,7 +171,12 @@ class _ScoreInChunks(torch.autograd.Function):
             else:
                 with work.autocast():
                     table, graph = _log_softmax(work, hidden[chunk.span], with_graph=True)
-            _turn_into_gradient(table, chunk, gradient[chunk.places] / work.temperature)
+            weights = of_logprobs[chunk.places] / work.temperature
+            if of_entropies is None:
+                _turn_into_gradient(table, chunk, weights)
+            else:
+                entropy_weights = of_entropies[chunk.places] / work.temperature
+                _turn_into_gradient_with_entropy(table, chunk, weights, entropy_weights)
             hidden_gradient[chunk.span], *parts = torch.autograd.grad(
                 [graph.logits], [graph.states, *ctx.trained], [table], allow_unused=True
             )
@@ -203,8 +213,34 @@ def _turn_into_gradient(table: Tensor, chunk: Chunk, weights: Tensor) -> None:
 
     For each target that is its weight times: 1 at the target, less the probabilities of its row.
     """
-    row_weights = weights.new_zeros(len(table)).index_add_(0, chunk.rows, weights)
-    table.exp_().mul_(-row_weights[:, None])
+    table.exp_().mul_(-_by_row(table, chunk, weights))
+    _add_at_targets(table, chunk, weights)
+
+
+def _turn_into_gradient_with_entropy(
+    table: Tensor, chunk: Chunk, weights: Tensor, entropy_weights: Tensor
+) -> None:
+    """Does what `_turn_into_gradient` does, for a sum that has the targets' entropies too.
+
+    The gradient of a row's entropy H by its logits is -p * (log p + H).
+    """
+    table.clamp_(min=torch.finfo(table.dtype).min)
+    by_row = (table, _by_row(table, chunk, weights), _by_row(table, chunk, entropy_weights))
+    parts = (rows.chunk(ENTROPY_PARTS) for rows in by_row)
+    for part, weight, entropy_weight in zip(*parts, strict=True):
+        probabilities = part.exp()
+        terms = part.mul_(probabilities)
+        entropy = -terms.sum(-1, keepdim=True)
+        terms.mul_(-entropy_weight).addcmul_(probabilities, -weight - entropy_weight * entropy)
+    _add_at_targets(table, chunk, weights)
+
+
+def _by_row(table: Tensor, chunk: Chunk, weights: Tensor) -> Tensor:
+    """Sums the weights of the targets that each row predicts, to [rows, 1]."""
+    return weights.new_zeros(len(table)).index_add_(0, chunk.rows, weights)[:, None]
+
+
+def _add_at_targets(table: Tensor, chunk: Chunk, weights: Tensor) -> None:
     table.view(-1).index_add_(0, chunk.rows * table.shape[1] + chunk.targets, weights)
 
 
@@ -212,56 +248,3 @@ def _add_in_float32(total: Tensor | None, part: Tensor | None) -> Tensor | None:
     if part is None:
         return total
     return part.float() if total is None else total.add_(part)
-
-
-class Float32Linear(nn.Linear):
-    """A linear layer that multiplies bfloat16 numbers, and leaves their sums in float32.
-
-    Master weights are rounded first, so it multiplies what vLLM does with `head_dtype: float32`.
-    """
-
-    def forward(self, input: Tensor) -> Tensor:
-        with torch.autocast(input.device.type, enabled=False):
-            rows = input.reshape(-1, self.in_features).bfloat16()
-            output = _float32_product(rows, self.weight.bfloat16())
-            if self.bias is not None:
-                output = output + self.bias.bfloat16()
-        return output.view(*input.shape[:-1], self.out_features)
-
-
-class _Float32Product(torch.autograd.Function):
-    """rows · weightᵀ in float32. Its gradients are bfloat16 products, like any other layer's."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weight)
-        if rows.is_cuda:
-            # As fast as a bfloat16 product, which sums in float32 too. Only CUDA has it.
-            return torch.mm(rows, weight.T, out_dtype=torch.float32)
-        return rows.float() @ weight.float().T
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        rows, weight = ctx.saved_tensors
-        gradient = gradient.bfloat16()
-        needs_rows, needs_weight = ctx.needs_input_grad
-        return (
-            gradient @ weight if needs_rows else None,
-            gradient.T @ rows if needs_weight else None,
-        )
-
-
-_float32_product: Callable[[Tensor, Tensor], Tensor] = _Float32Product.apply
-
-
-def _multiply_in_float32(head: Any) -> None:
-    """Turns an output head, or the layer under its adapter, into a `Float32Linear` in place."""
-    layer = head.get_base_layer() if hasattr(head, "get_base_layer") else head
-    if isinstance(layer, Float32Linear):
-        return
-    if not isinstance(layer, nn.Linear) or hasattr(layer.weight, "quant_state"):
-        raise RollqError(
-            "model.head_dtype: float32 needs an output head that is an unquantised linear layer, "
-            f"and this model's is a {type(layer).__name__}. Set it to auto."
-        )
-    layer.__class__ = Float32Linear

@@ -30,12 +30,16 @@ def spread_master_weights(model: nn.Module, job: Job) -> None:
     It does nothing unless the job is in bfloat16 with unbiased rounding. A weight's place depends
     on the job's seed and on the weight's name and index, and not on devices or shards.
     """
-    if job.model.dtype != "bfloat16" or job.train.rounding == "nearest":
-        return
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            part, first_index = local_part(parameter.detach())
-            _spread(part, first_index, derive_seed("rounding", job.seed, name))
+            spread_master_weight(name, parameter.detach(), job)
+
+
+def spread_master_weight(name: str, weight: Tensor, job: Job) -> None:
+    """Does what `spread_master_weights` does, for one float32 tensor."""
+    if job.model.dtype == "bfloat16" and job.train.rounding == "unbiased":
+        part, first_index = local_part(weight)
+        _spread(part, first_index, derive_seed("rounding", job.seed, name))
 
 
 def _spread(weights: Tensor, first_index: int, seed: int) -> None:

@@ -13,15 +13,14 @@ from typing import IO, NamedTuple
 from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.settling import settled, with_room_for_responses
 from rollq.pipeline.rewards.interface import made_up_rollout
 from rollq.pipeline.system.process_group import ProcessGroup
 from rollq.pipeline.system.processes import PYTHON, spawn
 from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job import Job
-from rollq.schemas.sections.algorithms import OwnConfig
-
-# The ends of the names of architectures that are no language models to sample from.
-OTHER_TASKS = ("Classification", "MaskedLM", "QuestionAnswering")
+from rollq.schemas.sections.algorithms.own import OwnConfig
+from rollq.schemas.sections.algorithms.teacher import Teacher, TeacherServer
 
 
 class Review(NamedTuple):
@@ -56,7 +55,7 @@ def _find_problem_in_child(inputs: Inputs, is_branch: bool, review: Review | Non
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         child = spawn(command, stdin=PIPE, stdout=output, stderr=errors, start_new_session=True)
         with contextlib.closing(ProcessGroup(child)):
-            child.communicate(inputs.job.model_dump_json().encode())
+            child.communicate(json.dumps(inputs.job.as_fields()).encode())
         if child.returncode:
             cause = _ending(errors)[-2000:] or f"its process died (status {child.returncode})."
             raise RollqError(f"checking the model failed: {cause}")
@@ -76,7 +75,9 @@ def _find_problem(inputs: Inputs, is_branch: bool, review: Review | None) -> str
     first_row = Dataset(inputs.train_file)[0]
     try:
         with _as_input_error("model", job.model.path):
-            _check_policy(inputs, is_branch)
+            inputs = _check_policy(inputs, is_branch)
+        if job.algorithm.taught_by:
+            _check_teacher(inputs, job.algorithm.taught_by)
         for index, reward in enumerate(job.rewards):
             if reward.type == "model":
                 _check_reward_model(inputs, index, reward.model, first_row)
@@ -93,29 +94,37 @@ def _find_problem(inputs: Inputs, is_branch: bool, review: Review | None) -> str
     return None
 
 
-def _check_policy(inputs: Inputs, is_branch: bool) -> None:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
-
-    from rollq.pipeline.models.weights.wrappers import is_saved_as_wrapper
-    from rollq.pipeline.preflight.check_weights import check_weights
+def _check_policy(inputs: Inputs, is_branch: bool) -> Inputs:
+    """Checks the policy with the job's rows, and returns the inputs with the lengths settled."""
+    from rollq.pipeline.preflight.check_demonstrations import check_demonstrations
+    from rollq.pipeline.preflight.check_weights import check_language_model, check_weights
     from rollq.pipeline.preflight.prompt_check import check_prompts
+    from rollq.pipeline.preflight.tokenizer_files import mend_tokenizer
 
     job = inputs.job
-    config = AutoConfig.from_pretrained(inputs.model_folder, trust_remote_code=False)
-    saved_as = (config.architectures or [config.model_type])[0]
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_saved_as_wrapper(config)
-    if not is_causal or saved_as.endswith(OTHER_TASKS):
-        raise InputError(
-            f"model: {job.model.path} is a {saved_as}, not a causal language model. "
-            "Name one that AutoModelForCausalLM loads, or a multimodal model around one."
-        )
-    check_prompts(inputs)
+    check_language_model(inputs.model_folder, "model", job.model.path)
+    mend_tokenizer(inputs.model_folder, job.model.path, "model")
+    if not job.algorithm.samples_responses:
+        check_demonstrations(inputs)
+    check_prompts(Inputs(with_room_for_responses(inputs), inputs.folder))
+    inputs = Inputs(settled(inputs), inputs.folder)
     if not is_branch:
         check_weights(inputs)
     if job.lora:
         from rollq.pipeline.preflight.check_adapter import check_adapter
 
         check_adapter(inputs)
+    return inputs
+
+
+def _check_teacher(inputs: Inputs, teacher: Teacher) -> None:
+    from rollq.pipeline.preflight.check_teacher import check_teacher_model, check_teacher_server
+
+    if isinstance(teacher, TeacherServer):
+        check_teacher_server(inputs, teacher)
+        return
+    with _as_input_error("algorithm.teacher", teacher.path):
+        check_teacher_model(inputs, teacher)
 
 
 def _check_reward_model(inputs: Inputs, index: int, model: str, row: Row) -> None:

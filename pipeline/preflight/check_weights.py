@@ -9,9 +9,16 @@ from typing import Any
 
 import huggingface_hub
 from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from rollq.pipeline.inputs import MODEL_CONFIG, Inputs, ModelFindings, read_model_config
+from rollq.pipeline.inputs import (
+    MODEL_CONFIG,
+    Inputs,
+    ModelFindings,
+    quantization_of,
+    read_model_config,
+)
 from rollq.pipeline.models.weights.conversion import Conversion
 from rollq.pipeline.models.weights.four_bit import INSTALL_ADVICE
 from rollq.pipeline.models.weights.hub import SINGLE_FILE, file_names, read_index
@@ -19,9 +26,11 @@ from rollq.pipeline.models.weights.loading import empty_model, refuse_missing_we
 from rollq.pipeline.models.weights.lora_targets import has_experts
 from rollq.pipeline.models.weights.quantised import endings_by_tensor, is_four_bit
 from rollq.pipeline.models.weights.tensor_files import TensorFiles
-from rollq.pipeline.models.weights.wrappers import is_wrapper, text_modules
+from rollq.pipeline.models.weights.wrappers import is_saved_as_wrapper, is_wrapper, text_modules
 from rollq.schemas.errors import InputError, RollqError
 
+# The ends of the names of architectures that are no language models to sample from.
+OTHER_TASKS = ("Classification", "MaskedLM", "QuestionAnswering")
 # The values of `quant_method` that rollq dequantises, besides bitsandbytes in 4 bits.
 DEQUANTISED = {"fp8": "FP8", "mxfp4": "MXFP4"}
 UNQUANTISED_ADVICE = (
@@ -33,6 +42,29 @@ UNQUANTISED_ADVICE = (
 Endings = dict[str, list[str]]
 
 
+def check_language_model(folder: Path, key: str, path: str) -> Any:
+    """Returns the configuration in a folder, or refuses the job's `key` if that writes no text."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    saved_as = (config.architectures or [config.model_type])[0]
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_saved_as_wrapper(config)
+    if not is_causal or saved_as.endswith(OTHER_TASKS):
+        raise InputError(
+            f"{key}: {path} is a {saved_as}, not a causal language model. "
+            "Name one that AutoModelForCausalLM loads, or a multimodal model around one."
+        )
+    return config
+
+
+def check_loadable(folder: Path, key: str, path: str) -> None:
+    """Refuses a model that is only to be run, if rollq cannot undo its quantisation."""
+    quantization = quantization_of(folder)
+    if quantization and quantization.get("quant_method") not in DEQUANTISED:
+        raise InputError(
+            f"{key}: {path} is quantised in a way that rollq cannot undo. Name its unquantised "
+            "checkpoint, or serve it with vLLM."
+        )
+
+
 def check_weights(inputs: Inputs) -> None:
     """Refuses a checkpoint that cannot be trained faithfully, and stores how this one is loaded."""
     stored_as = _check_quantisation(inputs)
@@ -40,6 +72,9 @@ def check_weights(inputs: Inputs) -> None:
     _check_that_it_runs_on_text(inputs, model)
     findings = inputs.read_findings()
     findings.model = ModelFindings()
+    if inputs.awaits_weights:
+        inputs.write_findings(findings)
+        return  # They are checked once they are there.
     stored_names = _stored_names(inputs)
     if stored_names is None:
         findings.notes["model_unlisted"] = _on_unlisted_tensors(inputs)

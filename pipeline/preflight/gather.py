@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from rollq.pipeline.data.dataset import Dataset
@@ -10,14 +11,16 @@ from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.check_model import Review, check_model
 from rollq.pipeline.preflight.check_sizes import check_evaluation_size, check_sizes
 from rollq.pipeline.preflight.copy_model import copy_adapter, copy_model
-from rollq.pipeline.preflight.ingest import ingest
+from rollq.pipeline.preflight.rows.ingest import ingest
+from rollq.pipeline.preflight.settling import settled, without_sampling
 from rollq.pipeline.rewards.interface import Needs
 from rollq.pipeline.rewards.process import LoadInterrupted, RewardProcess
 from rollq.pipeline.system.code_copy import copy_code
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.limits import MAX_JOB_FILE_BYTES
-from rollq.schemas.sections.algorithms import OwnConfig
+from rollq.schemas.sections.algorithms.own import OwnConfig
+from rollq.schemas.sections.algorithms.teacher import TeacherModel
 from rollq.schemas.sections.remote_rewards import JUDGE_FIELDS
 from rollq.schemas.sections.reward_base import WithReferenceAnswer
 from rollq.schemas.template import fields_of
@@ -33,11 +36,13 @@ def gather_inputs(
     *,
     link_models: bool = False,
     review: Review | None = None,
+    copy_source_files: Callable[[Path], None] | None = None,
 ) -> Job:
     """Copies a job's inputs into `folder`, and returns the job with all that it left open fixed.
 
     That is its columns, revisions, concurrency, batch split and engine. The quick checks come
     first, and all raise InputError. With `policy_from`, the model is copied from that job's inputs.
+    For a `job:ID`, `copy_source_files` writes all of that job's model but its weights to a folder.
     """
     check_sizes(job)
     inputs = Inputs(job, folder)
@@ -47,8 +52,20 @@ def gather_inputs(
     if isinstance(algorithm, OwnConfig):
         target = inputs.algorithm_folder
         copy_code(algorithm.type, algorithm.include, "algorithm.type", target, as_a_script=True)
-    fields = job.model_dump()
+    fields = job.as_fields()
+    if copy_source_files:
+        copy_source_files(inputs.model_folder)
     fields["model"]["revision"] = _copy_policy(inputs, policy_from, link=link_models)
+    teacher = algorithm.taught_by
+    if isinstance(teacher, TeacherModel):
+        fields["algorithm"]["teacher"]["revision"] = copy_model(
+            teacher.path,
+            teacher.revision,
+            "algorithm.teacher",
+            inputs.teacher_folder,
+            store_weights=teacher.store_weights,
+            link=link_models,
+        )
     if job.lora and inputs.is_four_bit and not policy_from:
         fields["model"]["quantize"] = "nf4"
     for index, reward in enumerate(job.rewards):
@@ -72,12 +89,14 @@ def gather_inputs(
 def check_and_resolve(inputs: Inputs, *, is_branch: bool, review: Review | None = None) -> Job:
     """Checks a job whose inputs have been copied, and returns it with its last settings fixed."""
     check_sizes(inputs.job)  # A branch that keeps its parent's files starts here.
-    job = inputs.job.replace(generate={"prompts_per_batch": inputs.job.prompts_per_batch})
+    job = without_sampling(inputs)
+    job = job.replace(generate={"prompts_per_batch": job.prompts_per_batch})
     template_file = job.data.chat_template_file
     if template_file:
         job = job.replace(data={"chat_template": _read_chat_template(Path(template_file))})
     inputs = Inputs(job, inputs.folder)
     check_model(inputs, is_branch, review)
+    job = settled(inputs)
     if inputs.read_findings().template_ending is None:
         # Only a chat template takes the other parts. A note has named them.
         parts = {part: column for part, column in job.data.prompt_parts.items() if part == "input"}
@@ -100,6 +119,8 @@ def _copy_policy(inputs: Inputs, source: Inputs | None, *, link: bool) -> str | 
         return job.model.revision
     if job.lora and job.lora.adapter:
         copy_adapter(job.lora.adapter, inputs.adapter_folder)
+    if job.model.source_job:
+        return None
     return copy_model(
         job.model.path,
         job.model.revision,

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from rollq.pipeline.data.conversation import Conversation, conversation_of
+from rollq.pipeline.data.conversation import Conversation
 from rollq.pipeline.data.dataset import Dataset, copy_rows
+from rollq.pipeline.data.demonstration import prompt_of
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight import template_check
 from rollq.pipeline.preflight.tokenizer_check import check_tokenizer
-from rollq.pipeline.preflight.tokenizer_files import mend_tokenizer
 from rollq.schemas.errors import InputError
-from rollq.schemas.sections.data import DataConfig
+from rollq.schemas.job import Job
 
 PROMPTS_PER_CALL = 512
 # What a tokenizer may add to a text: a BOS, an EOS, a first space.
@@ -28,12 +28,11 @@ def check_prompts(inputs: Inputs) -> None:
     """Checks the stored prompts, and adds what it learns to the job's findings."""
     job = inputs.job
     findings = inputs.read_findings()
-    mend_tokenizer(inputs.model_folder, job.model.path, "model")
     tokenizer = Tokenizer(job, inputs.model_folder)
     dataset = Dataset(inputs.train_file)
     rows = {dataset.place(0): dataset[0]}
     rows |= {place: json.loads(row) for place, row in findings.example_rows.items()}
-    examples = {place: conversation_of(job.data, row) for place, row in rows.items()}
+    examples = {place: prompt_of(job, row, response=-1) for place, row in rows.items()}
     for place, conversation in examples.items():
         try:
             tokenizer.encode(conversation)
@@ -55,7 +54,7 @@ def check_prompts(inputs: Inputs) -> None:
         splits.append(("eval", inputs.eval_file, eval_tokenizer))
     if job.data.overlong_prompts in ("drop", "refuse"):
         for key, file, its_tokenizer in splits:
-            note = _remove_overlong(file, job.data, its_tokenizer)
+            note = _remove_overlong(file, job, its_tokenizer)
             if note:
                 findings.notes[f"dropped_{key}"] = f"data.{key}: {note}"
     inputs.write_findings(findings)
@@ -74,7 +73,7 @@ def _template_ending(tokenizer: Tokenizer, example: Conversation) -> str | None:
         return tokenizer.render(example)[-ENDING_LENGTH:]  # It needs the row's variables.
 
 
-def _remove_overlong(file: Path, data: DataConfig, tokenizer: Tokenizer) -> str | None:
+def _remove_overlong(file: Path, job: Job, tokenizer: Tokenizer) -> str | None:
     """Drops or refuses a file's overlong prompts, and returns a note if it dropped any."""
     dataset = Dataset(file)
     limit = tokenizer.limit
@@ -82,8 +81,8 @@ def _remove_overlong(file: Path, data: DataConfig, tokenizer: Tokenizer) -> str 
         return None
     fitting = np.ones(len(dataset), dtype=bool)
     fix = "Raise data.max_prompt_tokens, or change data.overlong_prompts."
-    for index in _overlong_indices(dataset, data, tokenizer, limit):
-        if data.overlong_prompts == "refuse":
+    for index in _overlong_indices(dataset, job, tokenizer, limit):
+        if job.data.overlong_prompts == "refuse":
             raise InputError(f"{dataset.place(index)}: the prompt is over {limit} tokens. {fix}")
         fitting[index] = False
     if fitting.all():
@@ -102,10 +101,10 @@ def _remove_overlong(file: Path, data: DataConfig, tokenizer: Tokenizer) -> str 
 
 
 def _overlong_indices(
-    dataset: Dataset, data: DataConfig, tokenizer: Tokenizer, limit: int
+    dataset: Dataset, job: Job, tokenizer: Tokenizer, limit: int
 ) -> Iterator[int]:
     """Yields the index of each row whose prompt has more than `limit` tokens."""
-    texts = enumerate(tokenizer.render(conversation_of(data, row)) for row in dataset)
+    texts = enumerate(tokenizer.render(prompt_of(job, row)) for row in dataset)
     # A token has at least a byte, so most prompts need not be tokenised.
     doubtful = ((index, text) for index, text in texts if len(text.encode()) + ADDED_TOKENS > limit)
     while chunk := dict(itertools.islice(doubtful, PROMPTS_PER_CALL)):

@@ -1,4 +1,4 @@
-"""Posts JSON to a reward's server, and tries again when that may help."""
+"""Posts JSON to a reward's or a teacher's server, and tries again when that may help."""
 
 import contextlib
 import email.utils
@@ -15,6 +15,7 @@ import tenacity
 from rollq.pipeline.rewards.pace import Pace
 from rollq.schemas.errors import RollqError, ServiceAway
 from rollq.schemas.redaction import MASK
+from rollq.schemas.sections.algorithms.teacher import TeacherServer
 from rollq.schemas.sections.remote_rewards import RemoteReward
 
 # Waits 0.5 s after the first try, and twice as long after each further one, up to 30 s.
@@ -33,6 +34,9 @@ AWAY_STATUSES = {503, 529}
 
 class RequestFailed(Exception):
     """A request that failed. Another may succeed."""
+
+    # That of the server's reply, if there was one.
+    status: int | None = None
 
 
 class Refused(RequestFailed):
@@ -56,16 +60,20 @@ class _WorthRetrying(Exception):
 
 
 class Endpoint:
-    """The URL of a reward's server. It may be used from several threads."""
+    """The URL of a server. It may be used from several threads."""
 
-    def __init__(self, url: str, reward: RemoteReward) -> None:
+    def __init__(self, url: str, server: RemoteReward | TeacherServer) -> None:
         self._url = url
         self._host = httpx.URL(url).netloc.decode()
-        self._reward = reward
-        self._key = _read_key(reward.api_key_env) if reward.api_key_env else None
+        self._server = server
+        is_reward = isinstance(server, RemoteReward)
+        # A reward that may fail on every rollout goes on without its server.
+        self._waits_for_server = getattr(server, "max_failed_fraction", 0) < 1
+        stage = "reward" if is_reward else "logprob"
+        self._key = _read_key(server.api_key_env, stage) if server.api_key_env else None
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=reward.timeout_seconds,
+            timeout=server.timeout_seconds,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
         )
         self._pace = Pace()
@@ -77,7 +85,7 @@ class Endpoint:
 
         When the tries are used up, it raises ServiceAway if no server is there, else RequestFailed.
         """
-        tries = 1 if self._is_down else 1 + self._reward.retries
+        tries = 1 if self._is_down else 1 + self._server.retries
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_WorthRetrying),
             stop=tenacity.stop_after_attempt(tries),
@@ -89,7 +97,7 @@ class Endpoint:
             reply = retrying(self._try_once, body)
         except _WorthRetrying as last_try:
             self._is_down = last_try.retry_after is None
-            if isinstance(last_try.failure, _Away) and self._reward.max_failed_fraction < 1:
+            if isinstance(last_try.failure, _Away) and self._waits_for_server:
                 cause = str(last_try.failure).rstrip(".")
                 raise ServiceAway(
                     f"its server at {self._host} is away ({cause}). Start it, or check the address."
@@ -130,7 +138,7 @@ class Endpoint:
         if self._pace.seconds_refused > MAX_REFUSED_SECONDS:
             cause = self._describe(TOO_MANY_REQUESTS, text)
             took_others = self._pace.last_taken_at > started_at
-            if took_others or self._reward.max_failed_fraction == 1:
+            if took_others or not self._waits_for_server:
                 raise Unavailable(cause)
             raise ServiceAway(
                 f"its server at {self._host} has refused every request for "
@@ -146,6 +154,7 @@ class Endpoint:
         if status in UNAVAILABLE_STATUSES:
             kind = _Away if status in AWAY_STATUSES else Unavailable
         failure = kind(self._describe(status, text))
+        failure.status = status
         if status not in RETRIED_STATUSES:
             return failure
         if retry_after is not None:
@@ -158,7 +167,7 @@ class Endpoint:
 
     def _send(self, body: object) -> tuple[int, float | None, str]:
         """Sends a request, and returns the reply's status, Retry-After in seconds, and text."""
-        deadline = time.monotonic() + self._reward.timeout_seconds
+        deadline = time.monotonic() + self._server.timeout_seconds
         content = bytearray()
         with self._client.stream("POST", self._url, json=body) as reply:
             # httpx's limit is on each read, which a trickle would never meet.
@@ -196,10 +205,10 @@ def _status_within(reply: Any) -> int | None:
     return int(code) if re.fullmatch(r"[45]\d\d", code) else 500
 
 
-def _read_key(variable: str) -> str:
+def _read_key(variable: str, stage: str) -> str:
     key = os.environ.get(variable, "").strip()
     if not key or not key.isascii():
-        raise RollqError(f"{variable} holds no key. Set it on each worker that serves reward.")
+        raise RollqError(f"{variable} holds no key. Set it on each worker that serves {stage}.")
     return key
 
 

@@ -50,12 +50,15 @@ def reward_environment() -> dict[str, str]:
 
 
 def check_keys(job: Job) -> None:
-    """Checks that the API keys of a job's rewards are set, for a job that runs on this machine."""
+    """Checks that the API keys of a job's servers are set, for a job that runs on this machine."""
     for index, reward in enumerate(job.rewards):
         name = reward.api_key_env if isinstance(reward, RemoteReward) else None
         if name and not reward_environment().get(name):
             fix = "Rewards are not given it: use another." if os.environ.get(name) else "Export it."
             raise InputError(f"rewards.{index}.api_key_env: {name} is not set for rewards. {fix}")
+    name = getattr(job.algorithm.taught_by, "api_key_env", None)
+    if name and not os.environ.get(name):
+        raise InputError(f"algorithm.teacher.api_key_env: {name} is not set. Export it.")
 
 
 class RewardProcess:

@@ -17,8 +17,8 @@ from rollq.pipeline.models.optimiser import Optimiser
 from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.stages.passes import Backward, Passes
 from rollq.schemas.report import Report
-from rollq.schemas.rollouts import with_columns
-from rollq.schemas.token_columns import arrays_of
+from rollq.schemas.rollouts import TOKEN_VALUES, is_held_out, with_columns
+from rollq.schemas.token_columns import arrays_of, column_of, lengths_of
 
 # Gives the reference model for a while, in which the policy in training is not valid.
 Reference = Callable[[], AbstractContextManager[Policy]]
@@ -57,15 +57,15 @@ class FusedLogprob:
         self._added: list[_Added] = []
 
     def __call__(self, batch: pa.Table, reference: Reference, report: Report) -> pa.Table:
-        """Returns a batch of the next step as it leaves the logprob stage."""
+        """Returns a batch of the next step, or of an evaluation, as it leaves the logprob stage."""
+        if is_held_out(batch):
+            return self._score_only(batch, reference, report)
         number = self._job.batch_with(batch["group"][0].as_py())
         if number != len(self._added):
             self.drop()
         # As if it were the first batch, so that its micro-batches depend on no other.
         prepared = self._prepare(_with_stand_ins(batch), groups_before=0)
-        # Version 0 is the reference, so its own log-probs serve for both.
-        if self._job.needs_reference and batch["version"][0].as_py():
-            self._score_with(reference, prepared.samples, report)
+        self._score_with(reference, batch, prepared.samples, report)
         if self._groups + prepared.groups <= self._job.train.prompts_per_step:
             self._add(batch, prepared)
             scored = self._with_scores(batch, prepared)
@@ -113,8 +113,21 @@ class FusedLogprob:
         examples = self._algorithm.examples([sample for sample in samples if sample.in_loss])
         return _Prepared(samples, examples, int(metrics.get("update/groups") or 0))
 
-    def _score_with(self, reference: Reference, samples: Sequence[Sample], report: Report) -> None:
-        """Sets the samples' log-probs under the reference model."""
+    def _score_only(self, batch: pa.Table, reference: Reference, report: Report) -> pa.Table:
+        """Returns a batch with its scores, and leaves the sum as it is."""
+        samples = samples_of(_with_stand_ins(batch))
+        self._score_with(reference, batch, samples, report)
+        scored = self._with_scores(batch, _Prepared(samples, examples=[], groups=0))
+        self._passes.add_to(report)
+        return scored
+
+    def _score_with(
+        self, reference: Reference, batch: pa.Table, samples: Sequence[Sample], report: Report
+    ) -> None:
+        """Sets the log-probs of a batch's samples under the reference model, if the job has one."""
+        # Version 0 is the reference, so its own log-probs serve for both.
+        if not (self._job.needs_reference and batch["version"][0].as_py()):
+            return
         with ExitStack() as stack:
             with loading(report):
                 policy = stack.enter_context(reference())
@@ -153,7 +166,10 @@ class FusedLogprob:
 
 def _with_stand_ins(batch: pa.Table) -> pa.Table:
     """Adds the columns that a sample must have, with values that the forward pass replaces."""
-    stand_in = batch["sampler_logprobs"]
+    if "sampler_logprobs" in batch.column_names:
+        stand_in = batch["sampler_logprobs"]
+    else:
+        stand_in = column_of(map(np.zeros, lengths_of(batch["response_ids"])), TOKEN_VALUES)
     return batch.append_column("logprobs", stand_in).append_column("entropy", stand_in)
 
 
@@ -161,7 +177,8 @@ def _fingerprint(batch: pa.Table) -> bytes:
     """Hashes all of a batch that its gradient depends on."""
     rows = batch.select(["step", "group", "reward", "finish_reason"]).to_pylist()
     digest = xxhash.xxh3_128(repr(rows).encode())
-    for column in ("prompt_ids", "response_ids", "sampler_logprobs"):
+    per_token = ("prompt_ids", "response_ids", "sampler_logprobs", "action_mask")
+    for column in filter(batch.column_names.__contains__, per_token):
         for array in arrays_of(batch[column]):
             digest.update(array.tobytes())
     return digest.digest()

@@ -4,6 +4,7 @@ import functools
 
 import pyarrow as pa
 
+from rollq.pipeline.data.pass_rates import NO_RATES, PassRates
 from rollq.pipeline.engines.interface import Engine, Request, Response
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.measuring import loading
@@ -35,9 +36,16 @@ class GenerateStage:
         return self._engine.wants_more
 
     def begin(
-        self, step: int, batch: int, version: Version, report: Report, evaluation: bool = False
+        self,
+        step: int,
+        batch: int,
+        version: Version,
+        report: Report,
+        evaluation: bool = False,
+        rates: PassRates = NO_RATES,
     ) -> None:
-        """Makes this the batch that `poll` waits for."""
+        """Makes this the batch that `poll` waits for. `rates` are as of the version's step."""
+        self._rates = rates
         is_oldest = next(iter(self._batches), None) == (step, batch)
         is_ahead = is_oldest and self._awaited is None
         if not (is_ahead and self._started == (version.key, evaluation)):
@@ -47,7 +55,7 @@ class GenerateStage:
 
     def add(self, step: int, batch: int) -> None:
         """Gives the engine another batch, of the same version and data as the one begun."""
-        prompted = self._prompting.prompt(step, batch)
+        prompted = self._prompting.prompt(step, batch, self._rates)
         for request in prompted.rollouts:
             self._engine.add(request)
         self._batches[step, batch] = prompted

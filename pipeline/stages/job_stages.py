@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 
+from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.stages.reward import RewardStage
 from rollq.pipeline.stages.turns import Side, Turns
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
     from rollq.pipeline.engines.interface import Engine
     from rollq.pipeline.models.cache import Models
+    from rollq.pipeline.stages.demonstrations import DemonstrationStage
     from rollq.pipeline.stages.generate import GenerateStage
     from rollq.pipeline.stages.logprob import LogprobStage
     from rollq.pipeline.stages.update import UpdateStage
@@ -33,6 +35,7 @@ class JobStages(contextlib.ExitStack):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self.inputs = inputs
+        self.rows = JobRows(inputs)
         self._update: UpdateStage | None = None
         self._turns = Turns(inputs, lambda: self.engine.sleep(), self._move_models)
 
@@ -40,6 +43,12 @@ class JobStages(contextlib.ExitStack):
         """Returns the generate stage, whose engine then has the device."""
         self._take_turn("vllm" if self.inputs.job.generate.engine == "vllm" else "models")
         return self._generate
+
+    @functools.cached_property
+    def demonstrations(self) -> "DemonstrationStage":
+        from rollq.pipeline.stages.demonstrations import DemonstrationStage
+
+        return DemonstrationStage(self.inputs)
 
     @functools.cached_property
     def reward(self) -> RewardStage:
@@ -57,12 +66,14 @@ class JobStages(contextlib.ExitStack):
         self._turns.take("models", trains=True)
         if self._update is None:
             self._update = self._making_room(
-                lambda: UpdateStage(load_algorithm(self.inputs), self.models.start_training())
+                lambda: UpdateStage(
+                    load_algorithm(self.inputs), self.models.start_training(), rows=self.rows
+                )
             )
             self._update.passes.make_room = self._turns.make_room
         needs = self._turns.needs
         if needs and vars(self).keys() & {"_generate", "_logprob"}:
-            self._update.passes.bytes_beside = needs.footprint.scoring_bytes(trains=True)
+            self._update.passes.bytes_beside = needs.scoring_bytes(trains=True)
         self.models.resume_training()
         return self._update
 
@@ -135,6 +146,8 @@ class JobStages(contextlib.ExitStack):
         # A copy to the host that does not block goes into pinned memory, which is much faster.
         non_blocking = device.type == "cuda" or may_pin()
         self.models.move_to(device, non_blocking=non_blocking)
+        if "_logprob" in vars(self) and self._logprob.teacher:
+            self._logprob.teacher.move_to(device, non_blocking=non_blocking)
         if self._update:
             self._update.optimiser.move_to(device, non_blocking=non_blocking)
         if torch.cuda.is_initialized():

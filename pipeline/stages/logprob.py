@@ -15,9 +15,12 @@ from rollq.pipeline.models.per_token import per_token
 from rollq.pipeline.models.policy import Policy
 from rollq.pipeline.models.tokens import Tokens
 from rollq.pipeline.system.memory import Budget
+from rollq.pipeline.teachers.model import ModelTeacher
+from rollq.pipeline.teachers.teacher import Teacher
 from rollq.pipeline.versions import START, Version
 from rollq.schemas.report import Report
-from rollq.schemas.rollouts import with_columns
+from rollq.schemas.rollouts import is_held_out, with_columns
+from rollq.schemas.sections.algorithms.teacher import TeacherModel
 from rollq.schemas.token_columns import arrays_of
 
 # The columns of what `LogprobStage._score` returns.
@@ -26,22 +29,27 @@ ENTROPY = 1
 
 
 class LogprobStage:
-    """The stage that adds log-probs and entropy, and the reference's log-probs if needed."""
+    """The stage that adds log-probs and entropy, and any reference's and teacher's log-probs."""
 
     def __init__(self, inputs: Inputs, models: Models) -> None:
+        self._inputs = inputs
         self._job = inputs.job
         self._models = models
         self._budget = Budget(resolve_micro_batch_tokens(inputs.job.train.micro_batch_tokens))
+        # None until a batch needs it.
+        self.teacher: Teacher | None = None
 
     def __call__(self, batch: pa.Table, version: Version, report: Report) -> pa.Table:
         prompts = arrays_of(batch["prompt_ids"])
         responses = arrays_of(batch["response_ids"])
         rollouts = list(map(Tokens, prompts, responses))
+        job = self._job.for_evaluation() if is_held_out(batch) else self._job
+        temperature = job.generate.temperature
         with loading(report):
             policy = self._models.policy(version)
         if policy.notice:
             report.warnings["plain_path"] = policy.notice
-        rows = self._score(policy, rollouts, with_entropy=True)
+        rows = self._score(policy, rollouts, temperature, with_entropy=True)
         columns = {
             "logprobs": [row[:, LOGPROB].numpy() for row in rows],
             "entropy": [row[:, ENTROPY].numpy() for row in rows],
@@ -51,18 +59,36 @@ class LogprobStage:
             if version.key != START.key:
                 with loading(report):
                     reference = self._models.reference()
-                rows = self._score(reference, rollouts)
+                rows = self._score(reference, rollouts, temperature)
             columns["ref_logprobs"] = [row[:, LOGPROB].numpy() for row in rows]
+        if job.algorithm.taught_by:
+            with loading(report):
+                self.teacher = self.teacher or self._load_teacher()
+            columns["teacher_logprobs"] = self.teacher.logprobs(rollouts, temperature)
         report.oom_splits = self._budget.take_splits()
         return with_columns(batch, "logprob", self._job, columns)
 
+    def _load_teacher(self) -> Teacher:
+        config = self._job.algorithm.taught_by
+        if isinstance(config, TeacherModel):
+            return ModelTeacher(self._inputs, config, self._budget)
+        # Here, as the bare machine of a GPU check has no HTTP client.
+        from rollq.pipeline.teachers.server import ServerTeacher
+
+        assert config
+        return ServerTeacher(self._inputs, config)
+
     def _score(
-        self, policy: Policy, rollouts: Sequence[Tokens], with_entropy: bool = False
+        self,
+        policy: Policy,
+        rollouts: Sequence[Tokens],
+        temperature: float,
+        with_entropy: bool = False,
     ) -> list[Tensor]:
         """Returns [response tokens, columns] for each rollout. ENTROPY is only there if asked."""
 
         def compute(some: Sequence[Tokens]) -> Tensor:
-            scores = policy.score(some, self._job.generate.temperature, entropy=with_entropy)
+            scores = policy.score(some, temperature, entropy=with_entropy)
             return torch.stack([column for column in scores if column is not None], dim=1)
 
         rows = per_token(compute, rollouts, policy, self._budget)

@@ -151,8 +151,10 @@ class Passes:
         """Runs the forward pass of one micro-batch, whose scores the samples take if `own`."""
         rollouts = [sample.tokens for sample in samples]
         temperature = self._job.generate.temperature
-        scores = self.policy.score(rollouts, temperature, old == "own", self._value_head)
-        if scores.entropy is not None:
+        with_entropy = old == "own" or self._job.algorithm.trains_on_entropy
+        scores = self.policy.score(rollouts, temperature, with_entropy, self._value_head)
+        if old == "own":
+            assert scores.entropy is not None
             logprobs = _by_sample(scores.logprobs, samples)
             entropies = _by_sample(scores.entropy, samples)
             for sample, row, entropy in zip(samples, logprobs, entropies, strict=True):

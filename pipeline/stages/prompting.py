@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from rollq.pipeline.data.conversation import conversation_of
-from rollq.pipeline.data.dataset import Dataset, row_of_group
+from rollq.pipeline.data.order import Order
+from rollq.pipeline.data.pass_rates import PassRates
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.engines.interface import Request, Response, Sampling
 from rollq.pipeline.inputs import Inputs
@@ -31,11 +32,11 @@ class Prompting:
     def __init__(self, inputs: Inputs, *, evaluation: bool) -> None:
         self._job = job = inputs.job.for_evaluation() if evaluation else inputs.job
         self._evaluation = evaluation
-        self._dataset = Dataset(inputs.eval_file if evaluation else inputs.train_file)
+        self._order = Order(inputs, held_out=evaluation)
         self._tokenizer = Tokenizer(job, inputs.model_folder)
         self.sampling = Sampling(job.generate.temperature, job.generate.top_k, job.generate.top_p)
 
-    def prompt(self, step: int, batch: int) -> Prompted:
+    def prompt(self, step: int, batch: int, rates: PassRates) -> Prompted:
         """Makes a request for each rollout of one batch of a step."""
         job = self._job
         generate = job.generate
@@ -43,7 +44,9 @@ class Prompting:
         seed_step = 0 if self._evaluation else step
         prompted = Prompted()
         for group in job.groups_of(batch):
-            shared = self._prompt_columns(step, group, prompted.warnings)
+            index = self._order.index_of(step, group, rates)
+            shared = self._order.columns(step, group, index)
+            shared |= self._prompt_columns(index, prompted.warnings)
             for rollout in range(generate.rollouts_per_prompt):
                 request = Request(
                     prompt_ids=shared["prompt_ids"],
@@ -73,22 +76,20 @@ class Prompting:
         }
         return batch_of(columns, "generate", self._job)
 
-    def _prompt_columns(self, step: int, group: int, warnings: dict[str, str]) -> dict[str, Any]:
-        """Picks and tokenises a group's prompt, and returns the columns that its rollouts share."""
-        dataset = self._dataset
-        index = group if self._evaluation else row_of_group(self._job, len(dataset), step, group)
+    def _prompt_columns(self, index: int, warnings: dict[str, str]) -> dict[str, Any]:
+        """Tokenises a row's prompt, and returns the columns that its rollouts share."""
+        dataset = self._order.dataset
         conversation = conversation_of(self._job.data, dataset[index])
         prompt_ids, truncated = self._tokenizer.encode(conversation)
         if truncated:
-            warnings["prompt_truncated"] = (
-                f"{dataset.place(index)}: the prompt was cut to {len(prompt_ids)} tokens. "
-                "Raise data.max_prompt_tokens, lower generate.max_new_tokens or set "
-                "data.overlong_prompts=drop; generate/prompt_truncated_fraction counts them."
-            )
-        return {
-            "step": step,
-            "group": group,
-            "row": dataset.row_number(index),
-            "prompt_ids": np.array(prompt_ids, dtype=np.int32),
-            "prompt_truncated": truncated,
-        }
+            warnings["prompt_truncated"] = on_cut_prompt(dataset.place(index), len(prompt_ids))
+        return {"prompt_ids": np.array(prompt_ids, dtype=np.int32), "prompt_truncated": truncated}
+
+
+def on_cut_prompt(place: str, tokens: int) -> str:
+    """Returns the warning about a prompt that was cut to so many tokens."""
+    return (
+        f"{place}: the prompt was cut to {tokens} tokens. "
+        "Raise data.max_prompt_tokens, lower generate.max_new_tokens or set "
+        "data.overlong_prompts=drop; generate/prompt_truncated_fraction counts them."
+    )

@@ -32,7 +32,7 @@ class RewardStage:
         self._scorers = [Scorer(inputs, index) for index in range(len(inputs.job.rewards))]
 
     def __call__(self, batch: pa.Table, report: Report) -> pa.Table:
-        rollouts = _rollouts_of(batch, self._rows)
+        rollouts = _rollouts_of(batch, self._rows) if self._scorers else []
         outcomes_by_reward = []
         columns: dict[str, Sequence[object]] = {}
         for scorer in self._scorers:
@@ -40,8 +40,10 @@ class RewardStage:
             outcomes_by_reward.append(outcomes)
             columns[score_column(scorer.name)] = [outcome.score for outcome in outcomes]
             columns[details_column(scorer.name)] = [_details(outcome) for outcome in outcomes]
-        outcomes_by_rollout = zip(*outcomes_by_reward, strict=True)
-        columns["reward"] = [self._weighted_sum(outcomes) for outcomes in outcomes_by_rollout]
+        columns["reward"] = [
+            self._weighted_sum([outcomes[index] for outcomes in outcomes_by_reward])
+            for index in range(len(batch))
+        ]
         batch = with_columns(batch, "reward", self._job, columns)
         report.informative_groups = sum(map(rewards_differ, rewards_by_group(batch)))
         return batch

@@ -21,6 +21,7 @@ from rollq.pipeline.algorithms.samples import (
     samples_of,
 )
 from rollq.pipeline.algorithms.spoilt import leave_out_if_spoilt
+from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.metrics.finite import only_finite
 from rollq.pipeline.models.optimiser import Optimiser, schedule_factor
 from rollq.pipeline.models.policy import Policy
@@ -33,7 +34,6 @@ from rollq.schemas.metrics import Metrics
 from rollq.schemas.plans import plan_of
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import with_columns
-from rollq.schemas.sections.algorithms import PpoConfig
 
 # The prefix of the names of the value head's parameters.
 VALUE_HEAD = "value_head"
@@ -65,16 +65,21 @@ class UpdateStage:
     """
 
     def __init__(
-        self, algorithm: Algorithm, policy: Policy, passes_class: type[Passes] = Passes
+        self,
+        algorithm: Algorithm,
+        policy: Policy,
+        passes_class: type[Passes] = Passes,
+        rows: JobRows | None = None,
     ) -> None:
         self._job = job = algorithm.job
         self.algorithm = algorithm
         self._policy = policy
+        self._rows = rows
         self.value_head: ValueHead | None = None
         parts = [(policy.model.parameters(), job.train.learning_rate)]
-        if isinstance(job.algorithm, PpoConfig):
+        if job.algorithm.critic_rate is not None:
             self.value_head = ValueHead(policy.width).to(policy.device)
-            parts.append((self.value_head.parameters(), job.algorithm.critic_learning_rate))
+            parts.append((self.value_head.parameters(), job.algorithm.critic_rate))
         self.optimiser = Optimiser(parts, job.train)
         self.passes = passes_class(algorithm, policy, self.value_head)
         # Under the fused plan it is given each batch of a step before the update is.
@@ -98,7 +103,7 @@ class UpdateStage:
         train = self._job.train
         schedule = train.model_copy(update={"steps": steps or train.steps})
 
-        samples = samples_of(rollouts)
+        samples = samples_of(rollouts, self._rows)
         report.metrics = apply_filters(samples, self._job)
         self._estimate_values(samples)
         spoilt_warning = leave_out_if_spoilt(rollouts, samples)

@@ -6,7 +6,7 @@ KIND/PARAMETER, where KIND is `weight` or an entry of AdamW's.
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,7 +42,7 @@ class Contents(NamedTuple):
 def save_checkpoint(stage: UpdateStage, folder: Path) -> None:
     """Writes the trained weights, AdamW's state and the algorithm's state to a folder."""
     write_shards(stage, folder)
-    write_state(stage, folder)
+    write_state(stage.algorithm.state, folder)
 
 
 def load_checkpoint(stage: UpdateStage, folder: Path) -> None:
@@ -59,8 +59,8 @@ def write_shards(
     It goes in waves. All ranks gather a few shards for each of the `writers`, which then write
     them at the same time.
     """
-    shards = list(_shards(stage))
-    files = [folder / f"shard-{number:05}.safetensors" for number in range(len(shards))]
+    shards = list(in_shards(_tensors_of(stage)))
+    files = [shard_file(folder, number) for number in range(len(shards))]
     per_wave = len(writers) * math.ceil(THREADS / len(writers))
     for start in range(0, len(shards), per_wave):
         own: list[tuple[Shard, Path]] = []
@@ -73,8 +73,8 @@ def write_shards(
     return files
 
 
-def write_state(stage: UpdateStage, folder: Path) -> None:
-    state = {"format": FORMAT, "algorithm": stage.algorithm.state}
+def write_state(algorithm: dict[str, float], folder: Path) -> None:
+    state = {"format": FORMAT, "algorithm": algorithm}
     (folder / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
 
 
@@ -128,7 +128,7 @@ def _refuse_another_model(stage: UpdateStage, contents: Contents) -> None:
         if key.startswith(f"{WEIGHT}/")
     }
     expected = {(name, tuple(parameter.shape)) for name, parameter in stage.parameters().items()}
-    # A branch may change to or from PPO, and so gain or lose the value head.
+    # A branch may have another algorithm, and so gain or lose a critic.
     unmatched = sorted(name for name, _ in found ^ expected if not name.startswith(VALUE_HEAD))
     if unmatched:
         raise RollqError(
@@ -137,21 +137,31 @@ def _refuse_another_model(stage: UpdateStage, contents: Contents) -> None:
         )
 
 
-def _shards(stage: UpdateStage) -> Iterator[Shard]:
-    """Yields the tensors to save, by key, in shards that end once they pass SHARD_BYTES."""
+def shard_file(folder: Path, number: int) -> Path:
+    return folder / f"shard-{number:05}.safetensors"
+
+
+def in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Shard]:
+    """Gathers tensors, by key, into shards that end once they pass SHARD_BYTES."""
     shard: Shard = {}
     size = 0
+    for key, tensor in tensors:
+        if size > SHARD_BYTES:
+            yield shard
+            shard = {}
+            size = 0
+        shard[key] = tensor
+        size += tensor.numel() * tensor.itemsize
+    yield shard
+
+
+def _tensors_of(stage: UpdateStage) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors to save, by key."""
     for name, parameter in stage.parameters().items():
         by_kind = {WEIGHT: parameter, **stage.optimiser.state_of(parameter)}
         # Sorted, as every rank must go in the same order.
         for kind in sorted(by_kind):
-            if size > SHARD_BYTES:
-                yield shard
-                shard = {}
-                size = 0
-            shard[f"{kind}/{name}"] = by_kind[kind]
-            size += by_kind[kind].numel() * by_kind[kind].itemsize
-    yield shard
+            yield f"{kind}/{name}", by_kind[kind]
 
 
 def _on_host(shard: Shard) -> Shard:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from rollq.api.draining import drain_workers
 from rollq.api.leftovers import delete_killed_submits, is_killed_submit
 from rollq.api.lookup import Found, Lookup, one_at_a_time
+from rollq.api.parents import find_branch, find_chain
 from rollq.api.removing import remove_job
 from rollq.api.resuming import requeue, steps_to_resume
 from rollq.api.status import (
@@ -35,7 +36,6 @@ from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import Ledger
 from rollq.workers.ledger.redis_keys import ALL
 from rollq.workers.lifecycle.archive import archive
-from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.export import export_job
 from rollq.workers.lifecycle.submit import check_priority, store_job
 from rollq.workers.plan import control
@@ -68,11 +68,13 @@ class Client:
     ) -> str:
         """Checks and enqueues a job file or `example:NAME`, and returns the job's id.
 
-        `branch_from` is a checkpoint to start from, as ID@STEP. `job` then defaults to its job.
+        `branch_from` is a step to go on from, ID@STEP or ID@best. `job` then defaults to its job.
         With `trials`, each reward is first tried on made-up responses, as by `rollq check`.
         """
         refuse_while_importing("Client.submit")
-        branch = self._branch(branch_from, new_files=job is not None) if branch_from else None
+        branch = None
+        if branch_from:
+            branch = find_branch(self._lookup, branch_from, new_files=job is not None)
         if job is not None:
             submitted = load_job(job_file(job), overrides)
         elif branch:
@@ -92,6 +94,7 @@ class Client:
             overrides=overrides,
             submitter=this_process(),
             review=Review(tries_rewards=trials),
+            chain=None if branch else find_chain(self._lookup, submitted),
         )
         return state.id
 
@@ -210,7 +213,7 @@ class Client:
     ) -> int:
         """Writes model/, rollouts/, metrics.jsonl and job.yaml as of a step, and returns that.
 
-        The step is the last by default, and "best" is the one with the highest eval/reward_mean.
+        The step is the last by default, and "best" is the one with the best evaluation.
         """
         tries = 0
         while True:
@@ -234,14 +237,6 @@ class Client:
         with self._lookup.job(job_id, needs_redis=False) as found:
             record = found.evaluation_record(step) if evaluation else found.step_record(step)
             return found.job_store.read_rollouts(record)
-
-    def _branch(self, origin: str, *, new_files: bool) -> Branch:
-        """Finds the checkpoint that ID@STEP names."""
-        job_id, _, step = origin.rpartition("@")
-        if not job_id or not step.isdecimal():
-            raise InputError(f"--from: write ID@STEP, such as job-1a2b3c4d@50, not '{origin}'.")
-        found = self._lookup.find(job_id)
-        return Branch(found.job_store, found.state, int(step), new_files=new_files)
 
     def _archive_and_get_status(self, found: Found) -> JobStatus:
         """Copies a change to the store, as no worker may be there to, and returns the status."""

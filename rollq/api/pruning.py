@@ -71,7 +71,11 @@ def _in_job(lookup: Lookup, job_id: str, ended_before: float | None) -> Iterator
     if "state.json" not in job_store.names():
         return
     # Before the state is read. If the job has no claim then, none of these can be committed later.
-    weights = job_store.folders("versions") | job_store.folders("checkpoints")
+    weights = {
+        folder: step
+        for kind in ("start", "versions", "checkpoints")
+        for folder, step in job_store.folders(kind).items()
+    }
     rollouts = job_store.folders("rollouts")
     found = lookup.find(job_id)
     if ended_before is not None and _has_ended_before(found.state, ended_before):
@@ -107,6 +111,8 @@ def _weights_of(state: JobState) -> set[str]:
     folders = {folder for record in state.records.values() for folder in record.version_folders}
     for checkpoint in state.checkpoints.values():
         folders.update([checkpoint.manifest.folder, *checkpoint.versions])
+    if state.origin and state.origin.model:
+        folders.add(state.origin.model.folder)
     return folders
 
 

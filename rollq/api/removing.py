@@ -1,5 +1,6 @@
 """Removes a job, in an order that is safe while other commands are at work on it."""
 
+import itertools
 import shutil
 
 from rollq.api.lookup import Lookup, one_at_a_time
@@ -7,6 +8,8 @@ from rollq.api.status import JobStatus
 from rollq.api.syncing import log_before_removal
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.faults import Outage
+from rollq.workers.ledger.redis_keys import OPEN, QUEUED
+from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.store.store import CannotDelete
 
 
@@ -19,6 +22,8 @@ def remove_job(lookup: Lookup, job_id: str, *, force: bool = False) -> None:
         status = _status_if_readable(lookup, job_id)
         if status and (status.is_active or status.worker):
             raise InputError(f"{job_id} is {status.state}. Run `rollq cancel {job_id}` first.")
+        if ledger:
+            _refuse_if_needed(ledger, job_id)
         if status and not force:
             log_before_removal(lookup, job_id)
         try:
@@ -33,6 +38,15 @@ def remove_job(lookup: Lookup, job_id: str, *, force: bool = False) -> None:
         job_store.delete("state.json")
         job_store.delete()
     shutil.rmtree(lookup.settings.home / "logs" / job_id, ignore_errors=True)
+
+
+def _refuse_if_needed(ledger: RedisLedger, job_id: str) -> None:
+    for job in itertools.chain(ledger.board.listings(QUEUED), ledger.board.listings(OPEN)):
+        if job.is_active and job.source_id == job_id:
+            raise InputError(
+                f"{job.id} has yet to copy its model from {job_id}. Wait until it has started, "
+                f"or run `rollq cancel {job.id}` first."
+            )
 
 
 def _status_if_readable(lookup: Lookup, job_id: str) -> JobStatus | None:

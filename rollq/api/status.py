@@ -11,10 +11,10 @@ from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.plans import Plan, describe_plan
 from rollq.workers.plan.adverts import Advert
+from rollq.workers.plan.failures.voting import failures_in
 from rollq.workers.plan.outbox.delays import delays
 from rollq.workers.plan.scheduling import unserved
 from rollq.workers.plan.state import JobState, Owner, State
-from rollq.workers.plan.voting import failures_in
 
 # A process's start time moves a little when the clock is set.
 START_TIME_TOLERANCE_SECONDS = 60
@@ -44,9 +44,9 @@ class JobStatus:
     worker: str | None
     # The steps that can be branched from.
     checkpoints: list[int]
-    # For a branch, its origin as ID@STEP.
+    # What it starts from, as ID@STEP: a branch's checkpoint, or the job in `model: job:ID`.
     parent: str | None
-    # The trained step with the highest eval/reward_mean.
+    # The trained step with the best evaluation.
     best_step: int | None
     # The metrics of the last finished step.
     metrics: Metrics
@@ -60,6 +60,8 @@ class JobStatus:
     # Its plan of stages, and a sentence on what that does and why the job has it.
     plan: Plan = "separate"
     plan_reason: str = ""
+    # The id of the job in `model: job:ID`. None for a branch.
+    source_job: str | None = None
 
     @property
     def is_active(self) -> bool:
@@ -144,6 +146,7 @@ def status_of(
         mlflow_run_id=state.tracking.run_id,
         plan=state.plan,
         plan_reason=describe_plan(state.plan, state.why_separate),
+        source_job=state.origin.job_id if state.origin else None,
     )
 
 
@@ -192,6 +195,8 @@ def _why_abandoned(state: JobState, *, is_lost: bool) -> str | None:
 
 def _why_waiting(state: JobState, workers: Sequence[Advert] | None) -> str | None:
     """Explains why an active job makes no progress, if a cause is known."""
+    if state.origin and state.origin.waiting:
+        return state.origin.waiting
     if workers is None:
         if state.owner:
             return state.outage

@@ -21,12 +21,20 @@ def show_survey(survey: "Survey") -> None:
     """Prints a job's first prompt, data, trial scores, plan, memory estimate and warnings."""
     column = f", from the column '{survey.prompt_column}'" if survey.prompt_column else ""
     _heading(f"The first prompt{column}")
-    first_prompt = _shortened(survey.train.first, MAX_PROMPT_CHARACTERS)
-    _lines(textwrap.indent(first_prompt, "| ", predicate=lambda line: True))
+    _quote(survey.train.first, "| ")
+    if survey.first_response:
+        _heading("What follows it. The lines with a + are trained on")
+    for piece in survey.first_response:
+        _quote(piece.text, "+ " if piece.is_trained else "| ")
     _heading("Data")
     for name, prompts in (("train", survey.train), ("eval", survey.eval)):
         if prompts:
             _lines(f"{name:<9}{_describe(prompts)}")
+        for source in survey.sources if name == "train" else []:
+            _lines(
+                f"{'':<9}{source.name}: {source.rows:,} rows, {source.share:.1%} of the prompts, "
+                f"{source.epochs:.3g} epochs in {survey.steps:,} steps"
+            )
     for reward in survey.rewards:
         _show_reward(reward)
     _heading(f"Plan: {survey.plan}")
@@ -96,6 +104,11 @@ def _shortened(text: str, length: int) -> str:
         return text
     half = length // 2
     return f"{text[:half]} … {text[-half:]}"
+
+
+def _quote(text: str, margin: str) -> None:
+    shortened = _shortened(text, MAX_PROMPT_CHARACTERS)
+    _lines(textwrap.indent(shortened, margin, predicate=lambda line: True))
 
 
 def _heading(text: str) -> None:

@@ -61,8 +61,8 @@ def submit(
         typer.Option(
             "--from",
             metavar="ID@STEP",
-            help="Start the new job as a branch of job ID, from its checkpoint at STEP. JOB is "
-            "then optional.",
+            help="Start the new job as a branch of job ID, from its checkpoint at STEP, or "
+            "from its best step with ID@best. JOB is then optional.",
         ),
     ] = None,
     wait: Wait = False,
@@ -83,8 +83,11 @@ def submit(
     if wait:
         exit_unless_succeeded(_watch(client, job_id))
     else:
-        for warning in client.status(job_id).warnings:
+        submitted = client.status(job_id)
+        for warning in submitted.warnings:
             say(f"warning: {warning}", "yellow")
+        if submitted.source_job and submitted.waiting:
+            say(f"waiting: {submitted.waiting}")
 
 
 def jobs(

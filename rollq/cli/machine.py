@@ -23,6 +23,7 @@ from rollq.schemas.errors import InputError, RollqError
 
 if TYPE_CHECKING:
     from rollq.schemas.job import Job
+    from rollq.workers.lifecycle.chain import Chain
 
 FEWEST_GPU_GB = 2
 MOST_GPU_GB = 2000
@@ -102,6 +103,7 @@ def check(
     if gpu_memory is not None and not FEWEST_GPU_GB <= gpu_memory <= MOST_GPU_GB:
         raise InputError(f"--gpu-memory: give GB, from {FEWEST_GPU_GB} to {MOST_GPU_GB}.")
     loaded = load_job(job_file(job), overrides or ())
+    chain = _chain_of(loaded)
     # Imported after the job has loaded, so that a misspelt key does not wait seconds for torch.
     from rollq.pipeline.preflight.dry_run.memory import find_machine
     from rollq.pipeline.preflight.dry_run.survey import survey
@@ -117,6 +119,7 @@ def check(
             responses=responses or (),
             machine=machine,
             scratch=scratch,
+            copy_source_files=chain.copy_files if chain else None,
         )
     if as_json:
         print_json(found)
@@ -132,6 +135,17 @@ def check(
         say("The job can run on larger workers. To size them, add --gpus and --gpu-memory.", "bold")
     else:
         raise InputError("the job does not fit there. The warning says what to change.")
+
+
+def _chain_of(job: "Job") -> "Chain | None":
+    """Finds the job that a job starts from. No other check needs the store or the queue."""
+    if job.model.source_job is None:
+        return None
+    from rollq.api.lookup import Lookup
+    from rollq.api.parents import find_chain
+    from rollq.workers.settings import Settings
+
+    return find_chain(Lookup(Settings.from_environment()), job)
 
 
 def _refuse_as_run_would(job: "Job") -> None:

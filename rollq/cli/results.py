@@ -78,7 +78,7 @@ def export(
         bool,
         typer.Option(
             "--best",
-            help="Export the step with the highest eval/reward_mean, in place of the last.",
+            help="Export the step with the best evaluation, in place of the last.",
         ),
     ] = False,
     adapter_only: Annotated[

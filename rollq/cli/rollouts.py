@@ -23,6 +23,7 @@ SHOWN = {
     "group",
     "rollout",
     "row",
+    "source",
     "prompt",
     "response",
     "finish_reason",
@@ -68,8 +69,11 @@ def groups_of(rollouts: pa.Table, order: Order) -> list[list[Row]]:
 def show_group(group: list[Row]) -> None:
     """Prints a group's prompt, and then each of its responses with its scores."""
     first = group[0]
-    mean = number(_mean_reward(group))
-    title = f"step {first['step']}, group {first['group']}, row {first['row']}: mean reward {mean}"
+    title = f"step {first['step']}, group {first['group']}, row {first['row']}"
+    if "source" in first:
+        title += f" ({first['source']})"
+    if any(column.startswith(SCORE_PREFIX) for column in first):
+        title += f": mean reward {number(_mean_reward(group))}"
     say(title, "bold", results)
     _quote(first["prompt"], "cyan")
     for row in group:
@@ -83,7 +87,7 @@ def _show_rollout(row: Row) -> None:
         for column, value in row.items()
         if column.startswith(SCORE_PREFIX)
     }
-    parts = [f"reward {number(row['reward'])}"]
+    parts = [f"reward {number(row['reward'])}"] if scores else []
     if len(scores) > 1:
         parts += [f"{name} {number(score)}" for name, score in scores.items()]
     if "advantage" in row:  # An evaluation's rollouts have none.

@@ -22,7 +22,7 @@ def show_status(status: "JobStatus") -> None:
         ("job", status.id),
         ("state", status.state),
         ("step", f"{status.step} of {status.steps}"),
-        ("branch of", status.parent),
+        ("model from" if status.source_job else "branch of", status.parent),
         ("priority", str(status.priority or "")),
         ("worker", status.worker),
         ("plan", f"{status.plan}. {status.plan_reason}"),

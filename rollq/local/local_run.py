@@ -169,6 +169,8 @@ class LocalRun:
         for step in range(self._display.step + 1, state.step):
             record = self._job_store.read_record(state, step)
             self._display.show_step(step, state.steps, record.metrics)
+        if state.origin and state.origin.waiting:
+            self._display.say_once(f"waiting: {state.origin.waiting}")
         self._display.show(status_of(state))
 
     def _charts_url(self) -> str | None:

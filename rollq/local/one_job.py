@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollq.api.leftovers import delete_killed_submits
 from rollq.api.lookup import Found, Lookup, one_at_a_time
+from rollq.api.parents import find_chain
 from rollq.api.resuming import steps_to_resume
 from rollq.api.status import JobStatus, status_of, this_process
 from rollq.examples import job_file
@@ -49,12 +50,18 @@ def run(
     check_vllm(submitted)
     check_keys(submitted)
     check_webhook(submitted)
+    chain = find_chain(lookup, submitted)
 
     def submit() -> JobState:
         delete_killed_submits(lookup)
         review = Review(tries_rewards=trials, runs_on_this_cpu=not visible_gpus())
         return store_job(
-            submitted, lookup.store, owner=this_process(), overrides=overrides, review=review
+            submitted,
+            lookup.store,
+            owner=this_process(),
+            overrides=overrides,
+            review=review,
+            chain=chain,
         )
 
     return _train(lookup, submit, out=out, inline=inline, ui=ui, threads=threads)

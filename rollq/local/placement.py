@@ -63,6 +63,9 @@ def ranks_that_fit(inputs: Inputs, gpus: int, warn: Callable[[str], None]) -> in
 
 
 def _places(gpus: Sequence[str], split: Split, gpus_per_sampler: int) -> list[Place]:
+    if not split.samplers and split.ranks > 1:
+        update = Place("update", "update", gpus, split.ranks)
+        return [update, Place("data", "generate,reward", gpus[-1:])]
     if not split.samplers:
         # One process, and so one copy of the policy and all cores.
         return [Place("policy", "generate,logprob,update"), Place("reward", "reward")]

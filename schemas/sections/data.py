@@ -2,59 +2,16 @@
 
 import codecs
 import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    JsonValue,
-    Tag,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from rollq.schemas.sections.section import Section, Text
+from rollq.schemas.sections.sources import Source, name_of, named_sources
 from rollq.schemas.template import fields_of
 
 Format = Literal["json", "parquet", "csv", "tsv", "text"]
 PromptPart = Literal["input", "system", "history", "tools", "chat_template_kwargs"]
-
-
-class HubData(Section):
-    """A data set on the Hugging Face hub."""
-
-    dataset: Text = Field(
-        description="The data set's id on the Hugging Face hub, such as `openai/gsm8k`."
-    )
-    subset: str | None = Field(
-        None, description="The name of the data set's configuration (subset), such as `main`."
-    )
-    split: str = Field(
-        "train",
-        description="The split of the data set to load, such as `test`, or a slice such as "
-        "`train[:1000]`.",
-    )
-    revision: str | None = Field(
-        None, description="The data set's branch, tag or commit on the Hugging Face hub."
-    )
-
-
-def _tag_of(source: Any) -> str:
-    """Returns the tag of the form in `Source` that is to validate a value."""
-    return "hub" if isinstance(source, dict | HubData) else type(source).__name__
-
-
-Source = Annotated[
-    Annotated[Text, Tag("str")]
-    | Annotated[list[Text], Field(min_length=1), Tag("list")]
-    | Annotated[HubData, Tag("hub")],
-    Discriminator(
-        _tag_of,
-        custom_error_type="source",
-        custom_error_message="must be a file, a list of files or {dataset: ID}",
-    ),
-]
 
 
 def _check_encoding(name: str) -> str:
@@ -80,13 +37,14 @@ class DataConfig(Section):
 
     train: Source = Field(
         description="The training data: a file, a glob, a folder from `save_to_disk`, a list of "
-        "these, or `{dataset: ID}` for a data set on the Hugging Face hub.",
+        "these, or `{dataset: ID}` for a data set on the Hugging Face hub. A list with entries "
+        "such as `{name: math, path: FILE, weight: 3}` is a mix.",
     )
     eval: Source | None = Field(
         None,
         description="The held-out (validation) data to evaluate on: a file, a glob, a folder from "
         "`save_to_disk`, a list of these, or `{dataset: ID}` for a data set on the Hugging Face "
-        "hub.",
+        "hub. Entries such as `{name: math, path: FILE}` are evaluated apart as well as together.",
     )
     eval_split: float | None = Field(
         None,
@@ -178,6 +136,19 @@ class DataConfig(Section):
         description="The number of training rows that are skipped before step 1, in the order in "
         "which training takes them. A job that branches from another sets it itself.",
     )
+    skip_solved: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="Rests each training prompt whose recent pass rate is above this, such as 0.9, "
+        "and samples another in its place. By default none is rested.",
+    )
+    rest_epochs: float = Field(
+        4.0,
+        gt=0,
+        description="For how many passes over its source a prompt that `skip_solved` rests stays "
+        "away, before it is tried again.",
+    )
 
     @model_validator(mode="after")
     def _check_that_keys_agree(self) -> Self:
@@ -192,6 +163,37 @@ class DataConfig(Section):
                 "or a {column} in it, in single braces"
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_named_sources(self) -> Self:
+        for key, source in (("train", self.train), ("eval", self.eval)):
+            names = [name_of(entry) for entry in named_sources(source)]
+            for index, name in enumerate(names):
+                if name in names[:index]:
+                    raise ValueError(
+                        f"{key}.{names.index(name)} and {key}.{index} both have the name '{name}'. "
+                        "Give each a `name` of its own"
+                    )
+        if any(entry.weight for entry in named_sources(self.eval)):
+            raise ValueError("an evaluation takes each prompt once. Remove `weight` from eval")
+        return self
+
+    @property
+    def train_names(self) -> list[str]:
+        """The names of the sources in the training mix, which are none if it is no mix."""
+        return [name_of(entry) for entry in named_sources(self.train)]
+
+    @property
+    def eval_names(self) -> list[str]:
+        """The names of the held-out sets. Rows that `eval_split` holds out keep their source's."""
+        if self.eval_split:
+            return self.train_names
+        return [name_of(entry) for entry in named_sources(self.eval)]
+
+    @property
+    def has_names(self) -> bool:
+        """Whether the training data or the held-out data has named sources."""
+        return bool(self.train_names or self.eval_names)
 
     @property
     def reads_prompt_column(self) -> bool:

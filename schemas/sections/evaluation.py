@@ -19,8 +19,8 @@ class EvalConfig(Section):
     prompts: int | None = Field(
         None,
         ge=1,
-        description="Evaluate on only this many held-out prompts, from the first on. By default "
-        "on all.",
+        description="Evaluate on only this many held-out prompts, from the first on, and evenly "
+        "from any named sets. By default on all.",
     )
     rollouts_per_prompt: int = Field(
         1, ge=1, description="Responses sampled for each held-out prompt in an evaluation."
@@ -58,7 +58,8 @@ class EvalConfig(Section):
     pass_reward: str | None = Field(
         None,
         description="The name of the reward whose score decides whether a response passes, for "
-        "pass@k. By default the job's first reward.",
+        "pass@k, pass rates and `data.skip_solved`. By default the job's first reward, or in a mix "
+        "the first whose `when` fits the row.",
     )
     pass_threshold: float = Field(
         1.0,

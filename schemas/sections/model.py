@@ -1,10 +1,32 @@
 """A job file's `model` section."""
 
-from typing import Literal
+import re
+from typing import Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rollq.schemas.sections.section import Dtype, Section
+
+JOB_PREFIX = "job:"
+
+
+class JobStep(NamedTuple):
+    """A version of some job's weights. With no step, it is that job's last."""
+
+    job_id: str
+    step: int | Literal["best"] | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """Reads ID, ID@STEP or ID@best, and returns None for any other text."""
+        found = re.fullmatch(r"(?P<id>[\w-]+)(?:@(?P<step>\d{1,9}|best))?", text)
+        if found is None:
+            return None
+        step = found["step"]
+        return cls(found["id"], int(step) if step and step.isdecimal() else step)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        return self.job_id if self.step is None else f"{self.job_id}@{self.step}"
 
 
 class ModelConfig(Section):
@@ -12,8 +34,9 @@ class ModelConfig(Section):
 
     path: str = Field(
         min_length=1,
-        description="The model to train: a Hugging Face id, or a local folder. `model: X` is "
-        "short for `model: {path: X}`.",
+        description="The model to train: a Hugging Face id, a local folder, or the result of "
+        "another job as `job:ID`, `job:ID@STEP` or `job:ID@best`, which is waited for. `model: X` "
+        "is short for `model: {path: X}`.",
     )
     revision: str | None = Field(
         None,
@@ -43,3 +66,22 @@ class ModelConfig(Section):
         "bitsandbytes from the extra `qlora`. It is the default for a checkpoint that is in 4 bits "
         "already, which keeps its own rounding.",
     )
+
+    @model_validator(mode="after")
+    def _check_source_job(self) -> Self:
+        if not self.path.startswith(JOB_PREFIX):
+            return self
+        if self.source_job is None:
+            raise ValueError(
+                f"write job:ID, job:ID@STEP or job:ID@best, with an id from `rollq jobs`, not "
+                f"{self.path!r}"
+            )
+        if self.revision:
+            raise ValueError("only a hub model has a revision. Remove it, and write job:ID@STEP")
+        return self
+
+    @property
+    def source_job(self) -> JobStep | None:
+        """The version of another job that this job starts from, if it names one."""
+        is_job = self.path.startswith(JOB_PREFIX)
+        return JobStep.parse(self.path.removeprefix(JOB_PREFIX)) if is_job else None

@@ -43,12 +43,13 @@ def _check_variable_name(name: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_check_address)]
+VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 
 
 class RemoteReward(RewardBase):
     """The keys of the rewards that ask a server."""
 
-    api_key_env: Annotated[str, AfterValidator(_check_variable_name)] | None = Field(
+    api_key_env: VariableName | None = Field(
         None,
         description="The name of the environment variable, on the reward workers, with the "
         "server's API key. The key is sent as a bearer token.",

@@ -20,6 +20,12 @@ class TrainConfig(Section):
         description="The number of training steps. Each samples responses, scores them, computes "
         "their log-probs and updates the policy.",
     )
+    epochs: float | None = Field(
+        None,
+        gt=0,
+        description="The length of training in passes over the training rows, in place of "
+        "`steps`. It is turned into steps at submit, rounded up.",
+    )
     prompts_per_step: int = Field(
         8,
         ge=1,
@@ -65,6 +71,13 @@ class TrainConfig(Section):
         ge=0,
         description="Steps over which the learning rate rises linearly to its peak. 0 is no "
         "warm-up.",
+    )
+    warmup_fraction: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="The warm-up ratio: the share of the steps over which the learning rate "
+        "rises, in place of `warmup_steps`. It is turned into steps at submit, rounded up.",
     )
     adam_beta1: float = Field(
         0.9, ge=0, lt=1, description="AdamW's β1: the decay of its running mean of the gradient."

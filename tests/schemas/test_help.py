@@ -5,11 +5,12 @@ import re
 import pytest
 import typer
 
+from ops.surface import ALL_COLUMNS
 from rollq.cli import app
 from rollq.schemas import metrics
 from rollq.schemas.job import Job
 from rollq.schemas.job_errors import sections_in
-from rollq.schemas.rollouts import COLUMNS, exported_schema
+from rollq.schemas.rollouts import COLUMNS
 
 # Openings that only make sense after the help of a neighbour, or that never name their subject.
 LEANS_ON_A_NEIGHBOUR = re.compile(
@@ -61,13 +62,5 @@ def test_help_that_is_missing_or_leans_on_a_neighbour_is_noticed(text):
     assert not stands_alone(text)
 
 
-def test_the_columns_that_have_help_are_those_of_a_job_that_has_them_all():
-    job = Job.model_validate(
-        {
-            "model": {"path": "some/model"},
-            "data": {"train": "train.jsonl"},
-            "rewards": [{"type": "math", "name": "NAME"}],
-            "algorithm": {"type": "ppo"},
-        }
-    )
-    assert list(COLUMNS) == exported_schema(job).names
+def test_the_columns_that_have_help_are_those_that_jobs_have():
+    assert set(COLUMNS) == set(ALL_COLUMNS)

@@ -83,7 +83,7 @@ def test_a_path_typed_in_the_shell_is_relative_to_the_shell(file, tmp_path, monk
         ("generate.tensor_parallel_size=2", "it needs generate.engine=vllm"),
         ("lora.rank=0", "lora.rank: must be greater than or equal to 1"),
         ("data.train=3", "data.train: must be a file, a list of files or {dataset: ID}"),
-        ("data.train=[a, 3]", "data.train.1: expected text"),
+        ("data.train=[a, 3]", "data.train.1: must be a file, {path: FILE} or"),
         (
             "data.train={dataset: a, spilt: b}",
             "data.train.spilt: unknown key. Did you mean 'split'",

@@ -15,10 +15,12 @@ from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_keys import OPEN, QUEUED
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import archive, reconcile
+from rollq.workers.lifecycle.chain import look_at_source
 from rollq.workers.plan import claiming, control, scheduling
 from rollq.workers.plan.adverts import Advert, Member
 from rollq.workers.plan.leases import tick_seconds
 from rollq.workers.plan.listings import Listing
+from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.tracking.outbox import Outbox
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 KEEP_QUEUED_SECONDS = 30.0
 # One worker in the pool dispatches in each turn. It is under a tick, so that no tick is missed.
 DISPATCH_TURN_TICKS = 0.9
+# The whole queue is read once in so many of those turns.
+SOURCE_TURNS = 3
 # While MLflow cannot be reached, one more worker tries for this long, and then the next.
 LOGGING_TRY_SECONDS = 15
 
@@ -80,6 +84,13 @@ class Chores:
         if self.takes_jobs:
             self._take_or_yield(open_jobs)
 
+    def look_at_sources(self) -> None:
+        """Tells each job that waits for another's model how far that is. Workers take turns."""
+        board = self._ledger.board
+        if board.has_jobs(QUEUED) and board.take_turn("sources", SOURCE_TURNS * self._turn_seconds):
+            waiting = [job for job in board.listings(QUEUED) if job.awaits_source]
+            _for_each(waiting, lambda job: look_at_source(self._ledger, self._store, job.id))
+
     def archive(self) -> None:
         """Copies the held job's new steps to the store, or from it if the ledger has gone back."""
         job = next((job for job in self._open_jobs if job.id == self._runner.held_job), None)
@@ -103,7 +114,9 @@ class Chores:
             if loaded and job.holder and self._prefetched.get(job.id) != job.published_step:
                 # The unit will meet the same error, and record it.
                 with contextlib.suppress(RollqError, OSError, UnknownJob):
-                    loaded.versions.prefetch(self._ledger.read(job.id))
+                    state = self._ledger.read(job.id)
+                    if self._loads_versions_of(state):
+                        loaded.versions.prefetch(state)
                 self._prefetched[job.id] = job.published_step
 
     def log(self) -> None:
@@ -139,6 +152,11 @@ class Chores:
             loaded = runner.jobs.get(job_id)
             if loaded and job_id != runner.held_job:
                 loaded.optimiser.drop_training_state()
+
+    def _loads_versions_of(self, state: JobState) -> bool:
+        """Tells whether this worker serves a stage that reads the job's versions from the store."""
+        reading = [stage for stage in state.loading_stages if state.served_as(stage) == stage]
+        return any(stage in self._advert.stages for stage in reading)
 
     def _dispatch(self, job: Listing) -> None:
         self._ledger.change(job.id, claiming.notice_lapses)
@@ -184,7 +202,7 @@ class Chores:
         orphans = [job for job in open_jobs if job.wants_holder and job.holder]
         in_line = heapq.merge(orphans, self._ledger.board.listings(QUEUED), key=scheduling.rank)
         for job in itertools.chain(own, in_line):
-            can_run = not scheduling.unserved(job, workers)
+            can_run = not job.awaits_source and not scheduling.unserved(job, workers)
             is_well = scheduling.may_hold(self._advert, job)
             if job in own or (can_run and is_well and runner.standing.may_run(job.id, "update")):
                 _for_each([job], take)

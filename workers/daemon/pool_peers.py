@@ -7,8 +7,8 @@ from rollq.workers.execution.peers import Peers
 from rollq.workers.ledger.redis_keys import OPEN
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.plan.adverts import Advert, Member, Notice
+from rollq.workers.plan.failures.voting import Able
 from rollq.workers.plan.state import JobState
-from rollq.workers.plan.voting import Able
 
 
 class PoolPeers(Peers):

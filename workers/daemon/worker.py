@@ -113,6 +113,7 @@ class Worker:
         chores = [
             Repeating(self._chores.plan, tick),
             Repeating(self._chores.archive, tick),
+            Repeating(self._chores.look_at_sources, tick),
             Repeating(CatchingUp(self._ledger, self._store, self._runner.lease_seconds).look, tick),
             Repeating(self._chores.log, tick),
             Repeating(self._chores.prefetch, PREFETCH_SECONDS),

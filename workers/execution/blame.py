@@ -18,7 +18,7 @@ from rollq.schemas.errors import RewardFailing, RollqError, ServiceAway
 from rollq.schemas.job import Stage
 from rollq.schemas.report import Report
 from rollq.workers.faults import NoRoom, StoreRefuses, is_disk_full
-from rollq.workers.plan.failing import Consequence
+from rollq.workers.plan.failures.failing import Consequence
 
 
 class Hung(RollqError):

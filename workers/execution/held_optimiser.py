@@ -18,6 +18,7 @@ from rollq.schemas.metrics import check_metrics
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch
 from rollq.schemas.token_columns import arrays_of
+from rollq.workers.execution.solved import Solved
 from rollq.workers.faults import Corrupt
 from rollq.workers.plan.planner import reports_of, sampling_version
 from rollq.workers.plan.records import Manifest, StepRecord
@@ -31,10 +32,13 @@ Result = TypeVar("Result")
 class HeldOptimiser:
     """A job's trainer, with how far it has got. It catches up from the store when it is behind."""
 
-    def __init__(self, job_store: JobStore, job: Job, rows: JobRows, trainer: Trainer) -> None:
+    def __init__(
+        self, job_store: JobStore, job: Job, rows: JobRows, solved: Solved, trainer: Trainer
+    ) -> None:
         self._job_store = job_store
         self._job = job
         self._rows = rows
+        self._solved = solved
         self._trainer = trainer
         # The step that the optimiser here has last been through.
         self._trained: StepRecord | None = None
@@ -47,7 +51,7 @@ class HeldOptimiser:
             self._run_when_caught_up(state, report, lambda: None)
 
     def add_batch(self, state: JobState, batch: pa.Table, report: Report) -> pa.Table:
-        """Runs a logprob unit of the fused plan, which also adds to the next step's gradient."""
+        """Runs a logprob unit of the fused plan, which in training adds to the gradient."""
         scored = self._run_when_caught_up(
             state, report, lambda: self._trainer.add_batch(batch, report)
         )
@@ -68,11 +72,17 @@ class HeldOptimiser:
             state, report, lambda: self._trainer.update(rollouts, report, state.steps)
         )
         check_batch(trained, "update", self._job)
-        metrics = rollout_metrics(trained, self._job, reports) | report.metrics
+        pass_rates, of_resting = self._solved.write(state, fence, trained)
+        metrics = rollout_metrics(trained, self._job, reports) | report.metrics | of_resting
         check_metrics(metrics, self._job)
         stored = self._job_store.write_rollouts(step, fence, trained, self._rows)
         record = StepRecord(
-            step=step, fence=fence, rollouts=stored, metrics=metrics, planned_steps=state.steps
+            step=step,
+            fence=fence,
+            rollouts=stored,
+            metrics=metrics,
+            planned_steps=state.steps,
+            pass_rates=pass_rates,
         )
         self._mark_trained(record)
         return record

@@ -9,11 +9,13 @@ from rollq.workers.execution.runner import Runner
 from rollq.workers.faults import NoRoom, Outage
 from rollq.workers.ledger.ledger import Ledger
 from rollq.workers.lifecycle.archive import archive
+from rollq.workers.lifecycle.chain import look_at_source
 from rollq.workers.plan.planner import ready_units
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 
 OUTAGE_WAIT_SECONDS = 1.0
+SOURCE_WAIT_SECONDS = 1.0
 
 
 def run_inline(ledger: Ledger, store: Store, job_id: str) -> Iterator[None]:
@@ -26,6 +28,12 @@ def run_inline(ledger: Ledger, store: Store, job_id: str) -> Iterator[None]:
                 return
             if state.outage:
                 time.sleep(OUTAGE_WAIT_SECONDS)
+            if state.awaits_source:
+                look_at_source(ledger, store, job_id)
+                yield
+                if ledger.read(job_id).awaits_source:
+                    time.sleep(SOURCE_WAIT_SECONDS)
+                continue
             if not state.holder:
                 runner.take(job_id, default_engine())
                 continue

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.evaluation import check_pass_threshold, evaluation_metrics
 from rollq.pipeline.metrics.symptoms import STEPS_TO_RISE
@@ -15,6 +14,7 @@ from rollq.pipeline.training.trainer import LocalTrainer, Trainer
 from rollq.pipeline.versions import Version
 from rollq.schemas.report import Report
 from rollq.workers.execution.held_optimiser import HeldOptimiser
+from rollq.workers.execution.solved import Solved
 from rollq.workers.plan.planner import needs_unpublished, reports_of, version_of
 from rollq.workers.plan.records import Record
 from rollq.workers.plan.state import JobState
@@ -39,11 +39,11 @@ class LoadedJob(JobStages):
             self.enter_context(files.pop_all())
         self._job_store = job_store
         self.job = inputs.job
-        self._rows = JobRows(inputs)
+        self.solved = Solved(job_store, inputs)
         if runs_policy:
             self.versions = self.enter_context(VersionStore(job_store, cache_folder()))
         trainer = ranks(state.id, inputs) if ranks else LocalTrainer(self)
-        self.optimiser = HeldOptimiser(job_store, self.job, self._rows, trainer)
+        self.optimiser = HeldOptimiser(job_store, self.job, self.rows, self.solved, trainer)
         self.callback(self.optimiser.drop_training_state)
 
     def version_for(self, state: JobState, unit: Unit, report: Report) -> Version:
@@ -62,6 +62,6 @@ class LoadedJob(JobStages):
         if unit.step - state.first_step >= min(STEPS_TO_RISE, (state.steps - state.first_step) / 2):
             is_last = unit.step == state.steps
             report.warnings |= check_pass_threshold(rollouts, self.job, is_last=is_last)
-        stored = self._job_store.write_rollouts(unit.step, fence, rollouts, self._rows)
+        stored = self._job_store.write_rollouts(unit.step, fence, rollouts, self.rows)
         metrics = evaluation_metrics(rollouts, self.job)
         return Record(step=unit.step, fence=fence, rollouts=stored, metrics=metrics)

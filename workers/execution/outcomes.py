@@ -17,13 +17,14 @@ from rollq.workers.execution.peers import Peers
 from rollq.workers.execution.standing import BEFORE_RETRY, FOR_MANY, FOR_OTHERS, Standing
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.lifecycle.archive import reconcile
-from rollq.workers.plan import claiming, control, failing, voting
+from rollq.workers.plan import claiming, control
 from rollq.workers.plan.adverts import Verdict
-from rollq.workers.plan.failing import MAX_VOTE_LENGTH, Failure
+from rollq.workers.plan.failures import failing, voting
+from rollq.workers.plan.failures.failing import MAX_VOTE_LENGTH, Failure
+from rollq.workers.plan.failures.voting import Able
 from rollq.workers.plan.planner import claimed
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
-from rollq.workers.plan.voting import Able
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 

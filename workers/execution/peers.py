@@ -2,8 +2,8 @@
 
 from rollq.schemas.job import Stage
 from rollq.workers.plan.adverts import Notice
+from rollq.workers.plan.failures.voting import Able
 from rollq.workers.plan.state import JobState
-from rollq.workers.plan.voting import Able
 
 
 class Peers:

@@ -26,10 +26,12 @@ from rollq.workers.execution.peers import Peers
 from rollq.workers.execution.standing import Standing
 from rollq.workers.faults import Outage
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
-from rollq.workers.lifecycle.archive import reconcile
+from rollq.workers.lifecycle.archive import archive, reconcile
+from rollq.workers.lifecycle.chain import copy_start
 from rollq.workers.plan import claiming, committing, control
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, tick_seconds
-from rollq.workers.plan.planner import claimed
+from rollq.workers.plan.planner import claimed, version_of
+from rollq.workers.plan.records import Manifest
 from rollq.workers.plan.state import JobState, Runtime
 from rollq.workers.plan.units import Unit
 from rollq.workers.store.job_store import JobStore
@@ -178,6 +180,10 @@ class Runner:
         unit = claim.unit
         fence = claim.fence
         change = self._ledger.change
+        if state.lacks_model:
+            model = copy_start(self._ledger, self._store, state, fence, report)
+            return functools.partial(self._commit_start, claim, model, report)
+
         loaded = self.jobs.use(state, unit, self.held_job)
         batches = read_inputs(self._ledger, state, unit, loaded.job)
 
@@ -218,12 +224,17 @@ class Runner:
             return loaded.reward(inputs[0], report)
         if state.is_fused(unit):
             return loaded.optimiser.add_batch(state, inputs[0], report)
+        is_evaluation = unit.kind == "eval"
+        if unit.stage not in state.loading_stages:
+            number = version_of(state, unit)
+            return loaded.demonstrations(unit.step, unit.batch, number, report, is_evaluation)
         version = loaded.version_for(state, unit, report)
         if unit.stage == "logprob":
             batch = loaded.logprob(inputs[0], version, report)
         else:
             stage = loaded.sampling()
-            stage.begin(unit.step, unit.batch, version, report, evaluation=unit.kind == "eval")
+            rates = loaded.solved.rates_after(state, version.number)
+            stage.begin(unit.step, unit.batch, version, report, is_evaluation, rates)
             batch = self._sample(stage, state.id, unit, report)
         report.load_bytes = loaded.versions.take_read_bytes()
         return batch
@@ -246,6 +257,14 @@ class Runner:
         )
         if not is_committed:
             self._ledger.drop_batch(claim.job_id, claim.fence)
+        return is_committed
+
+    def _commit_start(self, claim: Claim, model: Manifest, report: Report) -> bool:
+        job_id = claim.job_id
+        change = self._ledger.change
+        is_committed = change(job_id, committing.commit_start, claim.fence, model, report)
+        # At once, as the further nodes of a worker find the model through the store's state.
+        archive(self._ledger, JobStore(self._store, job_id), job_id)
         return is_committed
 
     def _claim_alike(self, job_id: str, running: Unit) -> Unit | None:

@@ -17,6 +17,8 @@ def archive(ledger: Ledger, job_store: JobStore, job_id: str) -> JobState:
     state = reconcile(ledger, job_store, job_id)
     for record in ledger.change(job_id, committing.unarchived_records):
         job_store.flush(record.rollouts.folder)
+        if record.pass_rates:
+            job_store.flush(record.pass_rates.folder)
         if record.version:
             job_store.write_record(record)
     for evaluation in state.evaluations.values():
@@ -87,14 +89,14 @@ def _delete_unneeded(job_store: JobStore, state: JobState) -> None:
 
 
 def _needed_folders(state: JobState) -> set[str]:
-    """Collects the folders of the versions in use, of the best one, and of the checkpoints."""
+    """Collects the folders of the versions in use or marked, and of the checkpoints."""
     oldest = sampling_version(state, state.step + 1)
     if state.is_active:
         oldest -= 1  # A version stays for one step after its last use.
     oldest = min(oldest, state.published_step)
     folders: set[str] = set()
     for step, record in state.records.items():
-        if step >= oldest or step == state.best_step:
+        if step >= oldest or step in state.marked_steps:
             folders.update(record.version_folders)
     for checkpoint in state.checkpoints.values():
         folders.add(checkpoint.manifest.folder)

@@ -1,19 +1,27 @@
 """Starts a job from another's checkpoint. It gets its own copy, so the other may be removed."""
 
+import filecmp
+import functools
 import shutil
 from collections import defaultdict
 from pathlib import Path
+from typing import Literal
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.preflight.gather import check_and_resolve, gather_inputs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
+from rollq.schemas.sections.algorithms.own import OwnConfig
+from rollq.schemas.sections.algorithms.teacher import TeacherModel
+from rollq.schemas.sections.sources import named_sources
 from rollq.schemas.template import fields_of
 from rollq.workers.faults import Corrupt
-from rollq.workers.plan.planner import sampling_version
+from rollq.workers.plan.records import Checkpoint
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.scratch import scratch_folder
+from rollq.workers.store.version_store import VersionStore
 
 # The keys of a reward or algorithm that decide what is copied for it, or checked against the data.
 SOURCE_KEYS = {
@@ -27,6 +35,7 @@ SOURCE_KEYS = {
     "when",
     "template",
     "convention",
+    "response_column",
 }
 # The keys of `data` that decide which rows are copied.
 DATA_KEYS = {
@@ -51,14 +60,23 @@ INHERITED_KEYS = (
 class Branch:
     """The checkpoint of a parent job from which a new job is to start.
 
-    With `new_files` the data and code are read afresh, and else they are the parent's.
+    If the parent has kept only the weights of that step, a checkpoint is made of those. With
+    `new_files` the data and code are read afresh, and else they are the parent's.
     """
 
     def __init__(
-        self, parent_store: JobStore, parent: JobState, step: int, *, new_files: bool
+        self,
+        parent_store: JobStore,
+        parent: JobState,
+        step: int | Literal["best"],
+        *,
+        new_files: bool,
     ) -> None:
-        if step not in parent.checkpoints:
-            kept = ", ".join(map(str, sorted(parent.checkpoints))) or "none yet"
+        if step == "best":
+            step = _best_step(parent)
+        usable = {*parent.checkpoints, *parent.marked_steps.intersection(parent.kept_steps)}
+        if step not in usable:
+            kept = ", ".join(map(str, sorted(usable))) or "none yet"
             raise InputError(
                 f"--from: {parent.id} has no checkpoint at step {step}. It has: {kept}. Pausing "
                 "a job makes one, and checkpoint.keep_every keeps more."
@@ -67,6 +85,9 @@ class Branch:
         self._parent = parent
         self._step = step
         self._new_files = new_files
+        self._checkpoint = parent.checkpoints.get(step)
+        # Whether its rows have the numbers that they have in the parent.
+        self._has_same_rows = not new_files
         self.parent_id = parent.id
         self.parent_job = parent_store.read_job(parent)
 
@@ -82,40 +103,95 @@ class Branch:
         job = job.replace(model=model, data={"offset": parent.data.offset + gap})
         with self._parent_store.inputs(self._parent) as inherited:
             if self._new_files:
-                return gather_inputs(job, folder, policy_from=inherited, review=review)
-            shutil.copytree(
-                inherited.folder, folder, copy_function=shutil.copyfile, dirs_exist_ok=True
-            )
-        return check_and_resolve(Inputs(job, folder), is_branch=True, review=review)
+                job = gather_inputs(job, folder, policy_from=inherited, review=review)
+                own_rows = Inputs(job, folder).train_file
+                self._has_same_rows = filecmp.cmp(own_rows, inherited.train_file, shallow=False)
+            else:
+                shutil.copytree(
+                    inherited.folder, folder, copy_function=shutil.copyfile, dirs_exist_ok=True
+                )
+                job = check_and_resolve(Inputs(job, folder), is_branch=True, review=review)
+        self._check_length(job)
+        return job
 
     def start(self, state: JobState, job_store: JobStore) -> None:
         """Moves the new job's state to the parent's step, and copies what it needs from there."""
         step = self._step
         state.parent = f"{self._parent.id}@{step}"
         state.step = state.first_step = state.archived_step = state.tracking.step = step
-        # Permanent, as the steps before it are not there to be replayed.
-        checkpoint = self._parent.checkpoints[step].model_copy(update={"permanent": True})
-        state.checkpoints = {step: checkpoint}
         try:
-            job_store.copy_folder(self._parent_store, checkpoint.manifest)
+            checkpoint = self._copy_checkpoint(state, job_store)
             self._copy_versions(state, job_store)
         except Corrupt as error:
-            if self._parent.is_active and not self._parent.checkpoints[step].permanent:
+            if self._parent.is_active and not (self._checkpoint and self._checkpoint.permanent):
                 raise InputError(
                     f"--from: {self._parent.id} has moved on from that checkpoint. Pause it first."
                 ) from error
             raise
+        # Permanent, as the steps before it are not there to be replayed.
+        state.checkpoints = {step: checkpoint.model_copy(update={"permanent": True})}
+
+    def _copy_checkpoint(self, state: JobState, job_store: JobStore) -> Checkpoint:
+        """Copies the parent's checkpoint, or makes one of its version and says what that lacks."""
+        if self._checkpoint:
+            job_store.copy_folder(self._parent_store, self._checkpoint.manifest)
+            return self._checkpoint
+        from rollq.pipeline.training.from_version import write_checkpoint_of
+
+        parent = self._parent
+        record = self._parent_store.read_record(parent, self._step)
+        with (
+            self._parent_store.inputs(parent, weights=False) as inputs,
+            scratch_folder() as cache,
+            VersionStore(self._parent_store, cache) as versions,
+            versions.open(parent, self._step) as version,
+        ):
+            save = functools.partial(write_checkpoint_of, inputs, version)
+            manifest = job_store.write_folder("checkpoints", self._step, record.fence, save)
+        job_store.flush(manifest.folder)
+        state.warnings["weights_only"] = self._on_what_is_lost()
+        return Checkpoint(manifest=manifest, versions=record.version_folders)
+
+    def _on_what_is_lost(self) -> str:
+        job = self.parent_job
+        lost = ["AdamW's moments"]
+        if job.model.dtype != "float32":
+            lost.append("the master weights' digits beyond bfloat16")
+        if job.algorithm.critic_rate is not None:
+            lost.append("the critic, with any adapted beta")
+        if isinstance(job.algorithm, OwnConfig):
+            lost.append("the algorithm's `state`")
+        return (
+            f"--from: {self._parent.id} has the weights of step {self._step}, but no checkpoint. "
+            f"These start afresh: {'; '.join(lost)}. To keep them next time, set "
+            "checkpoint.keep_every to eval.every."
+        )
 
     def _copy_versions(self, state: JobState, job_store: JobStore) -> None:
         """Copies the versions that sample the next steps, and those that their deltas build on."""
-        oldest_needed = max(1, sampling_version(self._parent, self._step + 1))
+        oldest_needed = max(1, self._step - self._most_staleness)
         folders = self._parent_store.read_record(self._parent, oldest_needed).version_folders
         snapshot_step = oldest_needed + 1 - len(folders)
         for step in range(snapshot_step, self._step + 1):
             record = self._parent_store.read_record(self._parent, step)
-            state.records[step] = record
             job_store.copy_folder(self._parent_store, record.stored_version)
+            if record.pass_rates and self._has_same_rows:
+                job_store.copy_folder(self._parent_store, record.pass_rates)
+            else:
+                record = record.model_copy(update={"pass_rates": None})
+            state.records[step] = record
             job_store.write_record(record)
+
+    @property
+    def _most_staleness(self) -> int:
+        """How many versions before the step's own the parent has kept with it."""
+        return self._parent.staleness if self._checkpoint else 0
+
+    def _check_length(self, job: Job) -> None:
+        if job.train.epochs is None and job.train.steps <= self._step:
+            raise InputError(
+                f"train.steps: a branch counts on from step {self._step}, so set it higher."
+            )
 
     def _check(self, job: Job) -> None:
         """Refuses a job that cannot go on from the parent's checkpoint."""
@@ -142,19 +218,26 @@ class Branch:
                 "train.rounding: it decides where the master weights start, and a branch goes on "
                 f"from those of {self._parent.id}. Leave it at {parent.train.rounding}."
             )
-        if job.train.steps <= self._step:
-            raise InputError(
-                f"train.steps: a branch counts on from step {self._step}, so set it higher."
-            )
-        if job.train.staleness > parent.train.staleness:
+        self._check_length(job)
+        if job.train.staleness > self._most_staleness:
             raise InputError(
                 f"train.staleness: older versions were not kept. Set it to at most "
-                f"{parent.train.staleness}."
+                f"{self._most_staleness}."
             )
-        if not self._new_files and _sources(job) != _sources(parent):
+        has_its_algorithm = _algorithm_sources(job) in (None, _algorithm_sources(parent))
+        if not self._new_files and not (has_its_algorithm and _sources(job) == _sources(parent)):
             raise InputError(
                 "--from: these overrides name other data, code or rewards. Give a job file too."
             )
+
+
+def _best_step(parent: JobState) -> int:
+    if parent.best_step is None:
+        raise InputError(
+            f"--from: {parent.id} has no evaluation of a trained step, so none is the best. Name "
+            "a step, and give the next job data.eval or data.eval_split."
+        )
+    return parent.best_step
 
 
 def _with_settings_of(parent: Job, job: Job) -> Job:
@@ -169,13 +252,23 @@ def _with_settings_of(parent: Job, job: Job) -> Job:
 
 
 def _sources(job: Job) -> list[object]:
-    """Lists the settings that decide which data and code are copied for a job."""
-    sources: list[object] = [
-        job.data.model_dump(include=DATA_KEYS),
+    """Lists the settings that decide which data and rewards are copied for a job."""
+    data = job.data.model_dump(include=DATA_KEYS)
+    if job.data.train_names:
+        data["train"] = [
+            one.model_dump(exclude={"weight"}) for one in named_sources(job.data.train)
+        ]
+    return [
+        data,
         fields_of(job.data.prompt_template),
         *(reward.model_dump(include=SOURCE_KEYS) for reward in job.rewards),
     ]
-    has_own_algorithm = ":" in job.algorithm.type
-    if has_own_algorithm:
-        sources.append(job.algorithm.model_dump(include=SOURCE_KEYS))
-    return sources
+
+
+def _algorithm_sources(job: Job) -> object:
+    """Returns what decides the code, model or column that a job's algorithm reads, if any."""
+    algorithm = job.algorithm
+    if isinstance(algorithm.taught_by, TeacherModel):
+        return algorithm.taught_by.model_dump(exclude={"dtype"})
+    reads_inputs = isinstance(algorithm, OwnConfig) or not algorithm.samples_responses
+    return algorithm.model_dump(include=SOURCE_KEYS) if reads_inputs else None

@@ -73,16 +73,16 @@ def export_job(
 
 
 def _warn_unless_better_than_start(state: JobState, evaluations: Sequence[Record]) -> None:
-    """Warns if a job's best step was evaluated no higher than the model that it started from."""
+    """Warns if a job's best step was evaluated no better than the model that it started from."""
     assert state.best
     best_step, best_mean = state.best
-    means = {record.step: record.metrics.get("eval/reward_mean") for record in evaluations}
+    means = {record.step: record.metrics.get(state.ranking_metric) for record in evaluations}
     start_mean = means.get(state.first_step)
-    if start_mean is not None and best_mean <= start_mean:
+    if start_mean is not None and not state.is_better(best_mean, start_mean):
         logger.warning(
-            "No step did better than the start: eval/reward_mean was %.4g at step %d, and at best "
+            "No step did better than the start: %s was %.4g at step %d, and at best "
             "%.4g since, at step %d. The model that the job started from is at least as good.",
-            *(start_mean, state.first_step, best_mean, best_step),
+            *(state.ranking_metric, start_mean, state.first_step, best_mean, best_step),
         )
 
 

@@ -7,11 +7,14 @@ from pathlib import PurePath
 from rollq.schemas.errors import printable
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
+from rollq.schemas.sections.algorithms.teacher import Teacher, TeacherServer
+from rollq.schemas.sections.sources import FileSource, HubData
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 
 SHOWN_METRICS = re.compile(
-    r"reward/mean|generate/response_len_mean|logprob/response_kl|eval/(reward_mean|pass_at_\d+)"
+    r"reward/mean|generate/response_len_mean|logprob/(response|teacher)_kl"
+    r"|eval(_[\w-]+)?/(reward_mean|pass_at_\d+|loss|teacher_kl)"
 )
 
 
@@ -26,14 +29,15 @@ def model_card(job_store: JobStore, state: JobState, step: int) -> str:
         f"Step {step} of the rollq job {_code(state.id)}.",
         "\n".join(facts),
         "\n".join(table),
-        "Rewards are on the job's own prompts. `job.yaml` has every setting.",
+        "Metrics are on the job's own prompts. `job.yaml` has every setting.",
     ]
     return "\n\n".join(paragraphs) + "\n"
 
 
 def _hub_header(job: Job) -> str:
     """Makes the block of YAML that the hub reads at the top of a card."""
-    header = {"library_name": "transformers", "tags": ["rollq", "reinforcement-learning"]}
+    method = "reinforcement-learning" if job.algorithm.needs_rewards else job.algorithm.type
+    header = {"library_name": "transformers", "tags": ["rollq", method]}
     if job.model.revision:  # Only a model from the hub has one.
         header["base_model"] = job.model.path
     # JSON is YAML, and needs no care with quotes.
@@ -46,22 +50,32 @@ def _facts(job: Job, state: JobState) -> dict[str, str | None]:
     model = job.model
     start = f"{model.path}@{model.revision}" if model.revision else PurePath(model.path).name
     sources = job.data.train if isinstance(job.data.train, list) else [job.data.train]
-    data = [
-        PurePath(source).name if isinstance(source, str) else source.dataset for source in sources
-    ]
+    data = [_name_of(source) for source in sources]
+    teacher = job.algorithm.taught_by
     weights = "a LoRA adapter" if job.lora else "all weights"
     if model.quantize:
         weights += " over 4-bit weights"
     return {
         "Starting model": _code(start),
-        "Branch of": state.parent and _code(state.parent),
+        "Starts from" if state.origin else "Branch of": state.parent and _code(state.parent),
         "Algorithm": f"{_code(PurePath(job.algorithm.type).name)} on {weights}, in {model.dtype}",
+        "Teacher": _code(_name_of(teacher)) if teacher else None,
         "Data": ", ".join(map(_code, data)),
         "Rewards": ", ".join(map(_code, job.reward_names)),
         "A step": f"{job.train.prompts_per_step} prompts with {job.generate.rollouts_per_prompt} "
         f"responses of up to {job.generate.max_new_tokens} tokens",
         "Learning rate": f"{job.train.learning_rate:g}, {job.train.schedule}",
     }
+
+
+def _name_of(source: str | HubData | FileSource | Teacher) -> str:
+    """Names data or a teacher: by its id on the hub or a server, or else by its path's end."""
+    if isinstance(source, HubData):
+        return source.dataset
+    if isinstance(source, TeacherServer):
+        return source.model
+    path = PurePath(source if isinstance(source, str) else source.path)
+    return path.name if path.is_absolute() else str(path)
 
 
 def _first_and_last_metrics(job_store: JobStore, state: JobState, last: int) -> dict[int, Metrics]:

@@ -38,7 +38,7 @@ def write_model(
             targets.append(merged)
         card = model_card(job_store, state, step)
         for target in targets:
-            _add_tokenizer(inputs, target)
+            add_tokenizer(inputs, target)
             (target / "README.md").write_text(card, encoding="utf-8")
 
 
@@ -65,7 +65,7 @@ def _copy_version(inputs: Inputs, version: Path, target: Path) -> None:
     save_whole(inputs, version, target)
 
 
-def _add_tokenizer(inputs: Inputs, target: Path) -> None:
+def add_tokenizer(inputs: Inputs, target: Path) -> None:
     """Adds the tokenizer, any processor, the generation settings and the job's chat template."""
     # These are the starting model's files, as the job has them.
     shutil.copytree(

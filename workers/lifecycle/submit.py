@@ -11,9 +11,11 @@ from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.preflight.gather import gather_inputs
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
+from rollq.schemas.metrics import LOADING_STAGES
 from rollq.schemas.plans import plan_of, why_separate
 from rollq.schemas.redaction import redact
 from rollq.workers.lifecycle.branch import Branch
+from rollq.workers.lifecycle.chain import Chain
 from rollq.workers.plan.control import note
 from rollq.workers.plan.outbox.tracking import Tracking, Webhook
 from rollq.workers.plan.state import JobState, Owner
@@ -36,6 +38,7 @@ def store_job(
     overrides: Sequence[str] = (),
     submitter: Owner | None = None,
     review: Review | None = None,
+    chain: Chain | None = None,
 ) -> JobState:
     """Stores a job with its inputs, gives its first state to `enqueue`, and returns that state.
 
@@ -46,8 +49,9 @@ def store_job(
     job_id = _new_id(job.name)
     job_store = JobStore(store, job_id)
     submissions = Submissions(store)
+    parent = branch or chain
     submission = Submission(
-        process=submitter or owner, parent_id=branch.parent_id if branch else None
+        process=submitter or owner, parent_id=parent.parent_id if parent else None
     )
     warnings: dict[str, str] = {}
 
@@ -55,7 +59,8 @@ def store_job(
         if branch:
             resolved = branch.gather(job, folder, review)
         else:
-            resolved = gather_inputs(job, folder, review=review)
+            copy_files = chain.copy_files if chain else None
+            resolved = gather_inputs(job, folder, review=review, copy_source_files=copy_files)
         warnings.update(Inputs(resolved, folder).read_findings().warnings)
         return resolved
 
@@ -76,6 +81,8 @@ def store_job(
                 branch.start(state, job_store)
             origin = f", as a branch of {state.parent}" if branch else ""
             note(state, state.submitted_at, f"Submitted{origin}.")
+            if chain:
+                chain.start(state)
             if not submissions.read(job_id):
                 raise RollqError(f"{job_id} was removed while it was submitted. Submit it again.")
             job_store.write_state(state)
@@ -119,12 +126,15 @@ def _first_state(job: Job, job_id: str) -> JobState:
         sampling_rounds=job.algorithm.sampling_rounds,
         eval_every=job.eval.every if job.eval else 0,
         eval_batches=job.for_evaluation().batches_per_step if job.eval else 0,
+        eval_stages=job.evaluation_stages,
+        ranking_metric=job.ranking_metric,
+        loading_stages=LOADING_STAGES if job.algorithm.samples_responses else ("logprob",),
         requires={stage: ["vllm"] for stage in job.vllm_stages},
         checkpoint=job.checkpoint,
         unit=job.unit,
         stop=job.stop,
         streaks=dict.fromkeys(range(len(job.stop)), 0),
-        mute=job.mute,
+        mute=[*job.mute, *job.algorithm.unwatched],
         tracking=Tracking(webhook=Webhook(url_env=job.notify.url_env) if job.notify else None),
         in_groups=job.generate.rollouts_per_prompt > 1 and not job.has_token_advantages,
     )

@@ -5,12 +5,12 @@ So a worker that was given up for dead can change nothing once another has claim
 """
 
 from rollq.workers.plan.control import holds_optimiser, move_on, note_outage, release_optimiser
-from rollq.workers.plan.failing import Failure, lose_worker
+from rollq.workers.plan.failures.failing import Failure, lose_worker
+from rollq.workers.plan.failures.voting import ABSTAINS, cast, votes_in
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS, Lease, is_free
 from rollq.workers.plan.planner import claimed, openings, samplings_wanted, version_of
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Lane, Unit
-from rollq.workers.plan.voting import ABSTAINS, cast, votes_in
 
 # A unit that has waited this long has found no idle worker.
 UNWANTED_SECONDS = 0.5

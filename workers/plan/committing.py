@@ -13,12 +13,12 @@ from rollq.schemas.sections.recovery import AUTO_MINUTES, AUTO_SHARE
 from rollq.workers.plan.control import move_on, warn
 from rollq.workers.plan.costs import cost_metrics, evaluation_costs
 from rollq.workers.plan.entering import enter_after
+from rollq.workers.plan.failures.voting import votes_in
 from rollq.workers.plan.planner import claimed, entries_of, sampling_version
 from rollq.workers.plan.records import Checkpoint, Delta, Manifest, Record, StepRecord
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.stopping import apply_stop_rules
 from rollq.workers.plan.units import Kind, Span, Unit
-from rollq.workers.plan.voting import votes_in
 
 # How many of the latest checkpoints are kept, besides the permanent ones.
 ROLLING_CHECKPOINTS = 2
@@ -93,6 +93,19 @@ def commit_version(
     return record.version == version
 
 
+def commit_start(state: JobState, now: float, fence: str, model: Manifest, report: Report) -> bool:
+    """Accepts the job's copy of the other job's version that it starts from."""
+    assert state.origin
+    copying = Unit("update", 0, kind="version")
+    if claimed(state, copying, fence):
+        _end_attempt(state, now, copying, report)
+        state.origin.model = model
+        state.changes += 1
+        _drop_units(state, 0, "version")
+        _after_commit(state, now, report.warnings)
+    return state.origin.model == model
+
+
 def commit_evaluation(state: JobState, now: float, record: Record, report: Report) -> bool:
     """Accepts the evaluation of a step, which may make that step the best."""
     step = record.step
@@ -102,9 +115,9 @@ def commit_evaluation(state: JobState, now: float, record: Record, report: Repor
         metrics = record.metrics | evaluation_costs(state, step)
         state.evaluations[step] = record.model_copy(update={"metrics": metrics, "ended_at": now})
         if step > state.first_step:
-            mean = metrics.get("eval/reward_mean")
-            if mean is not None and _beats_the_best(state, mean):
-                state.best = step, mean
+            value = metrics.get(state.ranking_metric)
+            if value is not None and _beats_the_best(state, value):
+                state.best = step, value
             apply_stop_rules(state, now, metrics)
         if has_passes(metrics):
             state.warnings.pop(NEVER_PASSED, None)
@@ -153,7 +166,7 @@ def mark_archived(state: JobState, now: float, step: int, evaluated_step: int = 
     state.records = {
         number: record
         for number, record in state.records.items()
-        if number >= oldest_kept or number == state.best_step
+        if number >= oldest_kept or number in state.marked_steps
     }
     for record in state.records.values():
         if record.step <= state.archived_step:
@@ -208,11 +221,11 @@ def _watch_for_symptoms(state: JobState, metrics: Metrics) -> dict[str, str]:
     return {kind: text for kind, text in symptoms.items() if kind not in state.mute}
 
 
-def _beats_the_best(state: JobState, mean: float) -> bool:
+def _beats_the_best(state: JobState, value: float) -> bool:
     if state.best is None:
         return True
-    _step, best_mean = state.best
-    return mean > best_mean
+    _step, best_value = state.best
+    return state.is_better(value, best_value)
 
 
 def _checkpoint_is_due(state: JobState, now: float) -> bool:

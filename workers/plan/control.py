@@ -41,7 +41,7 @@ def take_optimiser(
     """
     if holds_optimiser(state, worker):
         return True
-    if not state.is_active or not is_free(state.holder, now):
+    if not state.is_active or state.awaits_source or not is_free(state.holder, now):
         return False
     if state.runtime is None:
         state.runtime = runtime
@@ -131,6 +131,8 @@ def resume(state: JobState, now: float, steps: int) -> None:
         _become(state, "running" if state.holder else "queued")
         state.yielding = False
         state.stopped = None
+        if state.origin and state.lacks_model and not state.holder:
+            state.origin.step = None  # The other job may have gone on since.
     move_on(state, now)
 
 

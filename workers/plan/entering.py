@@ -7,7 +7,7 @@ from rollq.workers.plan.planner import (
     updates_wanted,
 )
 from rollq.workers.plan.state import JobState, Sampling
-from rollq.workers.plan.units import BATCH_STAGES, Kind, Lane, Unit, UnitState
+from rollq.workers.plan.units import Kind, Lane, Unit, UnitState
 
 
 def enter(state: JobState, now: float, unit: Unit) -> None:
@@ -18,7 +18,8 @@ def enter(state: JobState, now: float, unit: Unit) -> None:
 
 def enter_after(state: JobState, now: float, committed: Unit) -> None:
     """Enters the units that have waited for a batch's unit, which is now committed."""
-    waiting = [committed.following] if committed.following else []
+    following = committed.following(state.stages_of(committed.kind))
+    waiting = [following] if following else []
     if state.is_fused(committed):
         waiting.append(committed._replace(batch=committed.batch + 1))
     for unit in waiting:
@@ -98,7 +99,7 @@ def _has_every_round(state: JobState, sampling: Sampling) -> bool:
 
 
 def _has_its_batches(state: JobState, update: Unit) -> bool:
-    stages = BATCH_STAGES[update.kind]
+    stages = state.stages_of(update.kind)
     if not stages:
         return True
     sampling = sampling_of(state, update.step, update.kind)

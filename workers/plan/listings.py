@@ -21,6 +21,9 @@ class Listing(BaseModel):
     progressed_at: float
     requires: dict[Stage, list[str]]
     plan: Plan = "separate"
+    # The job that it starts from, until it has its copy, and whether that has yet to get there.
+    source_id: str | None = None
+    awaits_source: bool = False
     holder: str | None
     wants_holder: bool
     yielding: bool
@@ -47,6 +50,7 @@ class Listing(BaseModel):
 
 def listing_of(state: JobState) -> Listing:
     holder = state.holder
+    can_start = state.is_active and not state.awaits_source
     return Listing(
         id=state.id,
         state=state.state,
@@ -56,8 +60,10 @@ def listing_of(state: JobState) -> Listing:
         progressed_at=state.progressed_at,
         requires=state.requires,
         plan=state.plan,
+        source_id=state.origin.job_id if state.origin and state.lacks_model else None,
+        awaits_source=state.awaits_source,
         holder=holder.worker if holder else None,
-        wants_holder=state.is_active and (holder is None or holder.has_lapsed),
+        wants_holder=can_start and (holder is None or holder.has_lapsed),
         yielding=state.yielding,
         openings=openings(state),
         failed=[(vote.unit, vote.worker) for vote in state.votes],

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from rollq.schemas.metrics import LOADING_STAGES
 from rollq.schemas.report import Report
 from rollq.workers.plan.state import JobState, Sampling
-from rollq.workers.plan.units import BATCH_STAGES, Kind, Lane, Unit, UnitState
+from rollq.workers.plan.units import Kind, Lane, Unit, UnitState
 
 
 class Opening(NamedTuple):
@@ -33,8 +32,11 @@ def awaits_evaluation(state: JobState) -> bool:
 
 
 def awaits_version(state: JobState) -> bool:
-    """Returns whether the version of the last finished step has yet to be published."""
-    return state.published_step < state.step
+    """Returns whether the version of the last finished step has yet to be published.
+
+    Version 0 has to be, if it comes from another job.
+    """
+    return state.published_step < state.step or state.lacks_model
 
 
 def awaits_checkpoint(state: JobState) -> bool:
@@ -45,7 +47,7 @@ def awaits_checkpoint(state: JobState) -> bool:
 
 def needs_unpublished(state: JobState, unit: Unit) -> bool:
     """Returns whether the unit runs a version that is not in the store yet."""
-    return unit.stage in LOADING_STAGES and version_of(state, unit) > state.published_step
+    return unit.stage in state.loading_stages and version_of(state, unit) > state.published_step
 
 
 def claimed(state: JobState, unit: Unit, fence: str) -> UnitState | None:
@@ -66,7 +68,7 @@ def sampling_of(state: JobState, step: int, kind: Kind) -> Sampling | None:
 
 def inputs_of(state: JobState, unit: Unit) -> list[list[Unit]]:
     """Returns, for each batch that the unit reads, the units that have written its columns."""
-    stages = BATCH_STAGES[unit.kind]
+    stages = state.stages_of(unit.kind)
     if unit.stage == "update":
         sampling = sampling_of(state, unit.step, unit.kind)
         batches = range(sampling.batches if sampling else 0)
@@ -89,7 +91,7 @@ def reports_of(state: JobState, step: int, kind: Kind = "train") -> list[Report]
 
 def samplings_wanted(state: JobState) -> list[tuple[Kind, int]]:
     """Returns the evaluation and the steps whose batches may run, oldest first."""
-    if state.state != "running" or state.yielding:
+    if state.state != "running" or state.yielding or state.lacks_model:
         return []
     next_step = state.step + 1
     # Later steps are sampled by versions that do not exist yet.
@@ -122,7 +124,7 @@ def openings(state: JobState) -> list[Opening]:
     """Returns the lanes in which workers may claim units. It does not read the table."""
     found = [Opening(Lane.of_unit(unit), holder_only=True) for unit in updates_wanted(state)]
     for kind, step in samplings_wanted(state):
-        for stage in BATCH_STAGES[kind]:
+        for stage in state.stages_of(kind):
             first = Unit(stage, step, 0, kind)
             lane = Lane.of_step(stage, step, kind)
             if state.is_fused(first):

@@ -80,6 +80,8 @@ class StepRecord(Record):
     spans: list[Span] = []
     # The job's length then, on which the learning rate depended. A replay must use the same.
     planned_steps: int = 0
+    # With `data.skip_solved`, the prompts' pass rates after this step.
+    pass_rates: Manifest | None = None
 
     @property
     def stored_version(self) -> Manifest:

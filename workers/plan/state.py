@@ -8,15 +8,16 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from rollq.pipeline.metrics.symptoms import History
-from rollq.schemas.job import Stage
+from rollq.schemas.job import REWARD_RANKING, Stage
+from rollq.schemas.metrics import LOADING_STAGES
 from rollq.schemas.plans import Plan, served_as
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.section import Dtype, EngineName
 from rollq.schemas.sections.watching import StopRule, Symptom
 from rollq.workers.plan.leases import Lease
 from rollq.workers.plan.outbox.tracking import Tracking, lanes_with_work
-from rollq.workers.plan.records import Checkpoint, Record, StepRecord, Stored
-from rollq.workers.plan.units import Kind, Span, Unit, Units
+from rollq.workers.plan.records import Checkpoint, Manifest, Record, StepRecord, Stored
+from rollq.workers.plan.units import BATCH_STAGES, Kind, Span, Unit, Units
 from rollq.workers.plan.upgrading import upgraded
 
 Ending = Literal["succeeded", "failed", "cancelled"]
@@ -59,6 +60,19 @@ class Sampling(BaseModel):
     is_complete: bool = False
 
 
+class Origin(BaseModel):
+    """The other job whose model a job starts from, and how far the job is with getting that."""
+
+    job_id: str
+    # As the job file has it. None is that job's last step.
+    wanted: int | Literal["best"] | None
+    # What the job waits for, until the step is known and its version is in the store.
+    waiting: str | None = None
+    step: int | None = None
+    # The job's own copy of that version, as a model.
+    model: Manifest | None = None
+
+
 class Vote(BaseModel):
     """A worker's failure that is not yet known to be the worker's or the job's."""
 
@@ -91,6 +105,8 @@ class JobState(Stored):
     # The ID@STEP that a branch starts from, and that step.
     parent: str | None = None
     first_step: int = 0
+    # For a job whose model is `job:ID`. Its `parent` is that job too.
+    origin: Origin | None = None
 
     # What the planner needs of the job file.
     steps: int
@@ -104,6 +120,11 @@ class JobState(Stored):
     # 0 for a job without evaluation.
     eval_every: int = 0
     eval_batches: int = 0
+    eval_stages: tuple[Stage, ...] = BATCH_STAGES["eval"]
+    # The metric of an evaluation by which the best step is chosen.
+    ranking_metric: str = REWARD_RANKING
+    # The stages that run a version of the weights.
+    loading_stages: tuple[Stage, ...] = LOADING_STAGES
     # What a worker must offer to run each stage.
     requires: dict[Stage, list[str]] = {}
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -150,8 +171,10 @@ class JobState(Stored):
     archived_step: int = 0
     # The latest evaluation, and earlier ones whose record is not stored.
     evaluations: dict[int, Record] = {}
-    # The trained step with the highest eval/reward_mean, whose version is kept, and that mean.
+    # The trained step with the best evaluation, whose version is kept, and its ranking metric.
     best: tuple[int, float] | None = None
+    # The steps whose versions are kept because other jobs start from them.
+    pinned: list[int] = []
     checkpoints: dict[int, Checkpoint] = {}
     checkpoint_due: bool = False
     # When the latest checkpoint was committed, and how long it took to write.
@@ -167,8 +190,16 @@ class JobState(Stored):
         """Returns the stage that a worker must serve to run the job's units of this stage."""
         return served_as(self.plan, stage)
 
+    def stages_of(self, kind: Kind) -> tuple[Stage, ...]:
+        """Returns the stages that each batch goes through before the update unit of its kind."""
+        return self.eval_stages if kind == "eval" else BATCH_STAGES[kind]
+
+    def is_better(self, value: float, other: float) -> bool:
+        """Returns whether one value of the ranking metric is better than another."""
+        return value > other if self.ranking_metric == REWARD_RANKING else value < other
+
     def is_fused(self, unit: Unit) -> bool:
-        """Returns whether the unit is a logprob unit that also adds to the holder's gradient."""
+        """Returns whether the unit is a logprob unit that the holder runs on its own weights."""
         return self.served_as(unit.stage) != unit.stage
 
     @property
@@ -197,9 +228,24 @@ class JobState(Stored):
         return step
 
     @property
+    def marked_steps(self) -> set[int]:
+        """The steps whose versions stay, with or without a checkpoint: the best and the pinned."""
+        return {*self.pinned, *filter(None, [self.best_step])}
+
+    @property
+    def awaits_source(self) -> bool:
+        """Whether the job waits for another to get to the version that it starts from."""
+        return self.origin is not None and self.origin.step is None
+
+    @property
+    def lacks_model(self) -> bool:
+        """Whether the job starts from another's version, and has no copy of that yet."""
+        return self.origin is not None and self.origin.model is None
+
+    @property
     def kept_steps(self) -> list[int]:
         """The steps whose version can be exported."""
-        steps = {*self.checkpoints, self.best_step or 0, self.published_step}
+        steps = {*self.checkpoints, *self.marked_steps, self.published_step}
         return sorted(step for step in steps if self.first_step < step <= self.published_step)
 
     @property

@@ -14,7 +14,7 @@ from rollq.workers.plan.leases import Lease, is_free
 Kind = Literal["train", "version", "checkpoint", "eval"]
 
 # The stages that each batch goes through, in order, before the update unit of its kind. The kinds
-# are in the order in which a step comes to them.
+# are in the order in which a step comes to them. A job's evaluation may have further stages.
 BATCH_STAGES: dict[Kind, tuple[Stage, ...]] = {
     "train": ("generate", "reward", "logprob"),
     "version": (),
@@ -56,10 +56,8 @@ class Unit(NamedTuple):
         """The number by which units take turns, lowest first: by step, kind and batch."""
         return (self.step * len(KINDS) + KINDS.index(self.kind)) * MAX_BATCHES + self.batch
 
-    @property
-    def following(self) -> "Unit | None":
-        """The same batch's unit in the next stage, or None if only the update follows."""
-        stages = BATCH_STAGES[self.kind]
+    def following(self, stages: Sequence[Stage]) -> "Unit | None":
+        """Returns the same batch's unit in the next of the stages, or None if there is none."""
         later = stages[stages.index(self.stage) + 1 :]
         return self._replace(stage=later[0]) if later else None
 

@@ -40,8 +40,9 @@ def _carry_batch_over(units: Units, unit: Unit) -> None:
     stages = BATCH_STAGES[unit.kind]
     for stage in stages[: stages.index(unit.stage)]:
         units[unit._replace(stage=stage)].output = entry.output
-    if unit.following:
-        units.setdefault(unit.following, UnitState(ready_at=entry.ready_at))
+    following = unit.following(stages)
+    if following:
+        units.setdefault(following, UnitState(ready_at=entry.ready_at))
 
 
 def _samplings(units: Units) -> list[dict[str, Any]]:

@@ -20,6 +20,7 @@ from rollq.workers.plan.records import Manifest, Record, StepRecord, Stored
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.manifests import find_damage, manifest_of
 from rollq.workers.store.rollout_file import RolloutFile, write_rollout_file
+from rollq.workers.store.scratch import overlaid
 from rollq.workers.store.store import CannotDelete, Store
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,10 @@ class JobStore:
         self._write("job.json", StoredJob(job=job, inputs=manifest))
         return job
 
+    def beside(self, job_id: str) -> "JobStore":
+        """Returns another job's part of the same store."""
+        return JobStore(self._store, job_id)
+
     def exists(self) -> bool:
         return bool(self.names())
 
@@ -113,14 +118,19 @@ class JobStore:
     def inputs(self, state: JobState, *, weights: bool = True) -> Iterator[Inputs]:
         """Yields the job's inputs on this disk, with every checksum verified.
 
-        Without `weights`, the weights of a local policy are neither fetched nor verified.
+        Without `weights`, those of a local policy or teacher are neither fetched nor verified.
         """
-        manifest = self._read(StoredJob, "job.json").inputs
+        if weights and state.lacks_model:
+            raise Outage(f"the store does not have the starting model of {self.job_id} yet.")
+        manifests = [self._read(StoredJob, "job.json").inputs]
+        if state.origin and state.origin.model:
+            manifests.append(state.origin.model)
         if not weights:
-            for name in list(manifest.files):
-                if name.startswith("model/") and name.endswith(".safetensors"):
-                    del manifest.files[name]
-        with self.open(manifest) as folder:
+            manifests = list(map(_without_weights, manifests))
+        with contextlib.ExitStack() as stack:
+            folder, *later = (stack.enter_context(self.open(manifest)) for manifest in manifests)
+            if later:
+                folder = stack.enter_context(overlaid(folder, *later))
             yield Inputs(self.read_job(state), folder)
 
     def write_state(self, state: JobState) -> None:
@@ -293,6 +303,15 @@ class JobStore:
                 f"there is no {origin}. Give every worker and client the same ROLLQ_STORE."
             ) from None
         return schema.parse(text, origin)
+
+
+def _without_weights(manifest: Manifest) -> Manifest:
+    files = {
+        name: checksum
+        for name, checksum in manifest.files.items()
+        if not (name.startswith(("model/", "teacher/")) and name.endswith(".safetensors"))
+    }
+    return Manifest(folder=manifest.folder, files=files)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -40,6 +40,24 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
             yield content
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def overlaid(*folders: Path) -> Iterator[Path]:
+    """Yields a folder of links to the files of some folders. Of two with one name, the later."""
+    with scratch_folder() as links:
+        _link(folders, links)
+        yield links
+
+
+def _link(folders: Sequence[Path], target: Path) -> None:
+    for name in {entry.name for folder in folders for entry in folder.iterdir()}:
+        entries = [folder / name for folder in folders if (folder / name).exists()]
+        if len(entries) > 1 and entries[-1].is_dir():
+            (target / name).mkdir()
+            _link(entries, target / name)
+        else:
+            (target / name).symlink_to(entries[-1].absolute())
 
 
 @contextlib.contextmanager

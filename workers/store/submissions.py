@@ -17,7 +17,7 @@ class Submission(Stored):
 
     # None if it is not known.
     process: Owner | None = None
-    # The job that a branch is copied from.
+    # The job that a branch or a chained job copies from.
     parent_id: str | None = None
 
 

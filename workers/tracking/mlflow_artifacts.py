@@ -62,6 +62,8 @@ def log_histograms(run: MlflowRun, job_store: JobStore, record: Record) -> None:
         rollouts = file.read(HISTOGRAMS)
     timestamp = timestamp_of(record)
     for name in HISTOGRAMS:
+        if name == "reward" and "reward/mean" not in record.metrics:
+            continue  # The job has no rewards.
         with _DRAWING:
             image = draw_histogram(values_of(rollouts, name), name.replace("_", " "))
         # The names that `log_image(key=…)` makes, less the random part that duplicates a retry.

@@ -122,6 +122,10 @@ class MlflowRun:
         if not state.error and "rollq.error" in self._tags:
             self.client.delete_tag(self.run_id, "rollq.error")
 
+    def log_parent_run(self, run_id: str) -> None:
+        """Links the run to that of the job whose model it starts from."""
+        self.set_tags({"mlflow.parentRunId": run_id})
+
     def log_status(self, state: JobState) -> None:
         """Gives the run the status that goes with the job's state."""
         status = STATUS.get(state.state, "SCHEDULED")

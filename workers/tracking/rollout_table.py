@@ -83,7 +83,8 @@ def write_table(rollouts: pa.Table, job: Job, file: Path, total: int | None = No
 
 
 def _table_columns(job: Job) -> list[str]:
-    return [*ROLLOUT_TABLE_COLUMNS, *map(score_column, job.reward_names)]
+    source = ["source"] if job.data.has_names else []
+    return [*ROLLOUT_TABLE_COLUMNS, *map(score_column, job.reward_names), *source]
 
 
 def _as_texts(values: Sequence[object]) -> list[str]:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.readers.text_file import open_bytes
 from rollq.schemas.errors import InputError, describe
-from rollq.schemas.sections.data import HubData
+from rollq.schemas.sections.sources import HubData
 
 ROWS_PER_READ = 256
 # What `save_to_disk` writes into the folder of a data set, and into that of several splits.

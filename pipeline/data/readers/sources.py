@@ -22,7 +22,8 @@ from rollq.pipeline.data.readers.text_file import (
     open_text,
 )
 from rollq.schemas.errors import InputError
-from rollq.schemas.sections.data import DataConfig, Format, HubData, Source
+from rollq.schemas.sections.data import DataConfig, Format
+from rollq.schemas.sections.sources import FileSource, HubData, Source
 from rollq.schemas.template import fields_of
 
 FORMATS: dict[str, Format] = {".csv": "csv", ".tsv": "tsv", ".txt": "text", ".parquet": "parquet"}
@@ -38,7 +39,7 @@ PARQUET_SIGNATURE = b"PAR1"
 ARROW_SIGNATURES = (b"\xff\xff\xff\xff", arrow_rows.ARROW_FILE_SIGNATURE)
 
 
-def read_rows(source: Source, data: DataConfig, notes: dict[str, str]) -> Rows:
+def read_rows(source: Source | FileSource, data: DataConfig, notes: dict[str, str]) -> Rows:
     """Yields a source's rows, and adds to `notes` what it took for granted in reading them."""
     if isinstance(source, HubData):
         yield from arrow_rows.hub_rows(source)
@@ -64,12 +65,14 @@ def read_rows(source: Source, data: DataConfig, notes: dict[str, str]) -> Rows:
             raise InputError(f"{name} has no rows. Add some, or leave the file out.")
 
 
-def files_of(source: Source | None) -> list[Path]:
+def files_of(source: Source | FileSource | None) -> list[Path]:
     """Lists the files that a source names, in order. A hub data set has none."""
     if isinstance(source, str):
         return _expand(source)
+    if isinstance(source, FileSource):
+        return _expand(source.path)
     if isinstance(source, list):
-        return [path for pattern in source for path in _expand(pattern)]
+        return [path for entry in source for path in files_of(entry)]
     return []
 
 

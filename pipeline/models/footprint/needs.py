@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.models.footprint.passes import BFLOAT16, FLOAT32, Footprint, usable_bytes
-from rollq.pipeline.models.footprint.sizes import ModelSizes, measure
+from rollq.pipeline.models.footprint.sizes import ModelSizes, measure, teacher_bytes
 from rollq.pipeline.system.cgroups import host_memory
 from rollq.schemas.sections.train import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS
 
@@ -57,6 +57,11 @@ class Needs:
         budget = job.train.micro_batch_tokens
         self._budget = default_budget if budget == "auto" else budget
         self.reward_bytes = sum(self._reward_bytes(inputs, i) for i in range(len(job.rewards)))
+        self.teacher_bytes = teacher_bytes(inputs)
+
+    def scoring_bytes(self, *, trains: bool) -> float:
+        """Returns the bytes of the models that score and decode, with any teacher."""
+        return self.footprint.scoring_bytes(trains=trains) + self.teacher_bytes
 
     def update(self, ranks: int = 1, bytes_beside: float = 0) -> Update:
         """Follows the update stage: it turns checkpointing on if it may, and then halves."""
@@ -85,7 +90,7 @@ class Needs:
         """Returns the peak of the logprob stage, in a process that does not train."""
         if self.footprint.is_fused:
             return 0
-        weights = self.footprint.scoring_bytes(trains=False)
+        weights = self.scoring_bytes(trains=False)
         tokens = self._micro_batch_tokens(self.job.prompts_per_batch)
         while weights + self.footprint.forward_bytes(tokens) > self.room:
             if tokens == self.rollout_tokens:
@@ -96,6 +101,8 @@ class Needs:
     def decode_bytes(self, bytes_beside: float) -> float:
         """Returns the peak of the transformers engine, with the weights that are beside it."""
         job = self.job
+        if not job.algorithm.samples_responses:
+            return 0
         rollouts = job.prompts_per_batch * job.generate.rollouts_per_prompt
         sequences = min(rollouts, job.generate.micro_batch_size)
         while True:
@@ -107,7 +114,7 @@ class Needs:
     def process_bytes(self, *, trains: bool) -> float:
         """Returns the peak of a worker's own process, which scores, and may train and decode."""
         footprint = self.footprint
-        weights = footprint.scoring_bytes(trains=trains)
+        weights = self.scoring_bytes(trains=trains)
         if trains:
             peak = weights + self.update(bytes_beside=weights).peak_bytes
             weights += footprint.training_bytes()

@@ -49,7 +49,8 @@ class Footprint:
     def scoring_bytes(self, *, trains: bool) -> float:
         """Returns the bytes of the models that score and decode, beyond any that is trained."""
         job = self.job
-        if self.is_fused and job.generate.engine == "vllm":
+        decodes = job.algorithm.samples_responses and job.generate.engine != "vllm"
+        if self.is_fused and not decodes:
             return 0
         if job.lora:
             # One frozen model serves every stage, and is the reference without its adapter.

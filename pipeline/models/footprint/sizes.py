@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.models.devices import DTYPES
 from rollq.pipeline.models.fast_path.architectures import why_not_fast
 from rollq.pipeline.models.layers import layers_of
 from rollq.pipeline.models.weights.four_bit import FourBitLinear
-from rollq.pipeline.models.weights.loading import empty_start
+from rollq.pipeline.models.weights.loading import empty_model, empty_start
+from rollq.schemas.sections.algorithms.teacher import TeacherModel
 
 # The part of a parameter's or a module's name that marks it as an adapter's.
 ADAPTER = "lora_"
@@ -65,6 +67,16 @@ def measure_job(inputs: Inputs) -> ModelSizes:
 
             add_adapter(model, inputs)
     return measure(model)
+
+
+def teacher_bytes(inputs: Inputs) -> int:
+    """Returns the bytes of the weights of a job's teacher, or 0 if no worker loads one."""
+    job = inputs.job
+    teacher = job.algorithm.taught_by
+    if not isinstance(teacher, TeacherModel):
+        return 0
+    dtype = DTYPES[job.model.dtype if teacher.dtype == "auto" else teacher.dtype]
+    return int(empty_model(inputs.teacher_folder).num_parameters()) * dtype.itemsize
 
 
 def measure(model: Any) -> ModelSizes:

@@ -54,6 +54,12 @@ def adapter_weights(wrapped: Any) -> Weights:
     return {name: whole(tensor).to("cpu", copy=True) for name, tensor in weights.items()}
 
 
+def adapter_parameters(wrapped: Any) -> Weights:
+    """Returns the adapter's own parameters, by the names that a stored version has for them."""
+    own = wrapped.state_dict(keep_vars=True)
+    return dict(peft.get_peft_model_state_dict(wrapped, own, save_embedding_layers=False))
+
+
 def as_published(weights: Weights, job: Job) -> Weights:
     """Rounds an adapter's weights to the job's dtype, as a stored version has them."""
     return {name: tensor.to(DTYPES[job.model.dtype]) for name, tensor in weights.items()}

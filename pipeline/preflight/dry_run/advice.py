@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.dry_run.prompts import Prompts
+from rollq.pipeline.preflight.dry_run.rows import SourceRows, survey_sources
 from rollq.pipeline.preflight.dry_run.trials import ANSWERS_TO_PARSE, RewardTrials
 from rollq.schemas.job import Job
 
@@ -18,9 +20,11 @@ HIGHEST_SCORES = {
 MIN_TOKENS_FOR_TAGS = 32
 
 
-def on_job(job: Job, prompts: Prompts, rewards: Sequence[RewardTrials]) -> list[str]:
+def on_job(inputs: Inputs, prompts: Prompts, rewards: Sequence[RewardTrials]) -> list[str]:
     """Lists all warnings, in the order in which every command shows them."""
-    return [*on_settings(job), *on_prompts(job, prompts), *on_rewards(rewards)]
+    job = inputs.job
+    on_data = on_prompts(job, prompts, survey_sources(inputs))
+    return [*on_settings(job), *on_data, *on_rewards(rewards)]
 
 
 def on_settings(job: Job) -> Iterator[str]:
@@ -29,7 +33,7 @@ def on_settings(job: Job) -> Iterator[str]:
     yield from _on_sampling(job)
     yield from _on_reward_settings(job)
     yield from _on_pass_threshold(job)
-    if job.algorithm.beta >= 1:
+    if getattr(job.algorithm, "beta", 0) >= 1:
         yield "algorithm.beta: it holds the policy at the reference. Set it well below 1."
 
 
@@ -51,7 +55,7 @@ def _on_sampling(job: Job) -> Iterator[str]:
         "temperature": job.generate.temperature < 0.2,
     }
     for key, applies in is_nearly_greedy.items():
-        if applies:
+        if applies and job.rewards:
             yield (
                 f"generate.{key}: the rollouts of a prompt will be nearly all the same, and so "
                 "will their rewards. Remove it, or raise it."
@@ -59,9 +63,16 @@ def _on_sampling(job: Job) -> Iterator[str]:
 
 
 def _on_reward_settings(job: Job) -> Iterator[str]:
-    if not any(reward.weight for reward in job.rewards):
+    if not job.rewards:
+        return
+    if not job.algorithm.samples_responses:
+        yield (
+            f"rewards: {job.algorithm.type} learns nothing from them, and they only score the "
+            "responses in the data. Remove them."
+        )
+    elif not any(reward.weight for reward in job.rewards):
         yield "rewards: every weight is 0, so every reward is. Give one a weight."
-    elif all(reward.type in PENALTIES for reward in job.rewards):
+    elif job.algorithm.needs_rewards and all(reward.type in PENALTIES for reward in job.rewards):
         yield "rewards: there are only penalties, which an empty response escapes. Add a reward."
     for index, reward in enumerate(job.rewards):
         if reward.type in PENALTIES and reward.weight < 0:
@@ -74,9 +85,9 @@ def _on_reward_settings(job: Job) -> Iterator[str]:
 
 
 def _on_pass_threshold(job: Job) -> Iterator[str]:
-    if job.eval is None or not job.eval.ks:
+    if job.eval is None or not job.eval.ks or not job.rewards:
         return
-    name = job.pass_reward
+    name = job.pass_rewards[0]
     highest = HIGHEST_SCORES.get(job.rewards[job.reward_names.index(name)].type)
     if highest is not None and highest < job.eval.pass_threshold:
         yield (
@@ -85,7 +96,7 @@ def _on_pass_threshold(job: Job) -> Iterator[str]:
         )
 
 
-def on_prompts(job: Job, prompts: Prompts) -> Iterator[str]:
+def on_prompts(job: Job, prompts: Prompts, sources: Sequence[SourceRows] = ()) -> Iterator[str]:
     """Yields the warnings that follow from the training prompts."""
     if prompts.overlong_fraction:
         yield (
@@ -97,8 +108,14 @@ def on_prompts(job: Job, prompts: Prompts) -> Iterator[str]:
             "data.prompt_format: the prompts have special tokens already, and get the chat "
             "template a second time. Set it to plain."
         )
+    for source in sources:
+        if source.epochs > MAX_EPOCHS:
+            yield (
+                f"data.train: each row of '{source.name}' is used {source.epochs:.0f} times, and "
+                "may be memorised. Add rows, or lower its weight."
+            )
     epochs = job.train.steps * job.train.prompts_per_step / prompts.rows
-    if epochs > MAX_EPOCHS:
+    if epochs > MAX_EPOCHS and not sources:
         yield f"data.train: each row is used {epochs:.0f} times, and may be memorised. Add rows."
 
 

@@ -67,7 +67,7 @@ class Planner:
         """Returns the ranks for a job on so many GPUs here, and a warning if it does not fit."""
         inputs = Inputs(Job.model_validate(job), Path(folder))
         tokenizer = Tokenizer(inputs.job, inputs.model_folder)
-        prompts = survey_prompts(inputs.train_file, inputs.job.data, tokenizer)
+        prompts = survey_prompts(inputs.train_file, inputs.job, tokenizer)
         machine = find_machine()._replace(gpus=gpus)
         fit = Fitting(inputs, machine, longest_prompt(prompts)).fit()
         return fit.ranks, None if fit.fits else describe_shortfall(fit)

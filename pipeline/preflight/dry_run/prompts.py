@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from rollq.pipeline.data.columns import Row
-from rollq.pipeline.data.conversation import conversation_of
 from rollq.pipeline.data.dataset import Dataset
+from rollq.pipeline.data.demonstration import prompt_of
 from rollq.pipeline.data.tokenizer import Tokenizer
-from rollq.schemas.sections.data import DataConfig
+from rollq.schemas.job import Job
 
 MAX_MEASURED_ROWS = 5000
 # Fewer rows are measured if they are large, as every submit does this.
@@ -42,12 +42,12 @@ def even_subset(dataset: Dataset, count: int) -> dict[int, Row]:
     return dataset.rows_at(indices.tolist())
 
 
-def survey_prompts(file: Path, data: DataConfig, tokenizer: Tokenizer) -> Prompts:
+def survey_prompts(file: Path, job: Job, tokenizer: Tokenizer) -> Prompts:
     """Renders and tokenises a subset of a stored file's prompts."""
     dataset = Dataset(file)
     affordable = MAX_MEASURED_BYTES * len(dataset) // file.stat().st_size
     rows = even_subset(dataset, max(MIN_MEASURED_ROWS, min(MAX_MEASURED_ROWS, affordable)))
-    prompts = [conversation_of(data, row) for row in rows.values()]
+    prompts = [prompt_of(job, row) for row in rows.values()]
     rendered = [tokenizer.render(prompt) for prompt in prompts]
     # In parts, as a tokenizer keeps much more than the ids of each call.
     parts = [

@@ -21,7 +21,7 @@ def review_job(inputs: Inputs, review: Review) -> None:
     """Adds the warnings to the job's findings."""
     job = inputs.job
     tokenizer = Tokenizer(job, inputs.model_folder)
-    prompts = survey_prompts(inputs.train_file, job.data, tokenizer)
+    prompts = survey_prompts(inputs.train_file, job, tokenizer)
     rewards = [
         try_reward(
             inputs,
@@ -32,7 +32,7 @@ def review_job(inputs: Inputs, review: Review) -> None:
         )
         for index, reward in enumerate(job.rewards)
     ]
-    warnings = advice.on_job(job, prompts, rewards)
+    warnings = advice.on_job(inputs, prompts, rewards)
     if review.runs_on_this_cpu:
         resolved = Inputs(job.replace(generate={"engine": possible_engine(inputs)}), inputs.folder)
         fit = Fitting(resolved, find_machine(gpus=0), longest_prompt(prompts)).fit()

@@ -1,7 +1,7 @@
 """Checks a job as submitting it would, and then looks closer."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.dry_run import advice
 from rollq.pipeline.preflight.dry_run.memory import bytes_by_stage, find_machine, longest_prompt
 from rollq.pipeline.preflight.dry_run.prompts import Prompts, survey_prompts
+from rollq.pipeline.preflight.dry_run.rows import Piece, SourceRows, first_response, survey_sources
 from rollq.pipeline.preflight.dry_run.trials import RewardTrials, try_reward
 from rollq.pipeline.preflight.fit.fitting import Fitting, Machine, describe_shortfall
 from rollq.pipeline.preflight.fit.plan import Fit
@@ -36,6 +37,11 @@ class Survey:
     # Its plan of stages, and a sentence on what that does and why the job has it.
     plan: Plan
     plan_reason: str
+    # The job's length, with any `train.epochs` worked out.
+    steps: int
+    sources: list[SourceRows]
+    # For `sft`, the first row from its prompt on, cut into what is trained on and what is not.
+    first_response: list[Piece]
 
 
 def survey(
@@ -45,13 +51,14 @@ def survey(
     responses: Sequence[str] = (),
     machine: Machine | None = None,
     scratch: Path | None = None,
+    copy_source_files: Callable[[Path], None] | None = None,
 ) -> Survey:
     """Gathers a job's inputs within `scratch`, and examines them for a machine or this one."""
     if call_rewards or responses:
         check_keys(job)
     with tempfile.TemporaryDirectory(prefix="rollq-", dir=scratch) as name:
         folder = Path(name)
-        resolved = gather_inputs(job, folder, link_models=True)
+        resolved = gather_inputs(job, folder, link_models=True, copy_source_files=copy_source_files)
         return _examine(
             Inputs(resolved, folder),
             machine or find_machine(),
@@ -65,11 +72,11 @@ def _examine(
 ) -> Survey:
     job = inputs.job
     tokenizer = Tokenizer(job, inputs.model_folder)
-    train = survey_prompts(inputs.train_file, job.data, tokenizer)
+    train = survey_prompts(inputs.train_file, job, tokenizer)
     held_out = None
     if job.eval:
         eval_tokenizer = Tokenizer(job.for_evaluation(), inputs.model_folder)
-        held_out = survey_prompts(inputs.eval_file, job.data, eval_tokenizer)
+        held_out = survey_prompts(inputs.eval_file, job, eval_tokenizer)
     rewards = [
         try_reward(inputs, index, tokenizer, call=call_rewards, responses=responses)
         for index in range(len(job.rewards))
@@ -79,7 +86,7 @@ def _examine(
     fit = fitting.fit()
     needs = fitting.needs
 
-    warnings = [*inputs.read_findings().notes.values(), *advice.on_job(job, train, rewards)]
+    warnings = [*inputs.read_findings().notes.values(), *advice.on_job(inputs, train, rewards)]
     if not fit.fits:
         warnings.append(describe_shortfall(fit))
     return Survey(
@@ -94,4 +101,7 @@ def _examine(
         fit=fit,
         plan=plan_of(job),
         plan_reason=describe_plan(plan_of(job), why_separate(job)),
+        steps=job.train.steps,
+        sources=survey_sources(inputs),
+        first_response=[] if job.algorithm.samples_responses else first_response(inputs, tokenizer),
     )

@@ -42,8 +42,13 @@ def plan(needs: Needs, gpus: int) -> Fit:
     """Gives the update half of the GPUs, or as many more as it needs, and samplers the rest."""
     job = needs.job
     usual = split_for_job(gpus, job)
+    if not usual.samplers and usual.ranks > 1:
+        update = needs.update(usual.ranks)
+        fits = update.peak_bytes <= needs.room
+        trainer = PlacedWorker(["update"], list(range(gpus)), round(update.peak_bytes), fits)
+        return _fit(needs, gpus, usual.ranks, update, [trainer])
     if not usual.samplers:
-        update = needs.update(bytes_beside=needs.footprint.scoring_bytes(trains=True))
+        update = needs.update(bytes_beside=needs.scoring_bytes(trains=True))
         # Several GPUs are then one sampler's, and any reward model is on the first.
         worker = _sampler(needs, list(range(gpus)), trains=True, has_reward=True)
         return _fit(needs, gpus, 1, update, [worker])

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rollq.schemas.job import Job
+from rollq.schemas.plans import plan_of
 
 # With fewer GPUs than this, a reward model shares a sampler's GPU.
 GPUS_FOR_OWN_REWARD_DEVICE = 4
@@ -12,12 +13,14 @@ class Split(NamedTuple):
     """The first GPUs have a rank each, the next the samplers, and the last any reward model."""
 
     ranks: int
-    # With none, one worker trains and samples.
+    # With none, the worker that trains also samples, or nothing is sampled.
     samplers: int
 
 
 def split_for_job(gpus: int, job: Job, ranks: int | None = None) -> Split:
     """Splits the GPUs for one job, with no more samplers than it can keep busy."""
+    if gpus > 1 and not job.algorithm.samples_responses and plan_of(job) == "fused":
+        return Split(ranks=gpus, samplers=0)
     return split_gpus(
         gpus,
         job.generate.tensor_parallel_size,

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from rollq.pipeline.algorithms.registry import load_algorithm
+from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.measuring import measured
 from rollq.pipeline.models.weights.saving import weights_of, write_weights
@@ -55,7 +56,8 @@ class Rank:
         self._is_first = dist.get_rank() == 0
         with refusing_if_out_of_memory("the model's weights"):
             self._policy, self._peft_model = start_policy(inputs)
-        self._stage = UpdateStage(load_algorithm(inputs), self._policy, ShardedPasses)
+        algorithm = load_algorithm(inputs)
+        self._stage = UpdateStage(algorithm, self._policy, ShardedPasses, JobRows(inputs))
         self._reference = ShardedReference(inputs, self._policy)
 
     def logprob(self, folder: str) -> dict[str, Any]:

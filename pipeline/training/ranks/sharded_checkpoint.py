@@ -24,7 +24,7 @@ def save(stage: UpdateStage, folder: Path) -> None:
     files = checkpoint.write_shards(stage, folder, rank, writers)
     dist.barrier()
     if rank == 0:
-        checkpoint.write_state(stage, folder)
+        checkpoint.write_state(stage.algorithm.state, folder)
         # The worker stores the files that it finds, and would not miss one.
         unseen = set(files) - set(folder.iterdir())
         if unseen:

@@ -3,6 +3,8 @@
 A rollout has `new`, `old` and `ref` log-probs by token, a `reward` and a `group`.
 """
 
+import operator
+
 import torch
 
 from tests.oracle import clipped, group_advantages, grpo_token_loss, mean, whitened
@@ -38,6 +40,39 @@ def grpo_with_importance_weights(rollouts, cap):
         min(cap, torch.tensor(old - sampler).exp()) * clipped(ratio, a, 0.2, 0.2)
         for r, a in standardised(rollouts)
         for ratio, old, sampler in zip(ratios(r), r.old, r.sampler, strict=True)
+    )
+
+
+def grpo_with_entropy_bonus(rollouts, bonus):
+    """Equation 9 of PPO's paper, with GRPO's advantage. Rollouts also have `entropies` now."""
+    return -mean(
+        clipped(ratio, a, 0.2, 0.2) + bonus * entropy
+        for r, a in standardised(rollouts)
+        for ratio, entropy in zip(ratios(r), r.entropies, strict=True)
+    )
+
+
+def gdpo(rollouts, weights):
+    """Rollouts also have a `score_NAME` for each name in `weights`."""
+    sums = {id(r): 0.0 for r in rollouts}
+    for name, weight in weights.items():
+        for r, a in standardised(rollouts, operator.attrgetter(f"score_{name}")):
+            sums[id(r)] += weight * a
+    advantages = group_advantages([sums[id(r)] for r in rollouts])
+    return -mean(
+        clipped(ratio, a, 0.2, 0.2)
+        for r, a in zip(rollouts, advantages, strict=True)
+        for ratio in ratios(r)
+    )
+
+
+def distillation(rollouts, weight, with_rewards):
+    """Thinking Machines' on-policy distillation. Rollouts also have `teacher_logprobs`."""
+    pairs = standardised(rollouts) if with_rewards else [(r, 0.0) for r in rollouts]
+    return -mean(
+        clipped(ratio, a - weight * (old - teacher), 0.2, 0.2)
+        for r, a in pairs
+        for ratio, old, teacher in zip(ratios(r), r.old, r.teacher_logprobs, strict=True)
     )
 
 

@@ -15,7 +15,7 @@ from rollq.pipeline.algorithms.ppo import Ppo
 from rollq.pipeline.algorithms.samples import Sample
 from rollq.pipeline.models.tokens import Tokens
 from rollq.schemas.job_file import load_job
-from rollq.schemas.sections.algorithms import PRESETS
+from rollq.schemas.sections.algorithms.grpo import PRESETS
 from tests import oracle
 from tests.devices import each_on_devices, on_cpu, on_devices, relative_error
 from tests.drivers import train

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from rollq import InputError
+from tests import oracle
 from tests.drivers import submit_inline, train
 from tests.tiny import write_job
 
@@ -47,3 +48,37 @@ def test_the_manuals_algorithm_learns_and_logs_its_own_metric(tmp_path, model):
 def test_what_is_no_algorithm_is_refused_at_submit(tmp_path, model, code, message):
     with pytest.raises(InputError, match=f"algorithm.type: .*{message}"):
         submit_inline(job_with(tmp_path, model, code))
+
+
+READS_EVERYTHING = """
+import rollq
+class Own(rollq.Algorithm):
+    def prepare(self, samples):
+        for sample in samples:
+            sample.advantage = len(sample.row["prompt"]) + sample.scores["share_of_a"]
+        return {}
+
+    def loss(self, batch):
+        return batch.sums(batch.entropy * batch.token_ids).sum()
+"""
+
+
+def test_it_has_the_row_the_token_ids_and_entropy_with_a_gradient(tmp_path, model):
+    job = job_with(tmp_path, model, READS_EVERYTHING)
+    run = train(job, "train.steps=1", "generate.temperature=0.7")
+    rows = run.rollouts()
+    assert [row["advantage"] for row in rows] == [len(r["prompt"]) + r["reward"] for r in rows]
+    own = oracle.load(model)
+    loss = oracle.mean(
+        token * entropy
+        for row in rows
+        for token, entropy in zip(
+            row["response_ids"],
+            oracle.entropy(own, row["prompt_ids"], row["response_ids"], 0.7),
+            strict=True,
+        )
+    )
+    loss.backward()
+    norm = sum(parameter.grad.square().sum() for parameter in own.parameters()).sqrt()
+    assert run.metric("update/loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert run.metric("update/grad_norm") == pytest.approx([norm.item()], rel=1e-4)

@@ -8,7 +8,7 @@ from rollq.pipeline.data.columns import value_at
 from rollq.pipeline.data.conversation import conversation_of
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.preflight.ingest import ingest
+from rollq.pipeline.preflight.rows.ingest import ingest
 from rollq.pipeline.rewards.interface import Needs
 from rollq.schemas.job_file import load_job
 

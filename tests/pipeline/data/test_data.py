@@ -1,11 +1,9 @@
 """The order of a job's rows, and how a prompt becomes token ids."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rollq.pipeline.data.conversation import Conversation
-from rollq.pipeline.data.dataset import Dataset, row_of_group, write_dataset
+from rollq.pipeline.data.dataset import Dataset, write_dataset
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
@@ -28,26 +26,6 @@ def job_without_code(tmp_path, model, rows=None, **data):
 
 def tokenizer_for(tmp_path, model, **data):
     return Tokenizer(load_job(write_job(tmp_path, model, data=data)), model)
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory, model):
-    return load_job(write_job(tmp_path_factory.mktemp("job"), model))
-
-
-@given(rows=st.integers(1, 9), per_step=st.integers(1, 5))
-def test_every_epoch_takes_every_row_once(job, rows, per_step):
-    job = job.replace(train={"prompts_per_step": per_step})
-    order = [row_of_group(job, rows, s, g) for s in range(1, 19) for g in range(per_step)]
-    assert sorted(order[:rows]) == sorted(order[rows : 2 * rows]) == list(range(rows))
-
-
-def test_the_order_is_the_files_or_new_in_each_epoch(job):
-    def order(job):
-        return [row_of_group(job, 8, step, group) for step in (1, 2, 3, 4) for group in range(4)]
-
-    assert order(job.replace(data={"shuffle": False})) == [*range(8), *range(8)]
-    assert list(range(8)) != order(job)[:8] != order(job)[8:]
 
 
 def test_a_chat_prompt_has_exactly_one_bos(tmp_path, chat_model):

@@ -50,6 +50,8 @@ def pool(empty_pool, tracking_uri):
         (*ONE_UPDATE, "algorithm.type=dapo", "lora.rank=2", "model.dtype=bfloat16"),
         ("train.staleness=1", "model.dtype=bfloat16"),
         ("algorithm.type=dapo", "generate.rollouts_per_prompt=2", "data.eval=train.jsonl"),
+        ("algorithm.type=distill", "algorithm.teacher={model}", "data.eval=train.jsonl"),
+        (*ONE_UPDATE, "algorithm={{type: sft, response_column: prompt}}", "data.eval=train.jsonl"),
         ("algorithm.type=ppo", "lora.rank=2", "model.dtype=bfloat16", "train.staleness=1"),
     ],
 )
@@ -62,6 +64,7 @@ def test_separate_workers_give_the_weights_of_an_inline_run_bit_for_bit(
         "train": {"prompts_per_step": 5, "passes": 2, "minibatches": 2, "steps": 4},
     }
     job = write_job(tmp_path, model, **sections)
+    overrides = tuple(override.format(model=model) for override in overrides)
     on_workers, inline = pool.finish(pool.client.submit(job, overrides)), train(job, *overrides)
     assert on_workers.state.state == "succeeded", on_workers.state.error
     assert (on_workers.state.plan == "fused") == (overrides[:2] == ONE_UPDATE)

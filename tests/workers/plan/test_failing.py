@@ -2,10 +2,11 @@
 
 import pytest
 
-from rollq.workers.plan import claiming, failing
-from rollq.workers.plan.failing import Failure
+from rollq.workers.plan import claiming
+from rollq.workers.plan.failures import failing
+from rollq.workers.plan.failures.failing import Failure
+from rollq.workers.plan.failures.voting import Able
 from rollq.workers.plan.units import Unit
-from rollq.workers.plan.voting import Able
 from tests.workers.plan.states import commit, run_up_to, started
 
 GENERATE = Unit("generate", 1)

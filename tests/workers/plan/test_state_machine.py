@@ -22,12 +22,13 @@ from hypothesis.stateful import (
 
 from rollq.schemas.report import Report
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
-from rollq.workers.plan import claiming, committing, control, failing, restoring
+from rollq.workers.plan import claiming, committing, control, restoring
+from rollq.workers.plan.failures import failing
+from rollq.workers.plan.failures.voting import Able
 from rollq.workers.plan.leases import is_free
 from rollq.workers.plan.planner import inputs_of, openings, ready_units, version_of
 from rollq.workers.plan.state import JobState
 from rollq.workers.plan.units import Unit
-from rollq.workers.plan.voting import Able
 from tests.workers.ledger.clocked import ClockedMemory, ClockedRedis, contents, snapshot
 from tests.workers.plan.states import RUNTIME, commit, started, waiting_units
 

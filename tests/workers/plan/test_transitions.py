@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from rollq.schemas.report import Report
-from rollq.workers.plan import claiming, control, failing
+from rollq.workers.plan import claiming, control
+from rollq.workers.plan.failures import failing
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 from rollq.workers.plan.planner import ready_units, sampling_version
 from rollq.workers.plan.state import Runtime

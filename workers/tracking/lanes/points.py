@@ -66,6 +66,18 @@ def _log_state(turn: Turn, run: MlflowRun, state: JobState, job: Job) -> None:
         return
     has_model = state.state == "succeeded" and job.mlflow.wants_model
     run.log_state(state)
+    _link_to_source(turn, run, state)
     if not (has_model and (has_changed or "model" in tracking.backlogs)):
         run.log_status(state)
     turn.mark(points.mark_state, state.changes, tracking.checks_asked, model=has_model)
+
+
+def _link_to_source(turn: Turn, run: MlflowRun, state: JobState) -> None:
+    """Makes the run a child of that of the job that it starts from, once that has a run."""
+    if state.origin is None:
+        return
+    # That job may have been removed since.
+    with contextlib.suppress(RollqError):
+        run_id = turn.job_store.beside(state.origin.job_id).read_state().tracking.run_id
+        if run_id:
+            run.log_parent_run(run_id)

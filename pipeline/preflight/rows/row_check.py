@@ -20,8 +20,10 @@ from rollq.pipeline.data.columns import (
     value_at,
     value_or_none,
 )
-from rollq.pipeline.preflight.layout_check import LayoutCheck, without_media_bytes
-from rollq.pipeline.preflight.row_json import encode_row
+from rollq.pipeline.data.demonstration import NoResponse, demonstration_of
+from rollq.pipeline.preflight.rows.layout_check import LayoutCheck, without_media_bytes
+from rollq.pipeline.preflight.rows.row_json import encode_row
+from rollq.pipeline.preflight.rows.source_columns import SourceColumns, Wanted
 from rollq.pipeline.rewards.interface import Needs
 from rollq.schemas.errors import InputError, suggest
 from rollq.schemas.job import Job
@@ -73,12 +75,16 @@ class RowCheck:
         assert self._layout
         return self._layout
 
-    def check_and_encode(self, place: str, row: Row) -> bytes:
-        """Checks one row, and returns it as JSON."""
+    def check_and_encode(self, place: str, row: Row, own: SourceColumns | None = None) -> bytes:
+        """Checks one row, and returns it as JSON. `own` has the columns of a named source."""
         row = without_media_bytes(row)
+        if own:
+            row = self._with_the_jobs_columns(place, row, own)
         encoded = encode_row(row, place)
         self._source_columns.update(row)
         self._check_prompt(place, row, encoded)
+        if not self._job.algorithm.samples_responses:
+            self._check_demonstration(place, row, encoded)
         for index in self._rewards_for(place, row):
             self._check_reward(index, place, row)
         return encoded
@@ -110,6 +116,39 @@ class RowCheck:
             seen = self._when_values[column] - {"null"}
             fix = suggest(text_of(first_wanted), seen) if seen else suggest(column, self.columns)
             raise InputError(f"rewards.{index}.when: no row fits it. {fix}")
+
+    def _with_the_jobs_columns(self, place: str, row: Row, own: SourceColumns) -> Row:
+        job = self._job
+        row = own.with_name(row)
+        if self._reads_prompt:
+            wanted = Wanted(PROMPT_KEY, job.data.prompt_column, self._prompt_names)
+            own.copy_prompt(place, row, wanted)
+        for index, reward in enumerate(job.rewards):
+            if self._needs[index].reference_answer != "no" and matches(row, reward.when):
+                named = getattr(reward, "answer_column", None)
+                wanted = Wanted(f"rewards.{index}.answer_column", named, self._answer_names(index))
+                own.copy_answer(place, row, wanted)
+        own.copy_response(place, row)
+        return row
+
+    def _check_demonstration(self, place: str, row: Row, encoded: bytes) -> None:
+        layout = self.layout
+        # A closing assistant turn is not cut, but trained on.
+        layout.notes.pop("assistant_turn", None)
+        job = self._job.model_copy(update={"data": layout.data})
+        try:
+            demonstration = demonstration_of(job, json.loads(encoded))
+        except NoResponse as error:
+            raise InputError(f"algorithm.response_column: {place} {error}") from None
+        messages = demonstration.messages
+        if demonstration.trained[-1] < len(messages) - 1:
+            layout.notes.setdefault(
+                "after_last_response",
+                f"{place}: what follows the last assistant turn is not used. Remove it, or add the "
+                "assistant's reply.",
+            )
+        has_calls = any(message.get("tool_calls") for message in messages)
+        self.examples.setdefault((f"calls: {has_calls}",), (place, encoded))
 
     def _check_prompt(self, place: str, row: Row, encoded: bytes) -> None:
         if self._reads_prompt:
@@ -147,7 +186,7 @@ class RowCheck:
                 seen.add(text_of(value_or_none(row, column))[:100])
         rewards = self._job.rewards
         indices = [index for index, reward in enumerate(rewards) if matches(row, reward.when)]
-        if not indices:
+        if rewards and not indices:
             values = {column: value_or_none(row, column) for column in self._when_values}
             raise InputError(
                 f"{place}: no reward's `when` fits this row, which has {text_of(values)[:200]}. "

@@ -1,8 +1,9 @@
 """Reads a job's data once, checks it and stores it."""
 
 import datetime
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from rollq.pipeline.data.dataset import copy_rows, write_dataset
 from rollq.pipeline.data.readers.arrow_rows import Rows
 from rollq.pipeline.data.readers.sources import files_of, read_rows
 from rollq.pipeline.inputs import Findings, Inputs
-from rollq.pipeline.preflight.row_check import RowCheck
+from rollq.pipeline.preflight.rows.row_check import RowCheck
+from rollq.pipeline.preflight.rows.source_columns import SourceColumns
 from rollq.pipeline.rewards.interface import Needs
 from rollq.pipeline.seeds import permutation
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import apply_override
+from rollq.schemas.sections.sources import Source, name_of, named_sources
 from rollq.schemas.template import fields_of
 
 
@@ -29,18 +32,18 @@ def ingest(inputs: Inputs, needs: Sequence[Needs]) -> Job:
     check = RowCheck(inputs.job, needs)
     findings = Findings()
     sources = [
-        ("data.train", data.train, inputs.train_file),
-        ("data.eval", data.eval, inputs.eval_file),
+        ("data.train", data.train, inputs.train_file, findings.train_starts),
+        ("data.eval", data.eval, inputs.eval_file, findings.eval_starts),
     ]
-    for key, source, target in sources:
+    for key, source, target, starts in sources:
         if not source:
             continue
-        rows = _with_key_in_errors(key, read_rows(source, data, findings.notes))
-        checked = ((check.check_and_encode(place, row), place) for place, row in rows)
-        count = write_dataset(checked, target)
+        rows = _checked_rows(inputs.job, key, source, check, findings.notes, starts)
+        count = write_dataset(rows, target)
         check.finish_source(key)
         if data.eval_split:
-            _hold_out(inputs, count, data.eval_split)
+            _hold_out(inputs, [*(starts or [0]), count], data.eval_split)
+            findings.eval_starts = starts
     check.finish()
     job = _with_columns(inputs.job, check.resolved)
     today = datetime.datetime.now(datetime.UTC).date().isoformat()
@@ -59,9 +62,28 @@ def ingest(inputs: Inputs, needs: Sequence[Needs]) -> Job:
     return job
 
 
+def _checked_rows(
+    job: Job, key: str, source: Source, check: RowCheck, notes: dict[str, str], starts: list[int]
+) -> Iterator[tuple[bytes, str]]:
+    """Yields each row's JSON and place, and adds each named source's first row to `starts`."""
+    entries = named_sources(source)
+    if not entries:
+        for place, row in _with_key_in_errors(key, read_rows(source, job.data, notes)):
+            yield check.check_and_encode(place, row), place
+    count = 0
+    for index, entry in enumerate(entries):
+        starts.append(count)
+        own = SourceColumns(job, entry, f"{key}.{index}", check.resolved)
+        for place, row in _with_key_in_errors(f"{key}.{index}", read_rows(entry, job.data, notes)):
+            # The files of two sources often have one name.
+            named_place = f"{place} ({name_of(entry)})"
+            yield check.check_and_encode(named_place, row, own), named_place
+            count += 1
+
+
 def _with_columns(job: Job, columns: dict[str, str]) -> Job:
     """Returns the job with each of these keys set to its column."""
-    fields = job.model_dump()
+    fields = job.as_fields()
     for key, column in columns.items():
         apply_override(fields, f"{key}={json.dumps(column, ensure_ascii=False)}")
     return Job.model_validate(fields)
@@ -97,8 +119,12 @@ def _with_key_in_errors(key: str, rows: Rows) -> Rows:
         raise InputError(f"{key}: {error}") from None
 
 
-def _hold_out(inputs: Inputs, rows: int, split: float) -> None:
-    """Moves rows from the training file to the evaluation file: a number of them, or a share."""
+def _hold_out(inputs: Inputs, bounds: list[int], split: float) -> None:
+    """Moves rows from the training file to the evaluation file: a number of them, or a share.
+
+    Each source, which lies between two of the `bounds`, gives its part.
+    """
+    rows = bounds[-1]
     count = int(split) if split >= 1 else max(1, round(split * rows))
     if count >= rows:
         raise InputError(
@@ -106,7 +132,9 @@ def _hold_out(inputs: Inputs, rows: int, split: float) -> None:
             "on. Set it lower."
         )
     held_out = np.zeros(rows, dtype=bool)
-    # Not by the job's seed, so that the jobs of a sweep are evaluated on the same rows.
-    held_out[permutation(rows, "eval_split")[:count]] = True
+    for start, end in itertools.pairwise(bounds):
+        part = round(count * end / rows) - round(count * start / rows)
+        # Not by the job's seed, so that the jobs of a sweep are evaluated on the same rows.
+        held_out[start + permutation(end - start, "eval_split")[:part]] = True
     copy_rows(inputs.train_file, held_out, inputs.eval_file)
     copy_rows(inputs.train_file, ~held_out, inputs.train_file)

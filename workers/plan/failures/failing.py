@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from rollq.workers.plan import voting
 from rollq.workers.plan.control import (
     end,
     move_on,
@@ -14,11 +13,12 @@ from rollq.workers.plan.control import (
     release_optimiser,
 )
 from rollq.workers.plan.entering import enter
+from rollq.workers.plan.failures import voting
+from rollq.workers.plan.failures.voting import Able
 from rollq.workers.plan.leases import is_free
 from rollq.workers.plan.planner import claimed
 from rollq.workers.plan.state import JobState, Vote
-from rollq.workers.plan.units import BATCH_STAGES, Unit, UnitState
-from rollq.workers.plan.voting import Able
+from rollq.workers.plan.units import Unit, UnitState
 
 # What a failure does to the job if it is the job's. `retry` fails it after `unit.attempts`.
 Consequence = Literal["none", "retry", "fail", "pause", "pause_for_room"]
@@ -113,7 +113,7 @@ def sample_again(
         return
     del state.units[unit]
     for batch in batches:
-        for stage in BATCH_STAGES[unit.kind]:
+        for stage in state.stages_of(unit.kind):
             state.units.pop(unit._replace(stage=stage, batch=batch), None)
         enter(state, now, unit._replace(stage="generate", batch=batch))
     text = (
@@ -173,6 +173,8 @@ def _subject(unit: Unit) -> str:
     """Returns what the unit is a part of, in the words with which an error begins."""
     if unit.kind == "train":
         return f"Step {unit.step}"
+    if (unit.kind, unit.step) == ("version", 0):
+        return "The copy of the starting model"
     if unit.kind == "eval":
         return f"The evaluation of step {unit.step}"
     return f"The {unit.kind} of step {unit.step}"

@@ -1,0 +1,128 @@
+"""Measures what distillation and `data.skip_solved` achieve."""
+
+import itertools
+import json
+import math
+import os
+import random
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+from ops.benchmark.measure import show
+from ops.benchmark.workloads import gsm8k_split
+from tests.drivers import Finished, train
+from tests.tiny import make_model, python_reward, write_job
+from tests.vllm.servers import API_KEY, vllm_server
+
+STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DISTILLATION = {
+    "rewards": None,
+    "data": {"eval": "eval.jsonl"},
+    "generate": {"rollouts_per_prompt": 1, "max_new_tokens": 64, "engine": "transformers"},
+    "train": {"steps": 30, "prompts_per_step": 16, "learning_rate": 2e-5, "schedule": "linear"},
+    "eval": {"every": 15, "prompts": 128},
+}
+
+LETTERS = "cdefgh"
+# A trivial prompt has any response for an answer. Any other has its last letter, twice.
+REPEATING = """
+def repeats(completions, wanted):
+    return [float(text.startswith(start)) for text, start in zip(completions, wanted)]
+"""
+HELD_OUT_REWARDS = (0.5, 0.8)
+
+
+def distill(folder: Path, repeats: int, gsm8k: Path | None) -> None:
+    """Has SmolLM2-360M teach 135M on GSM8K's questions, with one seed for each repeat."""
+    job = _distillation(folder, gsm8k)
+    runs = [_evaluations(train(job, f"seed={seed}"), "eval/teacher_kl") for seed in range(repeats)]
+    for step in runs[0]:
+        show(f"held-out KL to the teacher at step {step}, nats a token", (r[step] for r in runs))
+
+
+def teacher_server(folder: Path, repeats: int, gsm8k: Path | None) -> None:
+    """Compares the teacher's log-probs on a vLLM server with a local copy's. It needs vLLM."""
+    job = _distillation(folder, gsm8k)
+    os.environ["TEACHER_KEY"] = API_KEY
+    with vllm_server(TEACHER, "teacher", "--max-model-len", 1024) as base_url:
+        server = {"base_url": base_url, "model": "teacher", "api_key_env": "TEACHER_KEY"}
+        gaps = []
+        for seed in range(repeats):
+            one_step = [f"seed={seed}", "train.steps=1", "data.eval=null", "eval=null"]
+            local = train(job, *one_step).rollouts()
+            remote = train(job, *one_step, f"algorithm.teacher={json.dumps(server)}").rollouts()
+            pairs = [
+                zip(here["teacher_logprobs"], there["teacher_logprobs"], strict=True)
+                for here, there in zip(local, remote, strict=True)
+            ]
+            gaps.append(max(abs(a - b) for a, b in itertools.chain(*pairs)))
+    show("largest gap between two log-probs of a token, nats", gaps)
+
+
+def skip_solved(folder: Path, repeats: int) -> None:
+    """Counts the tokens that a tiny model samples until it has a held-out reward."""
+    job = _half_trivial(folder)
+    tokens = {}
+    for arm, setting in {"without": "null", "with": "0.9"}.items():
+        runs = []
+        for seed in range(repeats):
+            store = tempfile.mkdtemp(dir=folder)
+            runs.append(train(job, f"seed={seed}", f"data.skip_solved={setting}", store_url=store))
+        for reward in HELD_OUT_REWARDS:
+            tokens[arm, reward] = [_tokens_until(run, reward) for run in runs]
+            show(
+                f"{arm}: thousands of tokens until {reward}", (n / 1e3 for n in tokens[arm, reward])
+            )
+    for reward in HELD_OUT_REWARDS:
+        pairs = zip(tokens["with", reward], tokens["without", reward], strict=True)
+        show(f"with over without, until {reward}", (fewer / more for fewer, more in pairs))
+        of_means = fmean(tokens["with", reward]) / fmean(tokens["without", reward])
+        show(f"the same of the seeds' means, until {reward}", [of_means])
+
+
+def _distillation(folder: Path, gsm8k: Path | None) -> Path:
+    def questions(split: str) -> list[dict[str, str]]:
+        return [{"prompt": problem["question"]} for problem in gsm8k_split(gsm8k, split)]
+
+    algorithm = {"type": "distill", "teacher": TEACHER}
+    job = write_job(folder, STUDENT, questions("train"), algorithm=algorithm, **DISTILLATION)
+    (folder / "eval.jsonl").write_text("\n".join(map(json.dumps, questions("test"))))
+    return job
+
+
+def _half_trivial(folder: Path) -> Path:
+    """Writes the job. Its held-out prompts are all of the kind that is not trivial."""
+    prompts = ["".join(letters) for letters in itertools.product(LETTERS, repeat=3)]
+    random.Random(0).shuffle(prompts)
+    to_learn = [{"prompt": prompt, "wanted": prompt[-1] * 2} for prompt in prompts[:96]]
+    trivial = [{"prompt": f"{prompt}0", "wanted": ""} for prompt in prompts[96:144]]
+    job = write_job(
+        folder,
+        make_model(folder / "model", initializer_range=0.02),
+        [*to_learn[:48], *trivial],
+        REPEATING,
+        rewards=[python_reward("repeats")],
+        data={"eval": "eval.jsonl"},
+        generate={"rollouts_per_prompt": 8, "max_new_tokens": 4},
+        train={"steps": 300, "prompts_per_step": 16, "learning_rate": 3e-3},
+        eval={"every": 5, "rollouts_per_prompt": 4},
+        stop=[{"metric": "eval/reward_mean", "above": max(HELD_OUT_REWARDS)}],
+    )
+    (folder / "eval.jsonl").write_text("\n".join(map(json.dumps, to_learn[48:])))
+    return job
+
+
+def _evaluations(run: Finished, metric: str) -> dict[int, float]:
+    records = run.job_store.read_evaluations(run.state)
+    return {record.step: record.metrics[metric] for record in records}
+
+
+def _tokens_until(run: Finished, reward: float) -> float:
+    """Counts the tokens sampled for training up to the first evaluation with this reward."""
+    rewards = _evaluations(run, "eval/reward_mean")
+    steps = min((step for step, mean in rewards.items() if mean >= reward), default=None)
+    if steps is None:
+        return math.inf
+    return sum(len(row["response_ids"]) for row in run.rollouts() if row["step"] <= steps)

@@ -1,0 +1,1 @@
+"""Reads, checks and stores a job's rows, with no tokenizer."""

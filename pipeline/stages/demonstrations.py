@@ -1,0 +1,75 @@
+"""The generate stage of a job whose responses come from its data. It needs no model."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollq.pipeline.data.order import Order
+from rollq.pipeline.data.segments import Segment, segments_of
+from rollq.pipeline.data.tokenizer import Tokenizer
+from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.stages.prompting import on_cut_prompt
+from rollq.pipeline.system.progress import note_progress
+from rollq.schemas.report import Report
+from rollq.schemas.rollouts import batch_of
+
+
+class DemonstrationStage:
+    """The stage that makes a group of each row, with a rollout for each of its segments."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._job = inputs.job
+        self._order_for = functools.cache(functools.partial(Order, inputs))
+        self._tokenizer = Tokenizer(inputs.job, inputs.model_folder)
+
+    def __call__(
+        self, step: int, batch: int, version: int, report: Report, evaluation: bool = False
+    ) -> pa.Table:
+        job = self._job.for_evaluation() if evaluation else self._job
+        order = self._order_for(held_out=evaluation)
+        rollouts = []
+        for group in job.groups_of(batch):
+            index = order.index_of(step, group)
+            shared = order.columns(step, group, index) | {"version": version}
+            place = order.dataset.place(index)
+            segments = segments_of(job, order.dataset[index], place, self._tokenizer)
+            for number, segment in enumerate(segments):
+                rollouts.append(shared | {"rollout": number} | self._columns(segment))
+                report.warnings = self._warnings(segment, place) | report.warnings
+            note_progress()
+        columns = {name: [rollout[name] for rollout in rollouts] for name in rollouts[0]}
+        return batch_of(columns, "generate", job)
+
+    def _columns(self, segment: Segment) -> dict[str, Any]:
+        limit = self._job.generate.max_new_tokens
+        response_ids = segment.response_ids[:limit]
+        action_mask = np.array(segment.action_mask[:limit])
+        return {
+            "prompt_ids": np.array(segment.prompt_ids, dtype=np.int32),
+            "prompt_truncated": segment.prompt_truncated,
+            "response": self._tokenizer.decode(response_ids),
+            "response_ids": np.array(response_ids, dtype=np.int32),
+            "action_mask": action_mask,
+            "loss_mask": action_mask,
+            "finish_reason": "length" if len(segment.response_ids) > limit else "stop",
+        }
+
+    def _warnings(self, segment: Segment, place: str) -> dict[str, str]:
+        warnings = {}
+        if segment.prompt_truncated:
+            warnings["prompt_truncated"] = on_cut_prompt(place, len(segment.prompt_ids))
+        limit = self._job.generate.max_new_tokens
+        if len(segment.response_ids) > limit:
+            warnings["response_truncated"] = on_cut_response(place, limit)
+        return warnings
+
+
+def on_cut_response(place: str, tokens: int) -> str:
+    """Returns the warning about a response in the data that has more than so many tokens."""
+    return (
+        f"{place}: the response is cut to {tokens} tokens, and so loses its end. Raise "
+        "generate.max_new_tokens as far as the model's context allows, or set "
+        "algorithm.overlong_filter to leave such rows out; generate/truncated_fraction counts them."
+    )

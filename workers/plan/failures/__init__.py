@@ -1,0 +1,1 @@
+"""What becomes of a failed attempt, and how workers agree on whose fault it was."""
