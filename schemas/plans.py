@@ -34,9 +34,10 @@ def why_separate(job: Job) -> str | None:
     return job.algorithm.why_separate
 
 
-def describe_plan(plan: Plan, reason_for_separate: str | None) -> str:
+def describe_plan(plan: Plan, reason_for_separate: str | None, samples: bool = True) -> str:
     """Says in a sentence what a plan does, and why the job has it."""
-    reason = WHY_FUSED if plan == "fused" else reason_for_separate
+    why_fused = WHY_FUSED if samples else "each step is one update"
+    reason = why_fused if plan == "fused" else reason_for_separate
     return f"{WHAT_IT_DOES[plan]}, because {reason}."
 
 

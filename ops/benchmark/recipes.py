@@ -2,12 +2,9 @@
 
 import itertools
 import json
-import math
 import os
 import random
-import tempfile
 from pathlib import Path
-from statistics import fmean
 
 from ops.benchmark.measure import show
 from ops.benchmark.workloads import gsm8k_split
@@ -31,7 +28,7 @@ REPEATING = """
 def repeats(completions, wanted):
     return [float(text.startswith(start)) for text, start in zip(completions, wanted)]
 """
-HELD_OUT_REWARDS = (0.5, 0.8)
+HELD_OUT_REWARDS = (0.5, 0.8, 0.95)
 
 
 def distill(folder: Path, repeats: int, gsm8k: Path | None) -> None:
@@ -64,22 +61,19 @@ def teacher_server(folder: Path, repeats: int, gsm8k: Path | None) -> None:
 def skip_solved(folder: Path, repeats: int) -> None:
     """Counts the tokens that a tiny model samples until it has a held-out reward."""
     job = _half_trivial(folder)
-    tokens = {}
-    for arm, setting in {"without": "null", "with": "0.9"}.items():
-        runs = []
-        for seed in range(repeats):
-            store = tempfile.mkdtemp(dir=folder)
-            runs.append(train(job, f"seed={seed}", f"data.skip_solved={setting}", store_url=store))
-        for reward in HELD_OUT_REWARDS:
-            tokens[arm, reward] = [_tokens_until(run, reward) for run in runs]
-            show(
-                f"{arm}: thousands of tokens until {reward}", (n / 1e3 for n in tokens[arm, reward])
-            )
-    for reward in HELD_OUT_REWARDS:
-        pairs = zip(tokens["with", reward], tokens["without", reward], strict=True)
-        show(f"with over without, until {reward}", (fewer / more for fewer, more in pairs))
-        of_means = fmean(tokens["with", reward]) / fmean(tokens["without", reward])
-        show(f"the same of the seeds' means, until {reward}", [of_means])
+    tokens: dict[float, list[list[int | None]]] = {reward: [] for reward in HELD_OUT_REWARDS}
+    for seed in range(repeats):
+        runs = [
+            train(job, f"seed={seed}", f"data.skip_solved={setting}") for setting in ("null", "0.9")
+        ]
+        for reward, by_seed in tokens.items():
+            by_seed.append([_tokens_until(run, reward) for run in runs])
+    for reward, by_seed in tokens.items():
+        for place, arm in enumerate(("without", "with")):
+            counts = [pair[place] / 1e3 for pair in by_seed if pair[place]]
+            show(f"{reward}, {arm}: thousands of tokens, {len(counts)} seeds got there", counts)
+        ratios = [pair[1] / pair[0] for pair in by_seed if all(pair)]
+        show(f"{reward}: with over without, where both got there", ratios)
 
 
 def _distillation(folder: Path, gsm8k: Path | None) -> Path:
@@ -106,7 +100,7 @@ def _half_trivial(folder: Path) -> Path:
         rewards=[python_reward("repeats")],
         data={"eval": "eval.jsonl"},
         generate={"rollouts_per_prompt": 8, "max_new_tokens": 4},
-        train={"steps": 300, "prompts_per_step": 16, "learning_rate": 3e-3},
+        train={"steps": 200, "prompts_per_step": 16, "learning_rate": 3e-3},
         eval={"every": 5, "rollouts_per_prompt": 4},
         stop=[{"metric": "eval/reward_mean", "above": max(HELD_OUT_REWARDS)}],
     )
@@ -119,10 +113,10 @@ def _evaluations(run: Finished, metric: str) -> dict[int, float]:
     return {record.step: record.metrics[metric] for record in records}
 
 
-def _tokens_until(run: Finished, reward: float) -> float:
+def _tokens_until(run: Finished, reward: float) -> int | None:
     """Counts the tokens sampled for training up to the first evaluation with this reward."""
     rewards = _evaluations(run, "eval/reward_mean")
     steps = min((step for step, mean in rewards.items() if mean >= reward), default=None)
     if steps is None:
-        return math.inf
+        return None
     return sum(len(row["response_ids"]) for row in run.rollouts() if row["step"] <= steps)

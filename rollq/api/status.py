@@ -145,7 +145,9 @@ def status_of(
         mlflow_experiment_id=state.tracking.experiment_id,
         mlflow_run_id=state.tracking.run_id,
         plan=state.plan,
-        plan_reason=describe_plan(state.plan, state.why_separate),
+        plan_reason=describe_plan(
+            state.plan, state.why_separate, "generate" in state.loading_stages
+        ),
         source_job=state.origin.job_id if state.origin else None,
     )
 

@@ -42,16 +42,17 @@ def show_survey(survey: "Survey") -> None:
     _heading(f"Estimated memory, for {survey.weights / 1e6:,.0f} M weights in {survey.dtype}")
     for stage, size in survey.memory_bytes.items():
         _lines(f"{stage:<9}{size / 1e9:6.1f} GB")
-    _show_fit(survey.fit)
+    _show_fit(survey.fit, samples=not survey.first_response)
     for warning in survey.warnings:
         say(f"warning: {warning}", "yellow", results)
 
 
-def _show_fit(fit: "Fit") -> None:
+def _show_fit(fit: "Fit", *, samples: bool) -> None:
     size = f"{fit.device_bytes / 1e9:.0f} GB"
     gpus = "1 GPU" if fit.gpus == 1 else f"{fit.gpus} GPUs"
     machine = f"{gpus} of {size}" if fit.gpus else f"this machine's CPU and {size}"
-    _heading(f"Placement on {machine}, sampling with {fit.engine}")
+    engine = f", sampling with {fit.engine}" if samples else ""
+    _heading(f"Placement on {machine}{engine}")
     for worker in fit.workers:
         where = f" on GPU {','.join(map(str, worker.gpus))}" if worker.gpus else ""
         turns = ", in turns with vLLM" if worker.takes_turns else ""

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import PurePath
 
 from rollq.schemas.job import Job
+from rollq.schemas.sections.model import JOB_PREFIX
 from rollq.workers.plan.state import JobState
 
 MAX_VALUE_LENGTH = 40
@@ -34,7 +35,9 @@ def _shown_overrides(overrides: list[str]) -> dict[str, str]:
     for override in overrides:
         key, _, value = override.partition("=")
         section = key.partition(".")[0]
-        if section not in UNSHOWN_SECTIONS:
+        # MLflow shows that as the run's parent, for whom this run would else be taken.
+        names_a_job = section == "model" and value.startswith(JOB_PREFIX)
+        if section not in UNSHOWN_SECTIONS and not names_a_job:
             shown[key] = value
     return shown
 

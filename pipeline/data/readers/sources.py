@@ -44,6 +44,11 @@ def read_rows(source: Source | FileSource, data: DataConfig, notes: dict[str, st
     if isinstance(source, HubData):
         yield from arrow_rows.hub_rows(source)
         return
+    prompt_columns = _prompt_columns(data)
+    if isinstance(source, FileSource) and data.reads_prompt_column:
+        # It need not have the column that the job names.
+        data = data.model_copy(update={"prompt_column": source.prompt_column or data.prompt_column})
+        prompt_columns = list(dict.fromkeys([*_prompt_columns(data), *PROMPT.all]))
     paths = files_of(source)
     repeated = [path for path, count in Counter(paths).items() if count > 1]
     if repeated:
@@ -53,7 +58,7 @@ def read_rows(source: Source | FileSource, data: DataConfig, notes: dict[str, st
         name = str(path.absolute().relative_to(folder))
         is_empty = True
         try:
-            for place, row in _file_rows(path, name, data, notes):
+            for place, row in _file_rows(path, name, data, prompt_columns, notes):
                 is_empty = False
                 yield place, row
         except UnicodeError as error:
@@ -96,7 +101,9 @@ def _expand(pattern: str) -> list[Path]:
     return files
 
 
-def _file_rows(path: Path, name: str, data: DataConfig, notes: dict[str, str]) -> Rows:
+def _file_rows(
+    path: Path, name: str, data: DataConfig, prompt_columns: list[str], notes: dict[str, str]
+) -> Rows:
     """Yields one file's rows, by the reader for its format."""
     file_format = _format_of(path, name, data.format)
     if file_format == "parquet":
@@ -118,7 +125,7 @@ def _file_rows(path: Path, name: str, data: DataConfig, notes: dict[str, str]) -
             yield from _text_rows(text, name, data.prompt_column or "prompt")
         else:
             usual_delimiter = "\t" if file_format == "tsv" else ","
-            table = Table(text, name, _prompt_columns(data), usual_delimiter)
+            table = Table(text, name, prompt_columns, usual_delimiter)
             if table.title:
                 notes["title"] = (
                     f"What stands above the header of {name} is not used: '{table.title[0][:60]}'."

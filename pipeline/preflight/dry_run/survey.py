@@ -100,7 +100,7 @@ def _examine(
         warnings=warnings,
         fit=fit,
         plan=plan_of(job),
-        plan_reason=describe_plan(plan_of(job), why_separate(job)),
+        plan_reason=describe_plan(plan_of(job), why_separate(job), job.algorithm.samples_responses),
         steps=job.train.steps,
         sources=survey_sources(inputs),
         first_response=[] if job.algorithm.samples_responses else first_response(inputs, tokenizer),

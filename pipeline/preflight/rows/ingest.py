@@ -77,7 +77,9 @@ def _checked_rows(
         for place, row in _with_key_in_errors(f"{key}.{index}", read_rows(entry, job.data, notes)):
             # The files of two sources often have one name.
             named_place = f"{place} ({name_of(entry)})"
-            yield check.check_and_encode(named_place, row, own), named_place
+            with own.naming_own_columns():
+                encoded = check.check_and_encode(named_place, row, own)
+            yield encoded, named_place
             count += 1
 
 

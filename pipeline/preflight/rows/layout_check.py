@@ -31,7 +31,7 @@ PROMPT_LIKE = {
     *("context", "contexts", "passage", "passages", "document", "documents", "article", "table"),
     *("choices", "options", "starter_code"),
 }
-LAST_ROLES = {"user", "assistant", "system", "developer", "tool", "ipython", "observation"}
+KNOWN_ROLES = {"user", "assistant", "system", "developer", "tool", "ipython", "observation"}
 IGNORE = "list it in data.ignore_columns"
 
 
@@ -229,7 +229,7 @@ class LayoutCheck:
 
     def _note_unknown_role(self, place: str, conversation: Conversation) -> None:
         role = conversation.messages[-1]["role"]
-        if role not in LAST_ROLES:
+        if role not in KNOWN_ROLES:
             self.notes.setdefault(
                 "unknown_role",
                 f"{place}: the prompt ends on a turn of '{role}', which the model is shown. If "

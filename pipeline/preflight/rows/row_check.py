@@ -21,7 +21,7 @@ from rollq.pipeline.data.columns import (
     value_or_none,
 )
 from rollq.pipeline.data.demonstration import NoResponse, demonstration_of
-from rollq.pipeline.preflight.rows.layout_check import LayoutCheck, without_media_bytes
+from rollq.pipeline.preflight.rows.layout_check import KNOWN_ROLES, LayoutCheck, without_media_bytes
 from rollq.pipeline.preflight.rows.row_json import encode_row
 from rollq.pipeline.preflight.rows.source_columns import SourceColumns, Wanted
 from rollq.pipeline.rewards.interface import Needs
@@ -146,6 +146,12 @@ class RowCheck:
                 "after_last_response",
                 f"{place}: what follows the last assistant turn is not used. Remove it, or add the "
                 "assistant's reply.",
+            )
+        for role in {message["role"] for message in messages} - KNOWN_ROLES:
+            layout.notes.setdefault(
+                "untrained_role",
+                f"{place}: the turn of '{role}' is not trained on. If it is a response, name its "
+                "role 'assistant'.",
             )
         has_calls = any(message.get("tool_calls") for message in messages)
         self.examples.setdefault((f"calls: {has_calls}",), (place, encoded))

@@ -1,6 +1,7 @@
 """Gives the rows of a named source the columns by which the job reads all of its rows."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rollq.pipeline.data.columns import (
@@ -49,6 +50,8 @@ class SourceColumns:
         self._resolved = resolved
         # By the job's key and a row's columns, the usual one among those.
         self._found: dict[tuple[str, ...], str | None] = {}
+        # By the job's column, the source's own that was last copied to it.
+        self._copied: dict[str, str] = {}
 
     def with_name(self, row: Row) -> Row:
         """Returns a copy of a row, with the source's name unless the row has its own."""
@@ -70,17 +73,30 @@ class SourceColumns:
         if (plain_name(own), plain_name(target)) == ("input", "instruction"):
             del row[own]
         row[target] = prompt
+        self._copied[target] = own
 
     def copy_answer(self, place: str, row: Row, wanted: Wanted) -> None:
         own, target = self._own_and_target(place, row, wanted, "answer_column")
         if own is not None and own != target:
             row[target] = value_or_none(row, own)
+            self._copied[target] = own
 
     def copy_response(self, place: str, row: Row) -> None:
         own = self._entry.response_column
         if own:
             named = getattr(self._job.algorithm, "response_column", None)
             row[named or RESPONSE.preferred[0]] = self._required(place, row, "response_column", own)
+
+    @contextlib.contextmanager
+    def naming_own_columns(self) -> Iterator[None]:
+        """Has an error about a row name its column as the user's file does."""
+        try:
+            yield
+        except InputError as error:
+            message = str(error)
+            for target, own in self._copied.items():
+                message = message.replace(f"'{target}' is ", f"'{own}' is ", 1)
+            raise InputError(message) from None
 
     def _own_and_target(
         self, place: str, row: Row, wanted: Wanted, entry_key: str

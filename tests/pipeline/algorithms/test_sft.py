@@ -265,12 +265,13 @@ def test_the_limit_fits_the_longest_response_unless_the_job_sets_one(tmp_path):
 
 
 def test_what_is_about_sampling_or_follows_the_last_response_is_named(tmp_path, byte_model):
-    rows = [{"messages": [user("Q"), assistant("A"), user("Thanks")]}]
+    rows = [{"messages": [user("Q"), assistant("A"), {"role": "helper", "content": "B"}]}]
     generate = {"temperature": 0.5, "rollouts_per_prompt": 4}
     inputs = gather(supervised(tmp_path, byte_model, rows, generate=generate))
     notes = inputs.read_findings().notes
     assert notes["not_sampled"].startswith("generate.rollouts_per_prompt, generate.temperature: ")
     assert "what follows the last assistant turn is not used" in notes["after_last_response"]
+    assert "the turn of 'helper' is not trained on" in notes["untrained_role"]
     assert (inputs.job.generate.temperature, inputs.job.generate.rollouts_per_prompt) == (1, 1)
 
 

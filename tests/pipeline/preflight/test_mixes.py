@@ -5,6 +5,7 @@ from statistics import fmean
 
 import pytest
 
+from rollq.pipeline.data.dataset import Dataset
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import dump_job, load_job
 from tests.drivers import gather, train
@@ -95,6 +96,19 @@ def test_each_source_gives_its_part_of_a_split_and_keeps_its_share_without_it(tm
     left = set(range(12)) - {row["row"] for row in held_out}
     assert trained == {(row, "first" if row < 8 else "two") for row in left}
     assert run.metric("source_two/prompts") == [1] * 6
+
+
+def test_tables_have_headers_of_their_own_and_errors_name_those(tmp_path, model):
+    sources = [ONE, "usual.csv", {"path": "own.csv", "prompt_column": "Text"}]
+    job = mixed(tmp_path, model, train=sources, prompt_column="question")
+    (tmp_path / "own.csv").write_text("Text,Label\nhh,c\n")
+    (tmp_path / "usual.csv").write_text("Problem,Solution\ngg,b\n")
+    rows = list(Dataset(gather(job).train_file))[-2:]
+    assert [(row["question"], row["answer"]) for row in rows] == [("gg", "b"), ("hh", "c")]
+    for line, column in ((" ,b", "problem"), ("gg, ", "solution")):
+        (tmp_path / "usual.csv").write_text(f"Problem,Solution\n{line}\n")
+        with pytest.raises(InputError, match=rf"line 2 \(usual\): .*'{column}' is empty"):
+            gather(job)
 
 
 def test_an_exported_job_file_is_the_same_job(tmp_path, model):

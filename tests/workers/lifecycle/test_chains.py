@@ -81,6 +81,7 @@ def test_three_jobs_that_are_submitted_at_once_run_as_if_each_were_exported(
     for parent, run, file, step in zip(runs, runs[1:], files[1:], (3, 2), strict=False):
         tags = pool.mlflow.get_run(run.state.tracking.run_id).data.tags
         assert tags["rollq.parent"] == f"{parent.state.id}@{step}"
+        assert tags["mlflow.runName"] == run.state.id
         assert tags["mlflow.parentRunId"] == parent.state.tracking.run_id
         export_job(parent.job_store, parent.state, file.parent / "start", step=step)
         by_hand = train(file, f"model={file.parent}/start/model")
