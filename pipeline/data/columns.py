@@ -39,6 +39,10 @@ REFERENCE_ANSWER = UsualNames(
     ("answer", "reward_model.ground_truth"), ("ground_truth", "solution", "label")
 )
 RESPONSE = UsualNames(("completion", "response", "output"), ("answer", "solution", "target"))
+# In a mix, where the values go of a column that a source names itself.
+OWN_PROMPT = "source_prompt"
+OWN_ANSWER = "source_answer"
+OWN_RESPONSE = "source_response"
 
 
 class NoColumn(LookupError):

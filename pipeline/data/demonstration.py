@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from rollq.pipeline.data.columns import (
+    OWN_RESPONSE,
     RESPONSE,
     Ambiguous,
     NoColumn,
@@ -23,6 +24,7 @@ from rollq.pipeline.data.conversation import (
 from rollq.pipeline.data.prompt_parts import is_empty
 from rollq.pipeline.data.turns import Message, Unreadable, parsed, read_turns
 from rollq.schemas.job import Job
+from rollq.schemas.sections.data import DataConfig
 
 
 class NoResponse(ValueError):
@@ -37,6 +39,8 @@ class Demonstration(NamedTuple):
     messages: list[Message]
     # The places in `messages` of the turns to train on, in order.
     trained: list[int]
+    # The column that those are from, unless they are the chat's own.
+    column: str | None
 
     def before(self, place: int) -> Conversation:
         """Returns all that comes before a turn."""
@@ -58,22 +62,38 @@ def demonstration_of(job: Job, row: Row) -> Demonstration:
 
     With a response column only that is trained on, and else every assistant turn of the chat.
     """
-    conversation = conversation_of(job.data, row)
-    written = as_messages(written_prompt(job.data, row))
-    answers = written[len(as_messages(conversation.prompt)) :]
-    column = getattr(job.algorithm, "response_column", None)
-    if not (column or answers):
+    data = job.data
+    written = as_messages(written_prompt(data, row))
+    column = (
+        OWN_RESPONSE if OWN_RESPONSE in row else getattr(job.algorithm, "response_column", None)
+    )
+    if column is None and written[-1]["role"] != "assistant":
         column = _usual_column(tuple(row), is_needed=not any(map(_is_trained, written)))
-    if column:
-        messages = [*conversation.messages, *_response_in(row, column)]
-        first = len(conversation.messages)
-    else:
-        messages = [*conversation.messages, *answers]
-        first = 1
+    if column is None:
+        return _of_chat(data, row)
+    response = _response_in(row, column)
+    if response[0]["role"] != "assistant":
+        # It is the whole chat, of which the prompt column has the start.
+        return _of_chat(data.model_copy(update={"prompt_column": column}), row | {column: response})
+    conversation = conversation_of(data, row)
+    return _training_from(len(conversation.messages), conversation, response, column)
+
+
+def _of_chat(data: DataConfig, row: Row) -> Demonstration:
+    conversation = conversation_of(data, row)
+    closing = as_messages(written_prompt(data, row))[len(as_messages(conversation.prompt)) :]
+    return _training_from(1, conversation, closing, column=None)
+
+
+def _training_from(
+    first: int, conversation: Conversation, closing: list[Message], column: str | None
+) -> Demonstration:
+    """Makes the demonstration that trains on the assistant's turns from a place on."""
+    messages = list(map(_as_templates_take_it, [*conversation.messages, *closing]))
     trained = [place for place in range(first, len(messages)) if _is_trained(messages[place])]
     if not trained:
         raise NoResponse("has no assistant turn with text or a tool call. Add one, or remove it.")
-    return Demonstration(conversation, list(map(_with_parsed_arguments, messages)), trained)
+    return Demonstration(conversation, messages, trained, column)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -111,13 +131,13 @@ def _response_in(row: Row, column: str) -> list[Message]:
 
 
 def _is_trained(message: Message) -> bool:
-    has_content = bool(message.get("content", "").strip() or message.get("tool_calls"))
+    has_content = bool((message.get("content") or "").strip() or message.get("tool_calls"))
     # OpenAI's and ms-swift's marks for a turn that is only context.
     is_masked = message.get("weight") == 0 or message.get("loss") is False
     return message["role"] == "assistant" and has_content and not is_masked
 
 
-def _with_parsed_arguments(message: Message) -> Message:
+def _as_templates_take_it(message: Message) -> Message:
     """Gives each tool call its arguments as an object. A template would quote OpenAI's text."""
 
     def with_object(call: dict[str, Any]) -> dict[str, Any]:
@@ -129,4 +149,5 @@ def _with_parsed_arguments(message: Message) -> Message:
 
     if not message.get("tool_calls"):
         return message
-    return {"content": "", **message, "tool_calls": list(map(with_object, message["tool_calls"]))}
+    calls = list(map(with_object, message["tool_calls"]))
+    return {**message, "content": message.get("content") or "", "tool_calls": calls}

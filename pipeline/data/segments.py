@@ -5,7 +5,6 @@ before it. Where the chat template rewrites earlier turns, as Qwen3's drops thei
 segment starts.
 """
 
-import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,9 @@ from rollq.pipeline.data.turns import Message
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 
+# The keys under which a message has its reasoning apart from its content.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
 
 @dataclass
 class Segment:
@@ -27,10 +29,26 @@ class Segment:
     response_ids: list[int] = field(default_factory=list)
     # For each of those, whether the assistant wrote it.
     action_mask: list[bool] = field(default_factory=list)
+    response_truncated: bool = False
+    # The key of a trained turn whose text the chat template leaves out, if there is one.
+    lost_key: str | None = None
+
+    def cut_to_fit(self, most_tokens: int, tokenizer: Tokenizer) -> None:
+        """Cuts the response to a limit, and both to the context, of which each may keep half."""
+        context = tokenizer.context
+        response_tokens = min(most_tokens, len(self.response_ids))
+        if context:
+            prompt_tokens = max(context - response_tokens, context // 2)
+            self.prompt_truncated |= len(self.prompt_ids) > prompt_tokens
+            self.prompt_ids = tokenizer.cut(self.prompt_ids, prompt_tokens)
+            response_tokens = min(response_tokens, context - len(self.prompt_ids))
+        self.response_truncated = len(self.response_ids) > response_tokens
+        del self.response_ids[response_tokens:]
+        del self.action_mask[response_tokens:]
 
 
 def segments_of(job: Job, row: Row, place: str, tokenizer: Tokenizer) -> list[Segment]:
-    """Returns a row's segments, which have each trained turn once. No response is cut."""
+    """Returns a row's segments, which have each trained turn once, and are not yet cut to fit."""
     try:
         return _segments(demonstration_of(job, row), tokenizer)
     except InputError as error:
@@ -53,6 +71,9 @@ def _segments(demonstration: Demonstration, tokenizer: Tokenizer) -> list[Segmen
             segments[-1].response_ids += ids
             segments[-1].action_mask += [is_action] * len(ids)
             text += piece
+        segments[-1].lost_key = segments[-1].lost_key or _lost_key(
+            demonstration.messages[place], turn
+        )
     return segments
 
 
@@ -74,7 +95,7 @@ def _texts_of_turn(
     variables = demonstration.conversation.variables
     before = tokenizer.render_chat(messages[:place], variables, opens_turn=True)
     whole = tokenizer.render_chat(messages[: place + 1], variables, opens_turn=False)
-    shared = os.path.commonprefix([before, whole])  # noqa: RUF071
+    shared = tokenizer.shared_start(before, whole)
     turn = whole.removeprefix(shared)
     if message.get("tool_calls"):
         _check_calls(message, turn)
@@ -101,6 +122,11 @@ def _up_to_its_end(
     longer = tokenizer.render_chat([*messages, following], variables, opens_turn=False)
     openers = ending.findall(longer)
     return turn.rstrip() + (openers[-1] if openers else tokenizer.end_of_turn)
+
+
+def _lost_key(message: Message, turn: str) -> str | None:
+    lost = (key for key in REASONING_KEYS if not _has_words_of(str(message.get(key, "")), turn))
+    return next(lost, None)
 
 
 def _has_words_of(content: str, text: str) -> bool:

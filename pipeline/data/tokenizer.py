@@ -1,7 +1,9 @@
 """Turns prompts into the policy's token ids, and its responses into text."""
 
 import functools
+import itertools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -70,16 +72,32 @@ class Tokenizer:
                 "folder has the tokenizer's files."
             )
         self._check_for_embeddings(ids)
-        if self.limit is None or len(ids) <= self.limit:
-            return ids, False
+        kept = self.cut(ids, self.limit or len(ids))
+        return kept, len(kept) < len(ids)
+
+    def cut(self, ids: list[int], limit: int) -> list[int]:
+        """Cuts a prompt to so many tokens, at the place that the job says."""
+        if len(ids) <= limit:
+            return ids
         if self._data.overlong_prompts == "cut_middle":
-            kept_at_start = self.limit // 2
+            kept_at_start = limit // 2
         elif ids[0] == self._tokenizer.bos_token_id:
             kept_at_start = 1
         else:
             kept_at_start = 0
-        kept_at_end = self.limit - kept_at_start
-        return ids[:kept_at_start] + ids[len(ids) - kept_at_end :], True
+        kept_at_end = limit - kept_at_start
+        return ids[:kept_at_start] + ids[len(ids) - kept_at_end :]
+
+    def shared_start(self, first: str, second: str) -> str:
+        """Returns the start that two texts have in common, as far as it is of whole tokens."""
+        if second.startswith(first):
+            return first
+        characters = len(os.path.commonprefix([first, second]))  # noqa: RUF071
+        near = slice(max(0, characters - LEAD_IN), characters + LEAD_IN)
+        first_ids, second_ids = self.ids_of(first[near]), self.ids_of(second[near])
+        pairs = itertools.zip_longest(first_ids, second_ids)
+        tokens = next(place for place, (one, other) in enumerate(pairs) if one != other)
+        return first[: near.stop].removesuffix(self.text_of(first_ids[tokens:]))[:characters]
 
     def uncut_ids(self, texts: list[str]) -> list[list[int]]:
         """Returns the ids of rendered texts, however long they are."""
@@ -251,6 +269,9 @@ def _prompt_limit(job: Job, context: int | None, section: str) -> int | None:
     new_tokens = job.generate.max_new_tokens
     if context is None:
         return limit
+    if not job.algorithm.samples_responses:
+        # Each row's own response is known, and is fitted in with its prompt.
+        return min(limit or context, context - 1)
     if (limit or MIN_PROMPT_TOKENS) + new_tokens > context:
         keys = f"{section}.max_new_tokens"
         if limit:

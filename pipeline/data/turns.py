@@ -70,7 +70,9 @@ def _messages_of(turn: object) -> list[Message]:
         message["role"] = ROLES.get(message["role"].strip().lower(), message["role"])
     elif isinstance(message.get("from"), str):
         role = message.pop("from").strip().lower()
-        message |= {"role": SHAREGPT_ROLES.get(role, role), "content": message.pop("value", None)}
+        message["role"] = SHAREGPT_ROLES.get(role, role)
+        if "value" in message:
+            message["content"] = message.pop("value")
     else:
         by_role = {ROLES.get(role, role): text for role, text in message.items()}
         system = (

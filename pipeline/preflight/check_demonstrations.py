@@ -9,7 +9,7 @@ from rollq.pipeline.data.segments import segments_of
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.dry_run.prompts import even_subset
-from rollq.pipeline.stages.demonstrations import on_cut_response
+from rollq.pipeline.stages.demonstrations import warnings_on
 
 # So many of each file's largest rows are measured, and as many again that are evenly spread.
 MEASURED_ROWS = 100
@@ -18,32 +18,24 @@ MARGIN = 1.25
 
 
 def check_demonstrations(inputs: Inputs) -> None:
-    """Adds to the findings the limit that responses need, and a note if some are over the job's."""
+    """Adds to the findings the limit that responses need, and notes on what rows would lose."""
     job = inputs.job
-    # With the least room for a response, so that no prompt is cut for a limit that is yet to come.
-    tokenizer = Tokenizer(job.replace(generate={"max_new_tokens": 1}), inputs.model_folder)
-    longest_prompt = 0
-    longest_response, its_place = 0, ""
+    tokenizer = Tokenizer(job, inputs.model_folder)
+    has_limit = "max_new_tokens" in job.generate.model_fields_set
+    longest = 0
+    notes: dict[str, str] = {}
     for place, row in _rows_to_measure(inputs):
         for segment in segments_of(job, row, place, tokenizer):
-            longest_prompt = max(longest_prompt, len(segment.prompt_ids))
-            if len(segment.response_ids) > longest_response:
-                longest_response, its_place = len(segment.response_ids), place
-
-    limit = round(MARGIN * longest_response)
-    context = tokenizer.context
-    if context:
-        for_prompt = job.data.max_prompt_tokens or longest_prompt
-        # If both cannot have their longest, each keeps at least half of the context.
-        least = 0 if job.data.max_prompt_tokens else min(longest_response, context // 2)
-        limit = min(limit, max(1, least, context - for_prompt))
+            limit = job.generate.max_new_tokens if has_limit else len(segment.response_ids)
+            segment.cut_to_fit(limit, tokenizer)
+            longest = max(longest, len(segment.response_ids))
+            notes = warnings_on(segment, place) | notes
     findings = inputs.read_findings()
-    findings.response_tokens = limit
-    if "max_new_tokens" in job.generate.model_fields_set:
-        limit = job.generate.max_new_tokens
-    findings.notes.pop("response_truncated", None)
-    if longest_response > limit:
-        findings.notes["response_truncated"] = on_cut_response(its_place, limit)
+    findings.response_tokens = round(MARGIN * longest)
+    # A branch may have another limit or template than the job whose findings it has.
+    for kind in ("prompt_truncated", "response_truncated", "reasoning_lost"):
+        findings.notes.pop(kind, None)
+    findings.notes |= notes
     inputs.write_findings(findings)
 
 

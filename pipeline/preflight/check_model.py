@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.preflight.settling import settled, with_room_for_responses
+from rollq.pipeline.preflight.settling import settled
 from rollq.pipeline.rewards.interface import made_up_rollout
 from rollq.pipeline.system.process_group import ProcessGroup
 from rollq.pipeline.system.processes import PYTHON, spawn
@@ -104,9 +104,9 @@ def _check_policy(inputs: Inputs, is_branch: bool) -> Inputs:
     job = inputs.job
     check_language_model(inputs.model_folder, "model", job.model.path)
     mend_tokenizer(inputs.model_folder, job.model.path, "model")
+    check_prompts(inputs)
     if not job.algorithm.samples_responses:
         check_demonstrations(inputs)
-    check_prompts(Inputs(with_room_for_responses(inputs), inputs.folder))
     inputs = Inputs(settled(inputs), inputs.folder)
     if not is_branch:
         check_weights(inputs)

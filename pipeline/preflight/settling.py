@@ -50,7 +50,7 @@ def without_sampling(inputs: Inputs) -> Job:
     return job.replace(**changes)
 
 
-def with_room_for_responses(inputs: Inputs) -> Job:
+def _with_room_for_responses(inputs: Inputs) -> Job:
     """Returns the job with the limit that its data's responses were measured to need, if any."""
     job = inputs.job
     measured = inputs.read_findings().response_tokens
@@ -61,7 +61,7 @@ def with_room_for_responses(inputs: Inputs) -> Job:
 
 def settled(inputs: Inputs) -> Job:
     """Returns a job whose rows have been checked, with its lengths in steps and tokens."""
-    job = with_room_for_responses(inputs)
+    job = _with_room_for_responses(inputs)
     dataset = Dataset(inputs.train_file)
     for source in sources_of(inputs, dataset, held_out=False):
         if not source.indices:

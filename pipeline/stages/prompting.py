@@ -82,14 +82,9 @@ class Prompting:
         conversation = conversation_of(self._job.data, dataset[index])
         prompt_ids, truncated = self._tokenizer.encode(conversation)
         if truncated:
-            warnings["prompt_truncated"] = on_cut_prompt(dataset.place(index), len(prompt_ids))
+            warnings["prompt_truncated"] = (
+                f"{dataset.place(index)}: the prompt was cut to {len(prompt_ids)} tokens. "
+                "Raise data.max_prompt_tokens, lower generate.max_new_tokens or set "
+                "data.overlong_prompts=drop; generate/prompt_truncated_fraction counts them."
+            )
         return {"prompt_ids": np.array(prompt_ids, dtype=np.int32), "prompt_truncated": truncated}
-
-
-def on_cut_prompt(place: str, tokens: int) -> str:
-    """Returns the warning about a prompt that was cut to so many tokens."""
-    return (
-        f"{place}: the prompt was cut to {tokens} tokens. "
-        "Raise data.max_prompt_tokens, lower generate.max_new_tokens or set "
-        "data.overlong_prompts=drop; generate/prompt_truncated_fraction counts them."
-    )

@@ -16,14 +16,7 @@ from rollq.api.lookup import Found, Lookup, one_at_a_time
 from rollq.api.parents import find_branch, find_chain
 from rollq.api.removing import remove_job
 from rollq.api.resuming import requeue, steps_to_resume
-from rollq.api.status import (
-    JobStatus,
-    LogLine,
-    WorkerStatus,
-    status_of,
-    this_process,
-    worker_status,
-)
+from rollq.api.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
 from rollq.api.summaries import summarise, summarise_evaluation
 from rollq.examples import job_file
 from rollq.pipeline.engines.choice import check_vllm
@@ -37,6 +30,7 @@ from rollq.workers.ledger.ledger import Ledger
 from rollq.workers.ledger.redis_keys import ALL
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.lifecycle.export import export_job
+from rollq.workers.lifecycle.owners import this_process
 from rollq.workers.lifecycle.submit import check_priority, store_job
 from rollq.workers.plan import control
 from rollq.workers.settings import Settings

@@ -4,8 +4,8 @@ import contextlib
 import time
 
 from rollq.api.lookup import Lookup
-from rollq.api.status import is_gone, is_here
 from rollq.schemas.errors import RollqError
+from rollq.workers.lifecycle.owners import is_gone, is_here
 from rollq.workers.lifecycle.submit import is_made_like_an_id
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.submissions import note_path

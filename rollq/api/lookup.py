@@ -11,12 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from rollq.api.status import JobStatus, is_gone, is_here, status_of
+from rollq.api.status import JobStatus, status_of
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import reconcile
+from rollq.workers.lifecycle.owners import is_gone, is_here
 from rollq.workers.plan.records import Record
 from rollq.workers.plan.restoring import is_ahead
 from rollq.workers.plan.state import JobState, Owner

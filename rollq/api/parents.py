@@ -1,11 +1,15 @@
 """Finds the job that a new one starts from: for a branch, or for a model given as `job:ID`."""
 
-from rollq.api.lookup import Lookup
+import functools
+import time
+
+from rollq.api.lookup import Found, Lookup, one_at_a_time
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.schemas.sections.model import JobStep
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.chain import Chain
+from rollq.workers.plan.chaining import Outlook, pin
 
 
 def find_branch(lookup: Lookup, origin: str, *, new_files: bool) -> Branch:
@@ -33,4 +37,22 @@ def find_chain(lookup: Lookup, job: Job) -> Chain | None:
     status = found.status()
     # One that nothing is left to run has failed, although its state does not say so.
     state = found.state.model_copy(update={"state": status.state, "error": status.error})
-    return Chain(wanted, found.job_store, state, found.ledger)
+    pin_step = functools.partial(_pin, lookup, wanted.job_id) if _can_change(found) else None
+    return Chain(wanted, found.job_store, state, pin_step)
+
+
+def _can_change(found: Found) -> bool:
+    """Tells whether a job's true state is within reach: in a ledger, or in the store alone."""
+    is_only_stored = found.is_lost or (found.state.owner is not None and not found.is_in_a_run)
+    return found.ledger is not None or is_only_stored
+
+
+def _pin(lookup: Lookup, job_id: str, step: int) -> Outlook:
+    """Has a job keep a step. It is looked up again, as a submit takes a while."""
+    with one_at_a_time(job_id), lookup.job(job_id) as found:
+        if found.ledger:
+            return found.ledger.change(job_id, pin, step)
+        outlook = pin(found.state, time.time(), step)
+        if _can_change(found):
+            found.job_store.write_state(found.state)
+        return outlook

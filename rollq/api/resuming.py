@@ -4,10 +4,10 @@ import contextlib
 import time
 
 from rollq.api.lookup import Found
-from rollq.api.status import is_here
 from rollq.schemas.errors import InputError
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.lifecycle.archive import reconcile
+from rollq.workers.lifecycle.owners import is_here
 from rollq.workers.plan import control, ownership
 from rollq.workers.plan.restoring import is_ahead
 

@@ -1,23 +1,18 @@
 """Describes jobs and workers as users see them."""
 
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-import psutil
 
 from rollq.api.bottleneck import advice, limiting_stage
 from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.plans import Plan, describe_plan
+from rollq.workers.lifecycle.owners import RUN_KILLED, is_gone
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.failures.voting import failures_in
 from rollq.workers.plan.outbox.delays import delays
 from rollq.workers.plan.scheduling import unserved
-from rollq.workers.plan.state import JobState, Owner, State
-
-# A process's start time moves a little when the clock is set.
-START_TIME_TOLERANCE_SECONDS = 60
+from rollq.workers.plan.state import JobState, State
 
 
 @dataclass(frozen=True)
@@ -158,36 +153,12 @@ def worker_status(advert: Advert) -> WorkerStatus:
     return WorkerStatus(id=advert.worker, job=advert.held_job, has_vllm=has_vllm, **same_fields)
 
 
-def this_process() -> Owner:
-    """Describes this process as the owner of a job."""
-    process = psutil.Process()
-    return Owner(host=socket.gethostname(), pid=process.pid, created=process.create_time())
-
-
-def is_here(owner: Owner) -> bool:
-    """Says whether the owner is a process of this machine."""
-    return owner.host == socket.gethostname()
-
-
-def is_gone(owner: Owner) -> bool:
-    """Says whether the owner is known to have ended, as it can be only on its own machine."""
-    if not is_here(owner):
-        return False
-    try:
-        process = psutil.Process(owner.pid)
-        # A process id is used again, so the start time must match too.
-        is_another = abs(process.create_time() - owner.created) > START_TIME_TOLERANCE_SECONDS
-        return is_another or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def _why_abandoned(state: JobState, *, is_lost: bool) -> str | None:
     """Explains why a job that looks active has nothing left to run it, if that is so."""
     if not state.is_active:
         return None
     if state.owner and is_gone(state.owner):
-        cause = "The `rollq run` that it belonged to was killed"
+        cause = RUN_KILLED
     elif not state.owner and is_lost:
         cause = "Redis lost it"
     else:

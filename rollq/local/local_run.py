@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 
-from rollq.api.status import status_of, this_process
+from rollq.api.status import status_of
 from rollq.local.console import say
 from rollq.local.placement import place_for_job, ranks_that_fit
 from rollq.local.progress import ProgressDisplay
@@ -20,6 +20,7 @@ from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import archive
+from rollq.workers.lifecycle.owners import this_process
 from rollq.workers.plan import control, ownership
 from rollq.workers.plan.outbox import turns
 from rollq.workers.plan.restoring import restore

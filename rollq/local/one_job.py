@@ -8,7 +8,7 @@ from rollq.api.leftovers import delete_killed_submits
 from rollq.api.lookup import Found, Lookup, one_at_a_time
 from rollq.api.parents import find_chain
 from rollq.api.resuming import steps_to_resume
-from rollq.api.status import JobStatus, status_of, this_process
+from rollq.api.status import JobStatus, status_of
 from rollq.examples import job_file
 from rollq.local.console import say
 from rollq.local.local_run import LocalRun
@@ -22,6 +22,7 @@ from rollq.pipeline.system.user_code import refuse_while_importing
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import load_job
 from rollq.workers.lifecycle.export import check_target, export_job
+from rollq.workers.lifecycle.owners import this_process
 from rollq.workers.lifecycle.submit import store_job
 from rollq.workers.plan import ownership
 from rollq.workers.plan.state import JobState

@@ -4,8 +4,10 @@ At submit the job gets that model's configuration and tokenizer, and is checked 
 then waits in the queue, and its first unit copies the weights, after which it stands alone.
 """
 
+import contextlib
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from rollq.pipeline.inputs import MODEL_CONFIG, Inputs, read_model_config
@@ -14,26 +16,30 @@ from rollq.schemas.report import Report
 from rollq.schemas.sections.model import JobStep
 from rollq.workers.ledger.ledger import Ledger, UnknownJob
 from rollq.workers.lifecycle.model_folder import add_tokenizer, write_model
+from rollq.workers.lifecycle.owners import RUN_KILLED, is_gone
 from rollq.workers.plan.chaining import Outlook, follow, outlook_for, pin
 from rollq.workers.plan.records import Manifest
 from rollq.workers.plan.state import JobState, Origin
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 
+# Has a job keep a step, and returns how it stands with that.
+Pin = Callable[[int], Outlook]
+
 
 class Chain:
-    """The job that a new one is to start from. `ledger` is the one that has it, if any does."""
+    """The job that a new one is to start from. Without `pin`, that cannot be reached from here."""
 
     def __init__(
-        self, wanted: JobStep, source_store: JobStore, source: JobState, ledger: Ledger | None
+        self, wanted: JobStep, source_store: JobStore, source: JobState, pin: Pin | None
     ) -> None:
         self._wanted = wanted
         self._source_store = source_store
         self._source = source
-        self._ledger = ledger
+        self._pin = pin
         self.parent_id = source.id
         self._outlook = _unless_hopeless(outlook_for(source, wanted.step))
-        if isinstance(wanted.step, int) and source.is_active and ledger is None:
+        if isinstance(wanted.step, int) and not source.has_ended and pin is None:
             raise InputError(
                 f"model: {source.id} is not in this queue, and so cannot be told to keep step "
                 f"{wanted.step}. Write job:{source.id} or job:{source.id}@best, or wait for it."
@@ -52,8 +58,10 @@ class Chain:
         """Makes the new job wait, and has the other keep the step that it waits for."""
         wanted = self._wanted
         outlook = self._outlook
-        if isinstance(wanted.step, int) and self._ledger:
-            outlook = _unless_hopeless(self._ledger.change(wanted.job_id, pin, wanted.step))
+        # Even a job that has ended may be resumed, and then move on from its last step.
+        step = wanted.step if isinstance(wanted.step, int) else outlook.step
+        if step and self._pin:
+            outlook = _unless_hopeless(self._pin(step))
         state.parent = str(wanted)
         state.origin = Origin(job_id=wanted.job_id, wanted=wanted.step)
         follow(state, state.submitted_at, outlook)
@@ -65,6 +73,9 @@ def look_at_source(ledger: Ledger, store: Store, job_id: str) -> None:
     assert origin
     source = _read_source(ledger, store, job_id, origin)
     outlook = outlook_for(source, origin.wanted) if source else Outlook(problem=_removed(origin))
+    if outlook.step:
+        with contextlib.suppress(UnknownJob):
+            outlook = ledger.change(origin.job_id, pin, outlook.step)
     ledger.change(job_id, follow, outlook)
 
 
@@ -109,7 +120,10 @@ def _read_source(ledger: Ledger, store: Store, job_id: str, origin: Origin) -> J
     except UnknownJob:
         source_store = JobStore(store, origin.job_id)
     if "state.json" in source_store.names():
-        return source_store.read_state()
+        source = source_store.read_state()
+        if source.owner and source.is_active and is_gone(source.owner):
+            return source.model_copy(update={"state": "failed", "error": RUN_KILLED})
+        return source
     JobStore(store, job_id).read_state()  # Raises if this process has the wrong store.
     return None
 

@@ -63,10 +63,8 @@ def follow(state: JobState, now: float, outlook: Outlook) -> None:
 def pin(state: JobState, now: float, step: int) -> Outlook:
     """Has a job keep a step's version for another, if it has that or may yet get there."""
     outlook = outlook_for(state, step)
-    # A job that has ended deletes nothing more.
-    if not (outlook.problem or state.has_ended or step in state.pinned):
+    if not outlook.problem and step not in state.pinned:
         state.pinned.append(step)
-        state.changes += 1
     return outlook
 
 

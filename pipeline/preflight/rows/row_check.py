@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollq.pipeline.data.columns import (
+    CHAT_COLUMNS,
     PROMPT,
     REFERENCE_ANSWER,
     Ambiguous,
@@ -20,8 +21,8 @@ from rollq.pipeline.data.columns import (
     value_at,
     value_or_none,
 )
-from rollq.pipeline.data.demonstration import NoResponse, demonstration_of
-from rollq.pipeline.preflight.rows.layout_check import KNOWN_ROLES, LayoutCheck, without_media_bytes
+from rollq.pipeline.preflight.rows.demonstration_check import check_demonstration
+from rollq.pipeline.preflight.rows.layout_check import LayoutCheck, without_media_bytes
 from rollq.pipeline.preflight.rows.row_json import encode_row
 from rollq.pipeline.preflight.rows.source_columns import SourceColumns, Wanted
 from rollq.pipeline.rewards.interface import Needs
@@ -48,7 +49,10 @@ class RowCheck:
         template_fields = fields_of(job.data.prompt_template)
         self._template_columns = [name for name in template_fields if name != "prompt"]
         ignored = set(map(plain_name, job.data.ignore_columns))
-        self._prompt_names = PROMPT.without(ignored)
+        # Data for fine-tuning often has its first question as `prompt`, beside the whole chat.
+        chat_first = PROMPT._replace(preferred=(*CHAT_COLUMNS, *PROMPT.preferred))
+        usual = PROMPT if job.algorithm.samples_responses else chat_first
+        self._prompt_names = usual.without(ignored)
         self._reads_prompt = job.data.reads_prompt_column
         # By the job's key, the columns that it names or that were found for it.
         self.resolved: dict[str, str] = {}
@@ -84,7 +88,7 @@ class RowCheck:
         self._source_columns.update(row)
         self._check_prompt(place, row, encoded)
         if not self._job.algorithm.samples_responses:
-            self._check_demonstration(place, row, encoded)
+            self._check_demonstration(place, encoded)
         for index in self._rewards_for(place, row):
             self._check_reward(index, place, row)
         return encoded
@@ -126,34 +130,17 @@ class RowCheck:
         for index, reward in enumerate(job.rewards):
             if self._needs[index].reference_answer != "no" and matches(row, reward.when):
                 named = getattr(reward, "answer_column", None)
-                wanted = Wanted(f"rewards.{index}.answer_column", named, self._answer_names(index))
+                key = f"rewards.{index}.answer_column"
+                is_required = self._needs[index].reference_answer == "required"
+                wanted = Wanted(key, named, self._answer_names(index), is_required)
                 own.copy_answer(place, row, wanted)
         own.copy_response(place, row)
         return row
 
-    def _check_demonstration(self, place: str, row: Row, encoded: bytes) -> None:
+    def _check_demonstration(self, place: str, encoded: bytes) -> None:
         layout = self.layout
-        # A closing assistant turn is not cut, but trained on.
-        layout.notes.pop("assistant_turn", None)
         job = self._job.model_copy(update={"data": layout.data})
-        try:
-            demonstration = demonstration_of(job, json.loads(encoded))
-        except NoResponse as error:
-            raise InputError(f"algorithm.response_column: {place} {error}") from None
-        messages = demonstration.messages
-        if demonstration.trained[-1] < len(messages) - 1:
-            layout.notes.setdefault(
-                "after_last_response",
-                f"{place}: what follows the last assistant turn is not used. Remove it, or add the "
-                "assistant's reply.",
-            )
-        for role in {message["role"] for message in messages} - KNOWN_ROLES:
-            layout.notes.setdefault(
-                "untrained_role",
-                f"{place}: the turn of '{role}' is not trained on. If it is a response, name its "
-                "role 'assistant'.",
-            )
-        has_calls = any(message.get("tool_calls") for message in messages)
+        has_calls = check_demonstration(job, place, json.loads(encoded), layout.notes)
         self.examples.setdefault((f"calls: {has_calls}",), (place, encoded))
 
     def _check_prompt(self, place: str, row: Row, encoded: bytes) -> None:

@@ -5,22 +5,23 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rollq.pipeline.data.columns import (
-    RESPONSE,
+    OWN_ANSWER,
+    OWN_PROMPT,
+    OWN_RESPONSE,
     NoColumn,
     Row,
     UsualNames,
     find_column,
     plain_name,
-    text_of,
     value_at,
     value_or_none,
 )
-from rollq.pipeline.data.conversation import written_prompt
+from rollq.pipeline.data.conversation import Prompt, conversation_of, is_chat_column, written_prompt
 from rollq.pipeline.data.prompt_parts import is_empty
 from rollq.pipeline.data.turns import Unreadable
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
-from rollq.schemas.sections.sources import FileSource, HubSource, name_of
+from rollq.schemas.sections.sources import FileSource, HubSource, name_of, named_sources
 
 # verl's name for the column that says where a row is from.
 SOURCE_COLUMN = "data_source"
@@ -33,10 +34,11 @@ class Wanted(NamedTuple):
     key: str
     named: str | None
     usual: UsualNames
+    is_required: bool = True
 
 
 class SourceColumns:
-    """One source's own columns, whose values it copies to the job's.
+    """One source's own columns, whose values it copies to the job's. It overwrites none.
 
     `resolved` has the job's columns by key. The first source that has one decides it.
     """
@@ -46,6 +48,7 @@ class SourceColumns:
     ) -> None:
         self._job = job
         self._entry = entry
+        self._entries = [*named_sources(job.data.train), *named_sources(job.data.eval)]
         self._key = key
         self._resolved = resolved
         # By the job's key and a row's columns, the usual one among those.
@@ -60,32 +63,31 @@ class SourceColumns:
         return dict(row)
 
     def copy_prompt(self, place: str, row: Row, wanted: Wanted) -> None:
-        own, target = self._own_and_target(place, row, wanted, "prompt_column")
-        if own is None or own == target:
+        copy = self._copy_for(place, row, wanted, "prompt_column", OWN_PROMPT)
+        if copy is None:
             return
+        own, target = copy
         prompt = value_at(row, own)
         with contextlib.suppress(Unreadable):
-            prompt = written_prompt(self._job.data.model_copy(update={"prompt_column": own}), row)
-        # Only beside `instruction` does the job take `input` for the rest of the question.
-        rest = value_or_none(row, "input")
-        if plain_name(own) == "instruction" and isinstance(prompt, str) and not is_empty(rest):
-            prompt = f"{prompt}\n{text_of(rest)}"
+            prompt = self._read_prompt(row, own)
+        # Else the job would take it for the rest of the question too.
         if (plain_name(own), plain_name(target)) == ("input", "instruction"):
             del row[own]
         row[target] = prompt
-        self._copied[target] = own
 
     def copy_answer(self, place: str, row: Row, wanted: Wanted) -> None:
-        own, target = self._own_and_target(place, row, wanted, "answer_column")
-        if own is not None and own != target:
+        if wanted.named not in (None, OWN_ANSWER, *wanted.usual.all):
+            return  # That column is the reward's own, and no other stands in for it.
+        copy = self._copy_for(place, row, wanted, "answer_column", OWN_ANSWER)
+        if copy:
+            own, target = copy
             row[target] = value_or_none(row, own)
-            self._copied[target] = own
 
     def copy_response(self, place: str, row: Row) -> None:
         own = self._entry.response_column
         if own:
-            named = getattr(self._job.algorithm, "response_column", None)
-            row[named or RESPONSE.preferred[0]] = self._required(place, row, "response_column", own)
+            row[OWN_RESPONSE] = self._required(place, row, "response_column", own)
+            self._copied[OWN_RESPONSE] = own
 
     @contextlib.contextmanager
     def naming_own_columns(self) -> Iterator[None]:
@@ -95,29 +97,69 @@ class SourceColumns:
         except InputError as error:
             message = str(error)
             for target, own in self._copied.items():
-                message = message.replace(f"'{target}' is ", f"'{own}' is ", 1)
+                message = message.replace(f"'{target}'", f"'{own}'", 1)
             raise InputError(message) from None
 
-    def _own_and_target(
-        self, place: str, row: Row, wanted: Wanted, entry_key: str
-    ) -> tuple[str | None, str]:
-        """Returns the source's column for what is wanted, if it has one, and the job's."""
+    def _copy_for(
+        self, place: str, row: Row, wanted: Wanted, entry_key: str, reserved: str
+    ) -> tuple[str, str] | None:
+        """Returns the source's column and the job's, if one is to be copied to the other.
+
+        If any source names its own, the job's is the `reserved` one, which no row has.
+        """
+        if wanted.named == reserved or (wanted.named is None and self._is_named_by_any(entry_key)):
+            self._resolved[wanted.key] = reserved
         own = getattr(self._entry, entry_key)
+        target = self._resolved.get(wanted.key) or (wanted.named if own else None)
+        if target is None:
+            return None
+        is_taken = target != reserved and (target in row or _has_in_another_spelling(row, target))
         if own:
             self._required(place, row, entry_key, own)
-            return own, self._resolved.setdefault(wanted.key, wanted.named or own)
-        target = self._resolved.get(wanted.key)
-        if target is None or (wanted.named and target in row):
-            return None, ""
+            if is_taken and plain_name(own) != plain_name(target):
+                raise InputError(
+                    f"{self._key}.{entry_key}: {place} also has '{target}', which {wanted.key} "
+                    "names for all sources. Remove that key, and name the column in each source."
+                )
+        elif not is_taken:
+            own = self._usual_column(place, row, wanted, entry_key)
+        if is_taken or own is None:
+            return None
+        self._copied[target] = own
+        return own, target
+
+    def _is_named_by_any(self, entry_key: str) -> bool:
+        return any(getattr(entry, entry_key) for entry in self._entries)
+
+    def _usual_column(self, place: str, row: Row, wanted: Wanted, entry_key: str) -> str | None:
         shape = (wanted.key, *row)
         if shape not in self._found:
-            self._found[shape] = None
-            with contextlib.suppress(NoColumn):
+            try:
                 self._found[shape] = find_column(row, wanted.usual)
-        return self._found[shape], target
+            except NoColumn as error:
+                if wanted.is_required:
+                    raise InputError(f"{self._key}.{entry_key}: {place} {error}") from None
+                self._found[shape] = None
+        return self._found[shape]
+
+    def _read_prompt(self, row: Row, column: str) -> Prompt:
+        """Reads a prompt as a job with this prompt column would, before any template."""
+        is_alpaca = plain_name(column) == "instruction"
+        changes = {"prompt_column": column, "prompt_template": None}
+        parts = {"prompt_parts": {"input": "input"} if is_alpaca else {}}
+        data = self._job.data.model_copy(update=changes | parts)
+        prompt = written_prompt(data, row)
+        is_cut = is_chat_column(data) and self._job.algorithm.samples_responses
+        return conversation_of(data, row).prompt if is_cut or is_alpaca else prompt
 
     def _required(self, place: str, row: Row, entry_key: str, column: str) -> Any:
         try:
             return value_at(row, column)
         except NoColumn as error:
             raise InputError(f"{self._key}.{entry_key}: {place} {error}") from None
+
+
+def _has_in_another_spelling(row: Row, column: str) -> bool:
+    if "." in column:
+        return value_or_none(row, column) is not None
+    return plain_name(column) in map(plain_name, row)

@@ -179,6 +179,19 @@ WITH_CALL = '[user]Q</s>~[assistant]«<add{"a": 1}></s>»~[tool]3</s>~[assistant
             {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
             ONE_TURN,
         ),
+        ({"prompt": "Q", "answer": "7", "messages": [user("Q"), assistant("A")]}, ONE_TURN),
+        ({"prompt": "Q", "response": [user("Q"), assistant("A")]}, ONE_TURN),
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "Q"},
+                    {"from": "gpt", "value": None, "tool_calls": call({"a": 1})},
+                    {"from": "observation", "value": "3"},
+                    {"from": "gpt", "value": "A"},
+                ]
+            },
+            WITH_CALL,
+        ),
         ({"prompt": EARLIER, "completion": "A"}, AFTER_CONTEXT),
         ({"query": "Q", "history": [["P", "O"]], "response": "A"}, AFTER_CONTEXT),
         (
@@ -226,6 +239,55 @@ def test_each_turn_is_trained_once_after_the_text_that_it_would_follow(tmp_path,
 def test_an_answer_without_reasoning_is_not_put_into_the_reasoning(tmp_path, byte_model):
     row = {"prompt": "Q", "completion": "A"}
     assert marked(tmp_path, byte_model, row, OPENING) == ["[user]Q</s>[assistant]«A</s>»"]
+
+
+def test_a_turn_that_starts_like_the_templates_opening_keeps_its_first_token(tmp_path):
+    model = make_model(tmp_path / "model")
+    template = (
+        "{% for m in messages %}:{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}:<think>{% endif %}"
+    )
+    row = {"prompt": "c", "completion": "<end>d"}
+    assert marked(tmp_path, model, row, template) == [":c</s>:«<end>d</s>»"]
+
+
+def test_a_sources_own_response_column_counts_before_all_else(tmp_path, byte_model):
+    row = {"messages": [user("Q"), assistant("worse")], "completion": "other", "better": "A"}
+    data = {"train": [{"path": "train.jsonl", "response_column": "better"}]}
+    run = train(supervised(tmp_path, byte_model, [row], data=data), "train.steps=1")
+    assert {rollout["response"] for rollout in run.rollouts()} == {"A"}
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "note"),
+    [
+        (
+            {"prompt": [user("Q"), assistant("It is")], "completion": "4"},
+            None,
+            "'completion' is not",
+        ),
+        ({"prompt": [user("Q"), assistant("It is")], "c": "4"}, "c", "turn is replaced by 'c'"),
+        ({"messages": [user("Q"), assistant("A", reasoning_content="So")]}, None, "'reasoning_con"),
+    ],
+)
+def test_a_part_of_a_response_that_is_not_trained_on_is_named(
+    tmp_path, byte_model, row, column, note
+):
+    algorithm = {"type": "sft", "response_column": column}
+    inputs = gather(supervised(tmp_path, byte_model, [row], algorithm=algorithm))
+    (found,) = inputs.read_findings().notes.values()
+    assert note in found
+
+
+def test_only_a_row_that_does_not_fit_the_context_is_cut(tmp_path, model):
+    lengths = [(100, 5), (5, 100), (200, 5), (5, 200), (200, 200)]
+    rows = [{"prompt": "c" * prompt, "completion": "d" * response} for prompt, response in lengths]
+    job = supervised(tmp_path, model, rows, template=None, data={"shuffle": False})
+    rollouts = train(job, "train.steps=1", "train.prompts_per_step=5").rollouts()
+    found = [(len(row["prompt_ids"]), len(row["response_ids"])) for row in rollouts]
+    assert found == [(101, 6), (6, 101), (122, 6), (6, 122), (64, 64)]
+    assert [row["prompt_truncated"] for row in rollouts] == [False, False, True, False, True]
+    assert [row["finish_reason"] for row in rollouts] == ["stop"] * 3 + ["length"] * 2
 
 
 def test_a_turn_ends_with_the_token_that_opens_the_next_if_the_template_has_no_other(tmp_path):

@@ -111,6 +111,30 @@ def test_tables_have_headers_of_their_own_and_errors_name_those(tmp_path, model)
             gather(job)
 
 
+def test_no_column_of_a_source_is_overwritten(tmp_path, model):
+    rewards = [{"type": "exact"}, {"type": "exact", "answer_column": "unit"}]
+    ways = [
+        {"name": asked, "path": "pairs.jsonl", "prompt_column": asked, "answer_column": answered}
+        for asked, answered in (("en", "de"), ("de", "en"))
+    ]
+    job = mixed(tmp_path, model, rewards, train=ways)
+    pair = {"en": "d", "de": "h", "unit": "g"}
+    (tmp_path / "pairs.jsonl").write_text(json.dumps(pair))
+    (tmp_path / "again.yaml").write_text(dump_job(gather(job).job))
+    for inputs in (gather(job), gather(tmp_path / "again.yaml")):
+        columns = [inputs.job.data.prompt_column, *(r.answer_column for r in inputs.job.rewards)]
+        rows = list(Dataset(inputs.train_file))
+        assert [[row[name] for name in columns] for row in rows] == [[*"dhg"], [*"hdg"]]
+        assert all(row.items() >= pair.items() for row in rows)
+    with pytest.raises(InputError, match=r"train\.1\.prompt_column: .* also has 'en', which data"):
+        gather(job, "data.prompt_column=en")
+
+    job = mixed(tmp_path, model, train=[TWO, "both.jsonl"])
+    both = {"problem": "c", "solution": "d", "answer": "e"}
+    (tmp_path / "both.jsonl").write_text(json.dumps(both))
+    assert list(Dataset(gather(job).train_file))[-1] == both | {"data_source": "both"}
+
+
 def test_an_exported_job_file_is_the_same_job(tmp_path, model):
     job = gather(mixed(tmp_path, model, eval=TWO), "train.epochs=2").job
     (tmp_path / "again.yaml").write_text(dump_job(job))
@@ -130,7 +154,7 @@ def test_an_exported_job_file_is_the_same_job(tmp_path, model):
         ({"eval": [TWO, "two.jsonl"]}, r"eval.0 and eval.1 both have the name 'two'"),
         ({"eval": [ONE]}, r"Remove `weight` from eval"),
         ({"train": [ONE, "empty.jsonl"]}, r"data.train.1: empty.jsonl has no rows"),
-        ({"train": [ONE, "odd.jsonl"]}, r"odd.jsonl, line 1 \(odd\) has no column 'question'"),
+        ({"train": [ONE, "odd.jsonl"]}, r"train.1.prompt_column: odd.jsonl, line 1 \(odd\) has"),
         ({"train": [TWO | {"prompt_column": "a"}]}, r"data.train.0.prompt_column: two.jsonl, line"),
         ({"max_prompt_tokens": 3, "overlong_prompts": "drop"}, r"every row of 'two' was held out"),
         ({"skip_solved": 1}, r"data.skip_solved: must be less than 1"),

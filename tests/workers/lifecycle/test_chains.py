@@ -7,10 +7,16 @@ import torch
 from safetensors.torch import load_file
 
 import rollq
+from rollq.api.lookup import Lookup
+from rollq.api.parents import find_chain
 from rollq.schemas.errors import InputError
+from rollq.schemas.job_file import load_job
+from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.lifecycle.export import export_job
+from rollq.workers.lifecycle.submit import store_job
 from rollq.workers.plan import control
 from rollq.workers.plan.chaining import Outlook, outlook_for
+from rollq.workers.settings import Settings
 from tests import oracle
 from tests.drivers import drive, train
 from tests.gate import close_gate, open_gate
@@ -157,6 +163,48 @@ def test_run_and_check_take_a_finished_jobs_model_and_refuse_a_removed_one(
     for source, message in refusals.items():
         with pytest.raises(InputError, match=f"model: .*{message}"):
             rollq.run(job, [f"model=job:{source}"], inline=True, ui=False)
+
+
+def test_a_job_keeps_what_others_wait_for_when_it_is_extended(empty_pool, tmp_path, model):
+    pool = empty_pool
+    job = write_job(tmp_path, model, rewards=RULE, train={"steps": 2}, checkpoint={"every": 1})
+    worker = pool.start()
+    first = pool.finish(pool.client.submit(job)).state.id
+    worker.send_signal(signal.SIGKILL)
+    later = [pool.client.submit(job, [f"model=job:{first}{step}"]) for step in ("", "@1")]
+    pool.client.resume(first, 6)
+    pool.start()
+    states = [pool.finish(job_id).state for job_id in later]
+    assert pool.client.status(first).checkpoints == [5, 6]
+    assert [(state.state, state.parent) for state in states] == [
+        ("succeeded", f"{first}@2"),
+        ("succeeded", f"{first}@1"),
+    ]
+
+
+def test_a_job_of_a_rollq_run_keeps_a_step_and_is_not_waited_for_once_killed(
+    own_home, tmp_path, model
+):
+    lookup = Lookup(Settings.from_environment())
+    stop = [{"metric": "reward/mean", "above": -1, "action": "pause"}]
+    job = write_job(tmp_path, model, rewards=RULE, stop=stop, train={"steps": 5})
+    paused = rollq.run(job, inline=True, ui=False)
+
+    def waiting_for(source):
+        chained = load_job(job, [f"model=job:{source}", "stop=[]"])
+        ledger = MemoryLedger()
+        chain = find_chain(lookup, chained)
+        state = store_job(chained, lookup.store, chain=chain, enqueue=ledger.create)
+        return ledger, lookup.store, state.id
+
+    for_a_step, for_the_end = waiting_for(f"{paused.id}@3"), waiting_for(paused.id)
+    job_store = lookup.job_store(paused.id)
+    state = job_store.read_state()
+    gone = state.owner.model_copy(update={"created": 0.0})
+    job_store.write_state(state.model_copy(update={"state": "running", "owner": gone}))
+    assert "that it belonged to was killed" in drive(*for_the_end, expect="failed").state.error
+    rollq.resume(paused.id, inline=True, ui=False)
+    assert drive(*for_a_step).state.parent == f"{paused.id}@3"
 
 
 def test_a_step_that_a_stop_rule_cuts_off_is_not_waited_for(tmp_path, model):
