@@ -3,7 +3,6 @@
 import filecmp
 import functools
 import shutil
-from collections import defaultdict
 from pathlib import Path
 from typing import Literal
 
@@ -13,48 +12,17 @@ from rollq.pipeline.preflight.gather import check_and_resolve, gather_inputs
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.schemas.sections.algorithms.own import OwnConfig
-from rollq.schemas.sections.algorithms.teacher import TeacherModel
-from rollq.schemas.sections.sources import named_sources
-from rollq.schemas.template import fields_of
 from rollq.workers.faults import Corrupt
+from rollq.workers.lifecycle.branch_settings import (
+    check_same_files,
+    check_same_model,
+    with_settings_of,
+)
 from rollq.workers.plan.records import Checkpoint
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.scratch import scratch_folder
 from rollq.workers.store.version_store import VersionStore
-
-# The keys of a reward or algorithm that decide what is copied for it, or checked against the data.
-SOURCE_KEYS = {
-    "type",
-    "function",
-    "include",
-    "model",
-    "revision",
-    "store_weights",
-    "answer_column",
-    "when",
-    "template",
-    "convention",
-    "response_column",
-}
-# The keys of `data` that decide which rows are copied.
-DATA_KEYS = {
-    "train",
-    "eval",
-    "eval_split",
-    "format",
-    "encoding",
-    "prompt_column",
-    "prompt_parts",
-    "ignore_columns",
-}
-# The settings that a branch's own job file need not repeat.
-INHERITED_KEYS = (
-    ("model", "quantize"),
-    ("model", "head_dtype"),
-    ("train", "rounding"),
-    ("train", "recompute"),
-)
 
 
 class Branch:
@@ -95,7 +63,7 @@ class Branch:
         """Checks the new job, writes its inputs into the folder, and returns it resolved."""
         parent = self.parent_job
         if self._new_files:
-            job = _with_settings_of(parent, job)
+            job = with_settings_of(parent, job)
         self._check(job)
         # The prompts go on where the parent's stopped, even if a step takes more or fewer of them.
         gap = self._step * (parent.train.prompts_per_step - job.train.prompts_per_step)
@@ -195,40 +163,15 @@ class Branch:
 
     def _check(self, job: Job) -> None:
         """Refuses a job that cannot go on from the parent's checkpoint."""
-        parent = self.parent_job
-        has_same_model = (
-            job.model.path == parent.model.path
-            and job.model.revision in (None, parent.model.revision)
-            and job.model.dtype in ("auto", parent.model.dtype)
-            and job.model.quantize == parent.model.quantize
-            and job.lora == parent.lora
-        )
-        if not has_same_model:
-            raise InputError(
-                f"model, lora: a branch goes on training the model of {self._parent.id}, which "
-                f"is {parent.model.path}. Leave both as they are in that job."
-            )
-        if job.model.store_weights and parent.model.revision and not parent.model.store_weights:
-            raise InputError(
-                f"model.store_weights: a branch copies the model's files from {self._parent.id}, "
-                "which has no weights among them. Leave it out, and fill each worker's HF_HOME."
-            )
-        if job.train.rounding != parent.train.rounding:
-            raise InputError(
-                "train.rounding: it decides where the master weights start, and a branch goes on "
-                f"from those of {self._parent.id}. Leave it at {parent.train.rounding}."
-            )
+        check_same_model(self.parent_job, self._parent.id, job)
         self._check_length(job)
         if job.train.staleness > self._most_staleness:
             raise InputError(
                 f"train.staleness: older versions were not kept. Set it to at most "
                 f"{self._most_staleness}."
             )
-        has_its_algorithm = _algorithm_sources(job) in (None, _algorithm_sources(parent))
-        if not self._new_files and not (has_its_algorithm and _sources(job) == _sources(parent)):
-            raise InputError(
-                "--from: these overrides name other data, code or rewards. Give a job file too."
-            )
+        if not self._new_files:
+            check_same_files(self.parent_job, job)
 
 
 def _best_step(parent: JobState) -> int:
@@ -238,37 +181,3 @@ def _best_step(parent: JobState) -> int:
             "a step, and give the next job data.eval or data.eval_split."
         )
     return parent.best_step
-
-
-def _with_settings_of(parent: Job, job: Job) -> Job:
-    """Gives a job the parent's value of each inherited setting that its file leaves out."""
-    inherited: dict[str, dict[str, object]] = defaultdict(dict)
-    for section, key in INHERITED_KEYS:
-        # Without an adapter, 4 bits would be no valid job. Such a branch is refused later.
-        can_inherit = key != "quantize" or job.lora is not None
-        if can_inherit and key not in getattr(job, section).model_fields_set:
-            inherited[section][key] = getattr(getattr(parent, section), key)
-    return job.replace(**inherited)
-
-
-def _sources(job: Job) -> list[object]:
-    """Lists the settings that decide which data and rewards are copied for a job."""
-    data = job.data.model_dump(include=DATA_KEYS)
-    if job.data.train_names:
-        data["train"] = [
-            one.model_dump(exclude={"weight"}) for one in named_sources(job.data.train)
-        ]
-    return [
-        data,
-        fields_of(job.data.prompt_template),
-        *(reward.model_dump(include=SOURCE_KEYS) for reward in job.rewards),
-    ]
-
-
-def _algorithm_sources(job: Job) -> object:
-    """Returns what decides the code, model or column that a job's algorithm reads, if any."""
-    algorithm = job.algorithm
-    if isinstance(algorithm.taught_by, TeacherModel):
-        return algorithm.taught_by.model_dump(exclude={"dtype"})
-    reads_inputs = isinstance(algorithm, OwnConfig) or not algorithm.samples_responses
-    return algorithm.model_dump(include=SOURCE_KEYS) if reads_inputs else None
