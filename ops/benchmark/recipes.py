@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import math
 import os
 import random
 from pathlib import Path
+from typing import NamedTuple
 
 from ops.benchmark.measure import show
 from ops.benchmark.workloads import gsm8k_split
@@ -29,6 +31,13 @@ def repeats(completions, wanted):
     return [float(text.startswith(start)) for text, start in zip(completions, wanted)]
 """
 HELD_OUT_REWARDS = (0.5, 0.8, 0.95)
+
+
+class Effort(NamedTuple):
+    """The tokens sampled for training until a held-out reward, or else until the run's end."""
+
+    tokens: int
+    got_there: bool
 
 
 def distill(folder: Path, repeats: int, gsm8k: Path | None) -> None:
@@ -61,19 +70,22 @@ def teacher_server(folder: Path, repeats: int, gsm8k: Path | None) -> None:
 def skip_solved(folder: Path, repeats: int) -> None:
     """Counts the tokens that a tiny model samples until it has a held-out reward."""
     job = _half_trivial(folder)
-    tokens: dict[float, list[list[int | None]]] = {reward: [] for reward in HELD_OUT_REWARDS}
+    efforts: dict[float, list[list[Effort]]] = {reward: [] for reward in HELD_OUT_REWARDS}
     for seed in range(repeats):
         runs = [
             train(job, f"seed={seed}", f"data.skip_solved={setting}") for setting in ("null", "0.9")
         ]
-        for reward, by_seed in tokens.items():
-            by_seed.append([_tokens_until(run, reward) for run in runs])
-    for reward, by_seed in tokens.items():
-        for place, arm in enumerate(("without", "with")):
-            counts = [pair[place] / 1e3 for pair in by_seed if pair[place]]
-            show(f"{reward}, {arm}: thousands of tokens, {len(counts)} seeds got there", counts)
-        ratios = [pair[1] / pair[0] for pair in by_seed if all(pair)]
-        show(f"{reward}: with over without, where both got there", ratios)
+        for reward, by_seed in efforts.items():
+            by_seed.append([_effort_for(run, reward) for run in runs])
+    for reward, by_seed in efforts.items():
+        for arm, of_arm in zip(("without", "with"), zip(*by_seed, strict=True), strict=True):
+            reached = sum(effort.got_there for effort in of_arm)
+            thousands = [effort.tokens / 1e3 for effort in of_arm]
+            show(f"{reward}, {arm}: thousands of tokens, {reached} seeds got there", thousands)
+        ratios = [resting.tokens / plain.tokens for plain, resting in by_seed]
+        show(f"{reward}: with over without", ratios)
+        both = [all(effort.got_there for effort in pair) for pair in by_seed]
+        show(f"{reward}: the same, where both got there", itertools.compress(ratios, both))
 
 
 def _distillation(folder: Path, gsm8k: Path | None) -> Path:
@@ -113,10 +125,8 @@ def _evaluations(run: Finished, metric: str) -> dict[int, float]:
     return {record.step: record.metrics[metric] for record in records}
 
 
-def _tokens_until(run: Finished, reward: float) -> int | None:
-    """Counts the tokens sampled for training up to the first evaluation with this reward."""
+def _effort_for(run: Finished, reward: float) -> Effort:
     rewards = _evaluations(run, "eval/reward_mean")
-    steps = min((step for step, mean in rewards.items() if mean >= reward), default=None)
-    if steps is None:
-        return None
-    return sum(len(row["response_ids"]) for row in run.rollouts() if row["step"] <= steps)
+    steps = min((step for step, mean in rewards.items() if mean >= reward), default=math.inf)
+    tokens = sum(len(row["response_ids"]) for row in run.rollouts() if row["step"] <= steps)
+    return Effort(tokens, got_there=steps < math.inf)
