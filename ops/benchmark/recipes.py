@@ -70,22 +70,28 @@ def teacher_server(folder: Path, repeats: int, gsm8k: Path | None) -> None:
 def skip_solved(folder: Path, repeats: int) -> None:
     """Counts the tokens that a tiny model samples until it has a held-out reward."""
     job = _half_trivial(folder)
-    efforts: dict[float, list[list[Effort]]] = {reward: [] for reward in HELD_OUT_REWARDS}
-    for seed in range(repeats):
-        runs = [
-            train(job, f"seed={seed}", f"data.skip_solved={setting}") for setting in ("null", "0.9")
-        ]
-        for reward, by_seed in efforts.items():
-            by_seed.append([_effort_for(run, reward) for run in runs])
-    for reward, by_seed in efforts.items():
-        for arm, of_arm in zip(("without", "with"), zip(*by_seed, strict=True), strict=True):
-            reached = sum(effort.got_there for effort in of_arm)
-            thousands = [effort.tokens / 1e3 for effort in of_arm]
-            show(f"{reward}, {arm}: thousands of tokens, {reached} seeds got there", thousands)
-        ratios = [resting.tokens / plain.tokens for plain, resting in by_seed]
-        show(f"{reward}: with over without", ratios)
-        both = [all(effort.got_there for effort in pair) for pair in by_seed]
-        show(f"{reward}: the same, where both got there", itertools.compress(ratios, both))
+    arms = {
+        "without": "data.skip_solved=null",
+        "with": "data.skip_solved=0.9",
+        # What a rule would save that knew the trivial prompts from the start.
+        "trivial prompts removed": f"data.train={folder / 'to_learn.jsonl'}",
+    }
+    efforts = {
+        arm: [_efforts(train(job, f"seed={seed}", setting)) for seed in range(repeats)]
+        for arm, setting in arms.items()
+    }
+    for reward, arm in itertools.product(HELD_OUT_REWARDS, arms):
+        of_arm = [of_seed[reward] for of_seed in efforts[arm]]
+        reached = sum(effort.got_there for effort in of_arm)
+        thousands = [effort.tokens / 1e3 for effort in of_arm]
+        show(f"{reward}, {arm}: thousands of tokens, {reached} seeds got there", thousands)
+        if arm == "without":
+            continue
+        pairs = list(zip(of_arm, (of_seed[reward] for of_seed in efforts["without"]), strict=True))
+        ratios = [effort.tokens / plain.tokens for effort, plain in pairs]
+        show(f"{reward}, {arm}: over without", ratios)
+        both = [effort.got_there and plain.got_there for effort, plain in pairs]
+        show(f"{reward}, {arm}: the same, where both got there", itertools.compress(ratios, both))
 
 
 def _distillation(folder: Path, gsm8k: Path | None) -> Path:
@@ -116,6 +122,7 @@ def _half_trivial(folder: Path) -> Path:
         eval={"every": 5, "rollouts_per_prompt": 4},
         stop=[{"metric": "eval/reward_mean", "above": max(HELD_OUT_REWARDS)}],
     )
+    (folder / "to_learn.jsonl").write_text("\n".join(map(json.dumps, to_learn[:48])))
     (folder / "eval.jsonl").write_text("\n".join(map(json.dumps, to_learn[48:])))
     return job
 
@@ -125,8 +132,13 @@ def _evaluations(run: Finished, metric: str) -> dict[int, float]:
     return {record.step: record.metrics[metric] for record in records}
 
 
-def _effort_for(run: Finished, reward: float) -> Effort:
-    rewards = _evaluations(run, "eval/reward_mean")
-    steps = min((step for step, mean in rewards.items() if mean >= reward), default=math.inf)
-    tokens = sum(len(row["response_ids"]) for row in run.rollouts() if row["step"] <= steps)
-    return Effort(tokens, got_there=steps < math.inf)
+def _efforts(run: Finished) -> dict[float, Effort]:
+    """Returns what each of the held-out rewards took."""
+    means = _evaluations(run, "eval/reward_mean")
+    rollouts = run.rollouts()
+    efforts = {}
+    for reward in HELD_OUT_REWARDS:
+        steps = min((step for step, mean in means.items() if mean >= reward), default=math.inf)
+        tokens = sum(len(row["response_ids"]) for row in rollouts if row["step"] <= steps)
+        efforts[reward] = Effort(tokens, got_there=steps < math.inf)
+    return efforts
