@@ -18,6 +18,8 @@ FORMAT = b"2"
 FROM_ROW = ("data", "prompt")
 # The format that has them in every rollout: that of exports, and of the first release's batches.
 WITH_ROWS = b"1"
+# What the name of each reward's column of scores starts with.
+SCORE_PREFIX = "score_"
 
 TOKEN_IDS = pa.list_(pa.int32())
 TOKEN_VALUES = pa.list_(pa.float32())
@@ -64,7 +66,7 @@ COLUMNS = {
 
 
 def score_column(reward_name: str) -> str:
-    return f"score_{reward_name}"
+    return f"{SCORE_PREFIX}{reward_name}"
 
 
 def details_column(reward_name: str) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.models.tokens import Tokens
-from rollq.schemas.rollouts import score_column
+from rollq.schemas.rollouts import SCORE_PREFIX
 from rollq.schemas.token_columns import arrays_of
 
 PerToken = NDArray[np.float64]
@@ -23,7 +23,6 @@ WIDENED = frozenset(
     {"logprobs", "sampler_logprobs", "ref_logprobs", "teacher_logprobs"}
     | {"entropy", "values", "returns"}
 )
-SCORE_PREFIX = score_column("")
 
 
 class _Moved(NamedTuple):

@@ -30,7 +30,7 @@ def load_model_reward(inputs: Inputs, index: int) -> LoadedReward:
     reward = text.reward
     revision = None if reward.store_weights else reward.revision
     source = reward.model if revision else str(inputs.reward_folder(index))
-    dtype = inputs.job.model.dtype if reward.dtype == "auto" else reward.dtype
+    dtype = inputs.job.model.dtype_of_other(reward.dtype)
     load_classifier = _load_on_vllm if reward.engine == "vllm" else _load_on_transformers
     classify = load_classifier(text, source, revision, dtype)
     is_multi_label = text.config.problem_type == "multi_label_classification"

@@ -22,7 +22,7 @@ class ModelTeacher(Teacher):
 
     def __init__(self, inputs: Inputs, config: TeacherModel, budget: Budget) -> None:
         _check_that_it_fits(teacher_bytes(inputs))
-        dtype = DTYPES[inputs.job.model.dtype if config.dtype == "auto" else config.dtype]
+        dtype = DTYPES[inputs.job.model.dtype_of_other(config.dtype)]
         revision = None if config.store_weights else config.revision
         source = config.path if revision else str(inputs.teacher_folder)
         with refusing_if_out_of_memory("the teacher's weights"):

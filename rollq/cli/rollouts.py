@@ -9,14 +9,13 @@ import pyarrow as pa
 
 from rollq.api.summaries import number
 from rollq.local.console import results, say
-from rollq.schemas.rollouts import details_column, score_column
+from rollq.schemas.rollouts import SCORE_PREFIX, details_column
 from rollq.workers.store.rollout_file import RolloutFile
 
 Row = dict[str, Any]
 Order = Literal["best", "worst"] | None
 
 MARGIN = "  │ "
-SCORE_PREFIX = score_column("")
 # What `show_group` prints of a rollout, beside its scores, their details and its length.
 SHOWN = {
     "step",

@@ -8,13 +8,15 @@ from pydantic import Field, model_validator
 from rollq.schemas.sections.section import Dtype, Section
 
 JOB_PREFIX = "job:"
+# Which step of a job another starts from. None is its last.
+WantedStep = int | Literal["best"] | None
 
 
 class JobStep(NamedTuple):
-    """A version of some job's weights. With no step, it is that job's last."""
+    """A version of some job's weights."""
 
     job_id: str
-    step: int | Literal["best"] | None = None
+    step: WantedStep = None
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
@@ -79,6 +81,10 @@ class ModelConfig(Section):
         if self.revision:
             raise ValueError("only a hub model has a revision. Remove it, and write job:ID@STEP")
         return self
+
+    def dtype_of_other(self, own: Literal["auto", Dtype]) -> Literal["auto", Dtype]:
+        """Returns the dtype of a teacher or a reward model, whose `auto` is the policy's dtype."""
+        return self.dtype if own == "auto" else own
 
     @property
     def source_job(self) -> JobStep | None:

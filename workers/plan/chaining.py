@@ -1,11 +1,10 @@
 """The transitions of a job that starts from another job's model, and of that other job."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from rollq.schemas.sections.model import WantedStep
 from rollq.workers.plan.control import end, note
 from rollq.workers.plan.state import JobState
-
-Wanted = int | Literal["best"] | None
 
 
 class Outlook(NamedTuple):
@@ -17,7 +16,7 @@ class Outlook(NamedTuple):
     problem: str | None = None
 
 
-def outlook_for(source: JobState, wanted: Wanted) -> Outlook:
+def outlook_for(source: JobState, wanted: WantedStep) -> Outlook:
     """Tells whether a job has the wanted version, is on its way there, or will never have it."""
     if wanted == "best" and not source.eval_every:
         fix = f"Write job:{source.id} for its last step, or give it data.eval."

@@ -11,6 +11,7 @@ from rollq.pipeline.metrics.symptoms import History
 from rollq.schemas.job import REWARD_RANKING, Stage
 from rollq.schemas.metrics import LOADING_STAGES
 from rollq.schemas.plans import Plan, served_as
+from rollq.schemas.sections.model import WantedStep
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.section import Dtype, EngineName
 from rollq.schemas.sections.watching import StopRule, Symptom
@@ -64,8 +65,8 @@ class Origin(BaseModel):
     """The other job whose model a job starts from, and how far the job is with getting that."""
 
     job_id: str
-    # As the job file has it. None is that job's last step.
-    wanted: int | Literal["best"] | None
+    # As the job file has it.
+    wanted: WantedStep
     # What the job waits for, until the step is known and its version is in the store.
     waiting: str | None = None
     step: int | None = None

@@ -188,7 +188,7 @@ class Needs:
         config = AutoConfig.from_pretrained(inputs.reward_folder(index))
         with torch.device("meta"):
             sizes = measure(AutoModelForSequenceClassification.from_config(config))
-        dtype = self.job.model.dtype if reward.dtype == "auto" else reward.dtype
+        dtype = self.job.model.dtype_of_other(reward.dtype)
         tokens = min(reward.micro_batch_size * self.rollout_tokens, self.full_update_tokens)
         layer = max(layer.linear_numbers + layer.expert_numbers for layer in sizes.layers)
         needed = (BFLOAT16 if dtype == "bfloat16" else FLOAT32) * (sizes.weights + tokens * layer)

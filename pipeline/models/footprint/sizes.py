@@ -75,7 +75,7 @@ def teacher_bytes(inputs: Inputs) -> int:
     teacher = job.algorithm.taught_by
     if not isinstance(teacher, TeacherModel):
         return 0
-    dtype = DTYPES[job.model.dtype if teacher.dtype == "auto" else teacher.dtype]
+    dtype = DTYPES[job.model.dtype_of_other(teacher.dtype)]
     return int(empty_model(inputs.teacher_folder).num_parameters()) * dtype.itemsize
 
 
