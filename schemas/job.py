@@ -10,6 +10,7 @@ from rollq.schemas.sections.algorithms import AlgorithmConfig
 from rollq.schemas.sections.algorithms.base import ClippedConfig
 from rollq.schemas.sections.algorithms.grpo import GrpoConfig
 from rollq.schemas.sections.data import DataConfig
+from rollq.schemas.sections.environment import PYTHON_TOOL, EnvironmentConfig
 from rollq.schemas.sections.evaluation import EvalConfig
 from rollq.schemas.sections.generate import ROLLOUTS_PER_BATCH, GenerateConfig
 from rollq.schemas.sections.lora import LoraConfig
@@ -17,6 +18,7 @@ from rollq.schemas.sections.mlflow import MlflowConfig
 from rollq.schemas.sections.model import ModelConfig
 from rollq.schemas.sections.recovery import CheckpointConfig, UnitConfig
 from rollq.schemas.sections.rewards import Reward, reward_names
+from rollq.schemas.sections.sandbox import SandboxConfig
 from rollq.schemas.sections.section import Section
 from rollq.schemas.sections.train import TrainConfig
 from rollq.schemas.sections.watching import NotifyConfig, StopRule, Symptom
@@ -58,6 +60,16 @@ class Job(Section):
         [],
         description="The reward functions and reward models that score each response. A rollout's "
         "reward is the weighted sum of their scores. Only `sft` and `distill` need none.",
+    )
+    environment: EnvironmentConfig | None = Field(
+        None,
+        description="Makes each rollout an episode of several turns, with tools, an environment "
+        "or an agent.",
+    )
+    sandbox: SandboxConfig = Field(
+        SandboxConfig(),
+        description="Where the `code` reward and the `python` tool run the model's code, and "
+        "within what limits.",
     )
     algorithm: AlgorithmConfig = Field(
         GrpoConfig(),
@@ -222,6 +234,17 @@ class Job(Section):
         for index, reward in enumerate(self.rewards):
             if reward.type == "model" and reward.engine == "vllm":
                 stages["reward"] = f"rewards.{index}.engine"
+        return stages
+
+    @property
+    def sandbox_stages(self) -> dict[Stage, str]:
+        """The stages that run the model's code, each with the job-file key that asks for it."""
+        stages: dict[Stage, str] = {}
+        if self.environment and PYTHON_TOOL in self.environment.tools:
+            stages["generate"] = "environment.tools"
+        for index, reward in enumerate(self.rewards):
+            if reward.type == "code":
+                stages["reward"] = f"rewards.{index}"
         return stages
 
     @property

@@ -68,5 +68,11 @@ def load_reward(inputs: Inputs, index: int) -> LoadedReward:
             from rollq.pipeline.rewards.remote import load_judge
 
             return load_judge(reward, job.data)
+        case "code":
+            from rollq.pipeline.rewards.code.reward import load_code_reward
+
+            return load_code_reward(inputs, index)
+        case "environment":
+            raise AssertionError("its scores come with the episodes")
         case _:
             assert_never(reward)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
+from rollq.schemas.sections.code_reward import CodeReward
 from rollq.schemas.sections.remote_rewards import HttpReward, JudgeReward
 from rollq.schemas.sections.reward_base import Pattern, RewardBase, WithReferenceAnswer
 from rollq.schemas.sections.section import CodeName, Dtype, EngineName
@@ -136,6 +137,12 @@ class PythonReward(WithReferenceAnswer):
         "with its own time limit. By default 8 for a function that is called for each rollout, as "
         "verl's and OpenRLHF's are, 16 if it is `async` too, and else 1.",
     )
+    in_episode: bool = Field(
+        False,
+        description="Whether the reward function is called at the end of each episode, in its "
+        "process, and so gets the live instance in `environments`. It is turned on at submit for "
+        "a function that names `environments`.",
+    )
     kwargs: dict[str, JsonValue] = Field(
         {},
         description="More keyword arguments for every call of the reward function. A class gets "
@@ -209,6 +216,15 @@ class ModelReward(RewardBase):
     )
 
 
+class EnvironmentReward(RewardBase):
+    """The reward that an episode's environment or agent gives."""
+
+    type: Literal["environment"] = Field(
+        description="`environment` is what `get_reward` or the agent returns, or the sum of what "
+        "`step` returns. It is added at submit, so list it only to give it a weight or a place.",
+    )
+
+
 Reward = Annotated[
     MathReward
     | PythonReward
@@ -219,9 +235,16 @@ Reward = Annotated[
     | LengthReward
     | RepetitionReward
     | HttpReward
-    | JudgeReward,
+    | JudgeReward
+    | CodeReward
+    | EnvironmentReward,
     Field(discriminator="type"),
 ]
+
+
+def is_scored_in_episode(reward: Reward) -> bool:
+    """Tells whether a reward's score comes with the episode, and not from the reward stage."""
+    return reward.type == "environment" or (reward.type == "python" and reward.in_episode)
 
 
 def as_metric_name(text: str) -> str:
