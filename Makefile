@@ -10,6 +10,7 @@ TEST :=
 
 install: .venv/installed
 	@ops/install_redis.sh $(BIN)
+	@ops/install_bubblewrap.sh $(BIN)
 
 install-chromium:
 	@ops/install_chromium.sh
