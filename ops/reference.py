@@ -133,7 +133,7 @@ def _key_rows(section: type[Section]) -> Iterator[Row]:
     for key in section.__annotations__:
         if key != "type" and key in section.model_fields:
             field = section.model_fields[key]
-            yield f"`{key}`", _default(field), _meaning(field)
+            yield f"`{field.alias or key}`", _default(field), _meaning(field)
 
 
 def _default(field: FieldInfo) -> str:

@@ -170,6 +170,10 @@ class Inputs:
         return self.folder / "algorithm"
 
     @property
+    def environment_folder(self) -> Path:
+        return self.folder / "environment"
+
+    @property
     def teacher_folder(self) -> Path:
         return self.folder / "teacher"
 

@@ -42,6 +42,11 @@ def printable(text: str) -> str:
     return UNPRINTABLE.sub(lambda found: repr(found[0]).strip("'"), text)
 
 
+def valid_text(text: str) -> str:
+    """Replaces the lone surrogates in a text, which UTF-8 cannot encode."""
+    return text.encode(errors="replace").decode()
+
+
 def describe(error: BaseException) -> str:
     """Returns an error as one message, without secrets.
 

@@ -141,6 +141,7 @@ class Job(Section):
         self.algorithm.check(self)
         self._check_group_sizes()
         self._check_resting()
+        self._check_environment()
         self._check_engine()
         self._check_quantisation()
         self._check_length_rewards()
@@ -148,7 +149,7 @@ class Job(Section):
         return self
 
     def _check_group_sizes(self) -> None:
-        compares_rollouts = self.rewards and self.algorithm.compares_rollouts
+        compares_rollouts = self.may_have_rewards and self.algorithm.compares_rollouts
         if compares_rollouts and self.generate.rollouts_per_prompt < 2:
             raise ValueError(
                 f"generate.rollouts_per_prompt: {self.algorithm.type} as set here compares the "
@@ -161,8 +162,30 @@ class Job(Section):
             )
 
     def _check_resting(self) -> None:
-        if self.data.skip_solved is not None and not self.rewards:
+        if self.data.skip_solved is not None and not self.may_have_rewards:
             raise ValueError("data.skip_solved: only rewards can tell what is solved. Add one")
+
+    def _check_environment(self) -> None:
+        episodes = self.episodes
+        for index, reward in enumerate(self.rewards):
+            if reward.type == "environment" and not (episodes and episodes.may_give_reward):
+                raise ValueError(
+                    f"rewards.{index}: only an environment.class or an environment.agent gives "
+                    "this reward. Add one, or remove it"
+                )
+            if (
+                reward.type == "python"
+                and reward.in_episode
+                and not (episodes and episodes.class_name)
+            ):
+                raise ValueError(
+                    f"rewards.{index}.in_episode: there is no environment.class whose instance it "
+                    "could read. Add one, or turn it off"
+                )
+        if episodes and self.data.continue_final_message:
+            raise ValueError(
+                "data.continue_final_message: an episode starts with a turn of its own. Remove it"
+            )
 
     def _check_engine(self) -> None:
         if self.generate.tensor_parallel_size > 1 and self.generate.engine != "vllm":
@@ -195,10 +218,22 @@ class Job(Section):
                 "data.eval_split"
             )
         pass_reward = self.eval.pass_reward
-        if pass_reward is not None and pass_reward not in self.reward_names:
-            names = self.reward_names
+        names = self.reward_names
+        if self.episodes and self.episodes.may_give_reward:
+            names = [*names, "environment"]
+        if pass_reward is not None and pass_reward not in names:
             fix = suggest(pass_reward, names).rstrip(".") if names else "Remove it"
             raise ValueError(f"eval.pass_reward: no reward has this name. {fix}")
+
+    @property
+    def episodes(self) -> EnvironmentConfig | None:
+        """The environment that its rollouts are episodes in. `sft` only shows one's tools."""
+        return self.environment if self.algorithm.samples_responses else None
+
+    @property
+    def may_have_rewards(self) -> bool:
+        """Whether it has rewards, or an environment whose own may be added at submit."""
+        return bool(self.rewards or (self.episodes and self.episodes.may_give_reward))
 
     @property
     def needs_reference(self) -> bool:
@@ -240,7 +275,7 @@ class Job(Section):
     def sandbox_stages(self) -> dict[Stage, str]:
         """The stages that run the model's code, each with the job-file key that asks for it."""
         stages: dict[Stage, str] = {}
-        if self.environment and PYTHON_TOOL in self.environment.tools:
+        if self.episodes and PYTHON_TOOL in self.episodes.tools:
             stages["generate"] = "environment.tools"
         for index, reward in enumerate(self.rewards):
             if reward.type == "code":

@@ -80,7 +80,7 @@ def _explain_mistake(failures: list[ErrorDetails]) -> str:
     if kind == "extra_forbidden":
         return f"{key}: unknown key. {_fix_for_unknown(name, parent)}"
     if kind == "missing":
-        description = parent.model_fields[name].description or ""
+        description = parent.fields_by_key()[name].description or ""
         return f"{key}: missing. Add it. {description}".strip()
     if kind == "union_tag_not_found":
         return f"{key}.type: missing. Choose from: {', '.join(types)}."
@@ -126,7 +126,7 @@ def _find_place(location: tuple[int | str, ...]) -> _Place:
             continue
         parts.append(part)
         (parent,) = children
-        field = parent.model_fields.get(part)
+        field = parent.fields_by_key().get(part)
         children = list(sections_in(field.annotation)) if field else []
     return _Place(".".join(parts), parent, children)
 
@@ -137,10 +137,10 @@ def _fix_for_unknown(name: str, parent: type[Section]) -> str:
     homes: dict[str, list[str]] = {}
     for key, field in Job.model_fields.items():
         for section in sections_in(field.annotation):
-            if name in section.model_fields:
+            if name in section.fields_by_key():
                 homes.setdefault(key, []).extend(type_names(section))
     if not homes:
-        return suggest(name, parent.model_fields)
+        return suggest(name, parent.fields_by_key())
 
     def unlikeliness(key: str) -> tuple[bool, bool]:
         # Another type of the same section is the likeliest, and a section without types the next.

@@ -17,6 +17,7 @@ from rollq.schemas.job_yaml import parse_yaml
 from rollq.schemas.limits import MAX_JOB_FILE_BYTES, MAX_NESTING
 from rollq.schemas.metrics import check_stop_rules
 from rollq.schemas.sections.algorithms.teacher import TeacherModel
+from rollq.schemas.sections.model import JOB_PREFIX
 
 # The key that a bare value stands for, as in `model: some/model`.
 SHORT_FORMS = {"model": "path", "algorithm": "type"}
@@ -48,6 +49,27 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
         return beside_file.resolve()
 
     return _with_absolute_paths(job, locate)
+
+
+def with_its_starts(job: Job) -> list[Job]:
+    """Returns the jobs to train in order: any that `model: job:FILE` names, and then this one."""
+    jobs = [job]
+    files: list[str] = []
+    while jobs[0].model.start_file:
+        file = jobs[0].model.start_file
+        if file in files:
+            raise InputError(f"model: {file} starts from itself. Name a model in it.")
+        files.append(file)
+        try:
+            jobs.insert(0, load_job(Path(file)))
+        except InputError as error:
+            raise InputError(f"model: in {Path(file).name}, {error}") from None
+    return jobs
+
+
+def starting_from(job: Job, job_id: str | None) -> Job:
+    """Returns a job whose model is the result of the job with this id, if there is one."""
+    return job.replace(model={"path": JOB_PREFIX + job_id}) if job_id else job
 
 
 def with_overrides(fields: dict[str, Any], overrides: Sequence[str]) -> Job:
@@ -155,7 +177,10 @@ def _expand_short_forms(fields: dict[str, Any]) -> None:
 def _with_absolute_paths(job: Job, locate: Locate) -> Job:
     """Returns a copy of the job in which every key that names a file or folder is absolute."""
     fields = job.as_fields()
-    fields["model"]["path"] = _absolute_model("model.path", job.model.path, locate)
+    if job.model.start_file:
+        fields["model"]["path"] = f"{JOB_PREFIX}{locate('model.path', job.model.start_file)}"
+    else:
+        fields["model"]["path"] = _absolute_model("model.path", job.model.path, locate)
 
     data = fields["data"]
     for name in ("train", "eval"):
@@ -169,6 +194,15 @@ def _with_absolute_paths(job: Job, locate: Locate) -> Job:
         teacher["path"] = _absolute_model("algorithm.teacher.path", teacher["path"], locate)
     if job.lora and job.lora.adapter:
         fields["lora"]["adapter"] = _absolute_model("lora.adapter", job.lora.adapter, locate)
+
+    environment = fields["environment"]
+    if environment:
+        for name in filter(environment.get, ("class", "agent")):
+            environment[name] = _absolute_code(f"environment.{name}", environment[name], locate)
+        environment["tools"] = [
+            _absolute_code(f"environment.tools.{index}", tool, locate)
+            for index, tool in enumerate(environment["tools"])
+        ]
 
     for index, reward in enumerate(fields["rewards"]):
         key = f"rewards.{index}"

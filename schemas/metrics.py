@@ -1,16 +1,19 @@
 """The catalogue of everything that is logged. A step is refused unless it logs exactly this.
 
 In a metric's name, NAME stands for a reward, SOURCE for a source of data, STAGE for a stage, DETAIL
-for a key that a reward gives beside its score, and K for a number. A standard deviation of n values
-divides by n - 1. Each algorithm's own metrics are beside its settings.
+for a key that a reward gives beside its score, TOOL for a tool, and K for a number. A standard
+deviation of n values divides by n - 1. A response's tokens are those that the policy wrote. Each
+algorithm's own metrics are beside its settings.
 """
 
 import re
 from collections.abc import Mapping, Sequence
 
+from rollq.schemas.episodes import HOW_IT_ENDED
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.schemas.job import STAGES, Job, Stage
 from rollq.schemas.sections.algorithms.own import OwnConfig
+from rollq.schemas.sections.rewards import as_metric_name
 
 # Values by metric name. None where a step does not define one, such as the mean of no scores.
 Metrics = dict[str, float | None]
@@ -127,6 +130,35 @@ PER_SOURCE_WITH_REWARDS = {
     "pass, by `eval.pass_reward` and `eval.pass_threshold`.",
 }
 
+# Logged if the job's rollouts are episodes.
+WITH_EPISODES = {
+    "episode/turns_mean": "Mean number of the policy's turns in an episode.",
+    "episode/turns_max": "The most turns of the policy in one of the step's episodes.",
+    "episode/segments_mean": "Mean number of segments in an episode. Above 1, the chat template "
+    "or the agent rewrites history, and training runs the rewritten part again.",
+    "episode/environment_seconds": "Mean seconds that an episode spent in its tools, environment "
+    "or agent, and not waiting for the policy.",
+    "episode/tool_calls": "Mean number of tool calls in an episode.",
+    **{
+        f"episode/ended_{ending}_fraction": f"Share of the step's episodes that ended {how}."
+        for ending, how in HOW_IT_ENDED.items()
+    },
+}
+
+# Logged if the job runs tools itself, and no agent does.
+WITH_TOOLS = {
+    "episode/tool_error_fraction": "Share of the step's tool calls that raised, timed out or "
+    "named no tool.",
+}
+
+# Logged for each of those tools.
+PER_TOOL = {
+    "episode/tool_TOOL/calls": "Mean number of calls of the tool TOOL in an episode.",
+    "episode/tool_TOOL/error_fraction": "Share of the step's calls of the tool TOOL that raised "
+    "or timed out.",
+    "episode/tool_TOOL/seconds": "Mean seconds that a call of the tool TOOL took.",
+}
+
 # Logged with `data.skip_solved`.
 WITH_RESTING = {
     "generate/rested_fraction": "Share of the training prompts that `data.skip_solved` rests "
@@ -141,6 +173,11 @@ EVALUATION_WITH_REWARDS = {
     "passes. It is the unbiased estimate, averaged over the prompts that have K scored responses.",
     "eval/NAME/mean": "Mean score from the reward NAME in the evaluation, before its weight.",
     "eval/unscored_fraction": "Share of the evaluation's rollouts that have no total reward.",
+}
+
+# Logged at each evaluation of a job whose rollouts are episodes.
+EVALUATION_OF_EPISODES = {
+    "eval/turns_mean": "Mean number of the policy's turns in the evaluation's episodes.",
 }
 
 # Logged at each evaluation of the algorithm that names it as its `held_out_metric`.
@@ -238,8 +275,13 @@ def check_metrics(metrics: Metrics, job: Job) -> None:
         raise ValueError(f"these metrics are missing, or not in the catalogue: {names}")
 
 
-def check_stop_rules(job: Job) -> None:
-    """Refuses a stop rule whose metric the job does not log."""
+def check_stop_rules(job: Job, *, is_environment_known: bool = False) -> None:
+    """Refuses a stop rule whose metric the job does not log.
+
+    Which tools and reward an environment has is only known once its code has been loaded.
+    """
+    if job.episodes and not is_environment_known:
+        return
     known = set(catalogue(job)) | _evaluation_names(job)
     has_own_algorithm = isinstance(job.algorithm, OwnConfig)
     for index, rule in enumerate(job.stop):
@@ -256,6 +298,7 @@ def _evaluation_names(job: Job) -> set[str]:
     if job.eval is None:
         return set()
     templates = [*EVALUATION, *_for_each(EVALUATION_WITH_REWARDS, "NAME", job.reward_names)]
+    templates += EVALUATION_OF_EPISODES if job.episodes else []
     templates += filter(None, [job.algorithm.held_out_metric])
     names = {name.replace("_at_K", f"_at_{k}") for name in templates for k in job.eval.ks}
     of_each_set = names - {"eval/seconds"}
@@ -290,6 +333,10 @@ def _results(job: Job) -> dict[str, str]:
         results.update(_for_each(PER_SOURCE_WITH_REWARDS, "SOURCE", job.data.train_names))
     if algorithm.samples_responses:
         results.update(WITH_SAMPLER)
+    if job.episodes:
+        tools = list(map(as_metric_name, job.episodes.tool_names))
+        results.update(WITH_EPISODES | (WITH_TOOLS if tools else {}))
+        results.update(_for_each(PER_TOOL, "TOOL", tools))
     if job.data.skip_solved is not None:
         results.update(WITH_RESTING)
     if job.needs_reference:

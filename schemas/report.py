@@ -6,7 +6,7 @@ from rollq.schemas.metrics import Metrics
 
 
 class RewardFailures(BaseModel):
-    """How many rollouts one reward failed on, and why it failed on the first."""
+    """How many rollouts a reward or an environment failed on, and why it failed on the first."""
 
     count: int
     first_cause: str
@@ -34,6 +34,9 @@ class Report(BaseModel):
     reward_rollouts: dict[str, int] = Field(default_factory=dict)
     # How many rollouts were too long for each reward model to read in full.
     reward_truncations: dict[str, int] = Field(default_factory=dict)
+    # How many episodes were run, and those whose environment crashed.
+    episodes: int = 0
+    episode_failures: RewardFailures | None = None
     # How many groups have rewards that differ. Dynamic sampling goes on until a step has enough.
     informative_groups: int = 0
     metrics: Metrics = Field(default_factory=dict)

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from rollq.schemas.errors import RollqError
 from rollq.schemas.job import STAGES, Job, Stage
 from rollq.schemas.sections.algorithms.base import TokenColumn
-from rollq.schemas.token_columns import column_of
+from rollq.schemas.token_columns import arrays_of, column_of, lengths_of
 
 # The format number that every batch has in its schema's metadata.
 FORMAT_KEY = b"rollq.format"
@@ -23,6 +25,10 @@ SCORE_PREFIX = "score_"
 
 TOKEN_IDS = pa.list_(pa.int32())
 TOKEN_VALUES = pa.list_(pa.float32())
+TOKEN_MASK = pa.list_(pa.bool_())
+SEGMENTS = pa.list_(pa.struct({"start": pa.int32(), "prompt_ids": TOKEN_IDS}))
+# The columns of lists that do not have a value for each response token.
+NOT_PER_TOKEN = ("prompt_ids", "later_segments")
 
 # What each column means. NAME stands for the name of a reward.
 COLUMNS = {
@@ -37,15 +43,24 @@ COLUMNS = {
     "prompt": "The prompt, as text.",
     "prompt_ids": "The token ids of the prompt, as the model read it.",
     "prompt_truncated": "Whether the prompt was cut to `data.max_prompt_tokens`.",
-    "response": "The response (completion) as text, without the closing EOS token.",
-    "response_ids": "The token ids of the response, with the closing EOS token if it has one.",
+    "response": "The response (completion) as text, without the closing EOS token. Of an "
+    "episode, its last turn.",
+    "response_ids": "The token ids of the response, with the closing EOS token if it has one. "
+    "Of an episode, all its turns with what the environment said between them.",
     "action_mask": "For each response token, whether the assistant wrote it, and not a user, a "
-    "tool or the chat template. Only `sft` has it.",
+    "tool or the chat template. Only `sft` and episodes have it.",
+    "later_segments": "For each place at which the chat template or an agent rewrote an episode's "
+    "history: the `start` in `response_ids` from which tokens follow other `prompt_ids`, and "
+    "those. Mostly it is empty.",
+    "turns": "How many turns the policy took in an episode.",
+    "messages": "An episode's whole conversation, as JSON.",
+    "episode": "How an episode went, as JSON: its `ending`, any `error`, and the times of its "
+    "`turns` and tool `calls`.",
     "loss_mask": "For each response token, whether it is in the loss.",
     "finish_reason": "Why the response ended: `stop` at an EOS token or a stop string, or "
     "`length` at `max_new_tokens`.",
     "sampler_logprobs": "For each response token, the log-prob that the sampling engine gave it. "
-    "`sft` lacks it.",
+    "It is 0 where `action_mask` is false, and `sft` lacks it.",
     "score_NAME": "The score from the reward NAME, before its weight. Null if it gave none.",
     "reward": "The rollout's total reward: the weighted sum of its scores. Null if it is unscored.",
     "details_NAME": "What the reward NAME gave beside its score, or its error, as JSON.",
@@ -76,6 +91,14 @@ def details_column(reward_name: str) -> str:
 def is_held_out(rollouts: pa.Table) -> bool:
     """Tells whether rollouts are an evaluation's. Only that has the version of its own step."""
     return bool(rollouts["version"][0] == rollouts["step"][0])
+
+
+def response_lengths(rollouts: pa.Table) -> NDArray[np.int64]:
+    """Counts the tokens that the policy wrote in each rollout, and none of an environment's."""
+    if "action_mask" not in rollouts.column_names:
+        return lengths_of(rollouts["response_ids"])
+    masks = arrays_of(rollouts["action_mask"])
+    return np.array([np.count_nonzero(mask) for mask in masks], dtype=np.int64)
 
 
 def added_by(stage: Stage, job: Job) -> list[pa.Field]:
@@ -114,13 +137,16 @@ def _generate_types(job: Job) -> dict[str, pa.DataType]:
         "prompt_truncated": pa.bool_(),
         "response": pa.string(),
         "response_ids": TOKEN_IDS,
-        "loss_mask": pa.list_(pa.bool_()),
+        "loss_mask": TOKEN_MASK,
         "finish_reason": pa.string(),
     }
     if job.algorithm.samples_responses:
         types["sampler_logprobs"] = TOKEN_VALUES
-    else:
-        types["action_mask"] = pa.list_(pa.bool_())
+    if job.episodes or not job.algorithm.samples_responses:
+        types["action_mask"] = TOKEN_MASK
+    if job.episodes:
+        types["later_segments"] = SEGMENTS
+        types |= {"turns": pa.int32(), "messages": pa.string(), "episode": pa.string()}
     if job.data.has_names:
         types["source"] = pa.string()
     return types
@@ -162,7 +188,8 @@ def batch_of(columns: Mapping[str, Iterable[Any]], stage: Stage, job: Job) -> pa
     arrays = []
     for field in schema:
         column = columns[field.name]
-        if pa.types.is_list(field.type) and not isinstance(column, pa.ChunkedArray):
+        is_of_arrays = field.type in (TOKEN_IDS, TOKEN_VALUES, TOKEN_MASK)
+        if is_of_arrays and not isinstance(column, pa.ChunkedArray):
             column = column_of(column, field.type)
         arrays.append(column)
     return pa.table(arrays, schema=schema)
@@ -200,10 +227,10 @@ def _find_problem(batch: pa.Table, schema: pa.Schema) -> str | None:
             return f"{field.name} is {batch[field.name].type}, not {field.type}"
         if batch[field.name].null_count and not field.nullable:
             return f"{field.name} holds nulls"
-    response_lengths = pc.list_value_length(batch["response_ids"])
+    lengths = pc.list_value_length(batch["response_ids"])
     for field in schema:
-        per_token = pa.types.is_list(field.type) and field.name != "prompt_ids"
-        if per_token and not pc.list_value_length(batch[field.name]).equals(response_lengths):
+        per_token = pa.types.is_list(field.type) and field.name not in NOT_PER_TOKEN
+        if per_token and not pc.list_value_length(batch[field.name]).equals(lengths):
             return f"{field.name} does not have one value for each response token"
     return None
 

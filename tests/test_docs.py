@@ -116,6 +116,6 @@ def _keys(name, part):
 def test_every_key_and_metric_is_documented():
     text = manual()
     sections = [s for field in Job.model_fields.values() for s in sections_in(field.annotation)]
-    names = {key for section in sections for key in section.model_fields}
+    names = {key for section in sections for key in section.fields_by_key()}
     names |= {name for table in metric_tables().values() for name in table}
     assert not {name for name in names if f"`{name}`" not in text}

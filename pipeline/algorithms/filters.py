@@ -47,7 +47,7 @@ def _penalise_length(samples: Sequence[Sample], job: Job) -> Metrics:
     longest_unpenalised = longest - buffer
     penalties = []
     for sample in samples:
-        excess = max(0.0, len(sample.tokens.response_ids) - longest_unpenalised)
+        excess = max(0.0, int(sample.action_mask.sum()) - longest_unpenalised)
         penalty = job.algorithm.overlong_penalty * excess / buffer
         penalties.append(penalty)
         sample.length_penalty = penalty

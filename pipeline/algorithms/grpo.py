@@ -89,7 +89,8 @@ def _reward_less_kl(sample: Sample, beta: float) -> float | None:
     """Returns a rollout's reward, less `beta` times its whole response's KL from the reference."""
     if not beta or sample.reward is None:
         return sample.reward
-    kl = float((widened(sample, "logprobs") - widened(sample, "ref_logprobs")).sum())
+    log_ratios = widened(sample, "logprobs") - widened(sample, "ref_logprobs")
+    kl = float(log_ratios[sample.action_mask].sum())
     return sample.reward - beta * kl
 
 

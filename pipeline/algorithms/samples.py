@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.job_rows import JobRows
-from rollq.pipeline.models.tokens import Tokens
+from rollq.pipeline.models.tokens import Tokens, tokens_of
 from rollq.schemas.rollouts import SCORE_PREFIX
 from rollq.schemas.token_columns import arrays_of
 
@@ -67,6 +67,8 @@ class Sample:
     # The name of the source that its prompt is from, if the job's data is a mix.
     source: str | None = None
     read_row: Callable[[], Row] = field(default=dict, repr=False, compare=False)
+    # For each token whether the policy wrote it, or one value for all.
+    actions: bool | NDArray[np.bool_] = True
 
     def __getattribute__(self, name: str) -> Any:
         """Widens a field when it is first read, so that one that is never read takes no memory.
@@ -81,6 +83,11 @@ class Sample:
     def row(self) -> Row:
         """The prompt's row of the data. It is read at each use, as a row may be large."""
         return self.read_row()
+
+    @property
+    def action_mask(self) -> NDArray[np.bool_]:
+        """Whether the policy wrote each token, and not its environment. No filter changes it."""
+        return np.broadcast_to(self.actions, self.loss_mask.shape)
 
     @property
     def in_loss(self) -> bool:
@@ -159,8 +166,7 @@ def samples_of(rollouts: pa.Table, data: JobRows | None = None) -> list[Sample]:
         name for name in ("group", "row", "source", "reward", "finish_reason") if name in names
     ]
     rows = rollouts.select([*plain, *score_columns]).to_pylist()
-    prompts = arrays_of(rollouts["prompt_ids"])
-    responses = arrays_of(rollouts["response_ids"])
+    tokens = tokens_of(rollouts)
     logprobs = arrays_of(rollouts["logprobs"])
     sampler_logprobs = arrays_or("sampler_logprobs", logprobs)
     ref_logprobs = arrays_or("ref_logprobs", logprobs)
@@ -171,10 +177,10 @@ def samples_of(rollouts: pa.Table, data: JobRows | None = None) -> list[Sample]:
     return [
         Sample(
             group=row["group"],
-            tokens=Tokens(prompts[index], responses[index]),
+            tokens=tokens[index],
             reward=row["reward"],
             truncated=row["finish_reason"] == "length",
-            loss_mask=np.full(len(responses[index]), actions[index], dtype=bool),
+            loss_mask=np.full(len(tokens[index].response_ids), actions[index], dtype=bool),
             logprobs=logprobs[index],
             sampler_logprobs=sampler_logprobs[index],
             ref_logprobs=ref_logprobs[index],
@@ -183,6 +189,7 @@ def samples_of(rollouts: pa.Table, data: JobRows | None = None) -> list[Sample]:
             scores={name.removeprefix(SCORE_PREFIX): row[name] for name in score_columns},
             source=row.get("source"),
             read_row=functools.partial(data.training_row, row["row"]) if data else dict,
+            actions=actions[index],
         )
         for index, row in enumerate(rows)
     ]
@@ -194,7 +201,7 @@ def columns_of(samples: Sequence[Sample]) -> dict[str, Iterable[object]]:
     Those that only some jobs have are generators, and so cost the others nothing.
     """
     return {
-        "advantage": [float(np.mean(sample.advantage)) for sample in samples],
+        "advantage": list(map(_mean_advantage, samples)),
         # Adding zeros repeats a rollout's one advantage for each of its tokens.
         "token_advantages": (
             sample.advantage + np.zeros(len(sample.loss_mask)) for sample in samples
@@ -202,6 +209,12 @@ def columns_of(samples: Sequence[Sample]) -> dict[str, Iterable[object]]:
         "values": (widened(sample, "values") for sample in samples),
         "loss_mask": [sample.loss_mask for sample in samples],
     }
+
+
+def _mean_advantage(sample: Sample) -> float:
+    advantages = np.asarray(sample.advantage)
+    of_actions = advantages[sample.action_mask] if advantages.ndim else advantages
+    return float(of_actions.mean()) if of_actions.size else 0.0
 
 
 def by_group(samples: Iterable[Sample]) -> list[list[Sample]]:

@@ -12,12 +12,9 @@ from typing import Any
 from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.demonstration import Demonstration, demonstration_of
 from rollq.pipeline.data.tokenizer import Tokenizer
-from rollq.pipeline.data.turns import Message
+from rollq.pipeline.data.turns import REASONING_KEYS, Message
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
-
-# The keys under which a message has its reasoning apart from its content.
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass
@@ -59,7 +56,7 @@ def _segments(demonstration: Demonstration, tokenizer: Tokenizer) -> list[Segmen
     segments: list[Segment] = []
     text = ""
     for place in demonstration.trained:
-        before, turn = _texts_of_turn(demonstration, place, tokenizer)
+        before, turn = texts_of_turn(demonstration, place, tokenizer)
         pieces = [(turn, True)]
         if segments and before.startswith(text):
             pieces.insert(0, (before.removeprefix(text), False))
@@ -77,7 +74,7 @@ def _segments(demonstration: Demonstration, tokenizer: Tokenizer) -> list[Segmen
     return segments
 
 
-def _texts_of_turn(
+def texts_of_turn(
     demonstration: Demonstration, place: int, tokenizer: Tokenizer
 ) -> tuple[str, str]:
     """Returns the text before a turn, and the turn's own up to the token that ends it."""

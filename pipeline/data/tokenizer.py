@@ -44,8 +44,11 @@ class Tokenizer:
         config = AutoConfig.from_pretrained(model_folder).get_text_config()
         self._template: ChatTemplate | None = None
         if data.chat_template or self._tokenizer.chat_template:
+            tools = job.environment.tool_schemas if job.environment else []
+            variables: dict[str, Any] = {"tools": tools} if tools else {}
+            variables |= data.chat_template_kwargs
             self._template = ChatTemplate(
-                self._tokenizer, data.template_date, data.chat_template, data.chat_template_kwargs
+                self._tokenizer, data.template_date, data.chat_template, variables
             )
         if data.prompt_format == "auto":
             self.is_chat = self._template is not None
@@ -157,6 +160,21 @@ class Tokenizer:
         """The ids of the tokens that are matched whole in a text, but for runs of whitespace."""
         added = self._tokenizer.get_added_vocab()
         return {token: index for token, index in added.items() if token.strip()}
+
+    @property
+    def control_tokens(self) -> set[str]:
+        """The added tokens that give a chat its structure, such as those that end a turn."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        return {token.content for token in added if token.special} | set(self.eos_texts)
+
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        """How the model writes its reasoning and its tool calls, if its tokenizer says."""
+        return getattr(self._tokenizer, "response_template", None)
+
+    def parse_response(self, text: str, template: dict[str, Any], **context: Any) -> Message:
+        """Reads a response with transformers' parser, which takes a `prefix` and `tools`."""
+        return dict(self._tokenizer.parse_response(text, template, **context))
 
     def missing_eos(self) -> int | None:
         """Returns the added token that ends the chat template's turns, if they have no EOS."""

@@ -18,6 +18,8 @@ USUAL_ROLES = ("user", "assistant", "system")
 SHAREGPT_ROLES = ROLES | {"observation": "tool"}
 # The roles of a turn whose text is a tool call in JSON.
 CALL_ROLES = ("tool_call", "function_call")
+# The keys under which a message has its reasoning apart from its content.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class Unreadable(ValueError):

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from rollq.pipeline.engines.close_calls import close_calls
 from rollq.pipeline.engines.interface import NOT_FINITE, Request, Response, Sampling
-from rollq.pipeline.engines.sampling import draw, keep_likeliest
+from rollq.pipeline.engines.sampling import keep_likeliest, noise_for, pick
 from rollq.pipeline.models.policy import Policy, tempered_logprobs
 from rollq.schemas.errors import RollqError
 
@@ -29,6 +31,11 @@ class _Row:
     @property
     def branch(self) -> Branch:
         return self.slot, int(self._token_ids[self._length - 1])
+
+    @property
+    def sequence(self) -> list[int]:
+        """The prompt and the response so far."""
+        return [*self.request.prompt_ids.tolist(), *self._token_ids[: self._length].tolist()]
 
     def append(self, token: int, logprob: float, to_text: ToText) -> Response | None:
         """Adds a token, and returns the response if that ends it."""
@@ -56,7 +63,8 @@ class _Row:
 class Decoding:
     """Up to `rows` requests of up to `new_tokens` in one decoder. `draw` and `advance` alternate.
 
-    Requests share a slot of the decoder for as long as their tokens agree.
+    Requests share a slot of the decoder for as long as their tokens agree. With
+    `settles_close_calls`, a request's tokens do not depend on which others are decoded with it.
     """
 
     @torch.no_grad()
@@ -68,7 +76,11 @@ class Decoding:
         first: Sequence[Request],
         rows: int,
         new_tokens: int,
+        settles_close_calls: bool = False,
     ) -> None:
+        self._policy = policy
+        # In bfloat16 rows round each other so coarsely that most draws would be close.
+        self._settles_close_calls = settles_close_calls and policy.dtype == torch.float32
         self._sampling = sampling
         self._to_text = to_text
         self._most_rows = rows
@@ -88,7 +100,11 @@ class Decoding:
         logprobs = tempered_logprobs(self._decoder.logits, sampling.temperature)
         slots = torch.tensor([row.slot for row in self._rows], device=logprobs.device)
         allowed = keep_likeliest(logprobs, sampling.top_k, sampling.top_p)
-        tokens = draw(allowed, slots, [row.stream for row in self._rows])
+        noise = noise_for(allowed, [row.stream for row in self._rows])
+        tokens = pick(allowed, slots, noise)
+        if self._settles_close_calls:
+            for index in close_calls(logprobs, sampling, slots, noise, tokens).nonzero()[:, 0]:
+                tokens[index] = self._draw_alone(self._rows[index], noise[index])
         token_logprobs = logprobs[slots, tokens].cpu().numpy()
         if np.isnan(token_logprobs).any():
             raise RollqError(NOT_FINITE)
@@ -110,6 +126,15 @@ class Decoding:
         self._decoder.advance([parent for parent, _ in branches], [token for _, token in branches])
         if joining:
             self._decoder.add(self._add_rows(joining, first_slot=len(branches)))
+
+    def _draw_alone(self, row: _Row, noise: Tensor) -> Tensor:
+        """Draws a row's token from a forward pass of that row alone, which no other can round."""
+        sampling = self._sampling
+        logits = self._policy.decoder([row.sequence], rollouts=1, new_tokens=1).logits
+        logprobs = tempered_logprobs(logits, sampling.temperature)
+        allowed = keep_likeliest(logprobs, sampling.top_k, sampling.top_p)
+        only_row = torch.zeros(1, dtype=torch.long, device=allowed.device)
+        return pick(allowed, only_row, noise[None])[0]
 
     def _add_rows(self, requests: Sequence[Request], first_slot: int) -> list[list[int]]:
         """Gives each request a row, and returns the distinct prompts, one for each new slot."""

@@ -22,23 +22,35 @@ def keep_likeliest(logprobs: Tensor, top_k: int, top_p: float) -> Tensor:
     return torch.full_like(logprobs, -torch.inf).scatter_(-1, tokens, likeliest)
 
 
-def draw(logprobs: Tensor, rows: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    """Draws one token with each stream i, from the softmax of `logprobs[rows[i]]`.
+def pick(logprobs: Tensor, rows: Tensor, noise: Tensor) -> Tensor:
+    """Draws one token with each noise i, from the softmax of `logprobs[rows[i]]`.
 
     It uses Gumbel-max, so that a rounding error almost never changes the token, as it would shift
     every boundary of a cumulative sum. First a bucket of tokens is drawn and then a token in it,
     which takes 2·sqrt(vocabulary) random numbers: few enough to draw on the host, for any device.
     """
-    vocabulary = logprobs.shape[-1]
-    width = math.ceil(math.sqrt(vocabulary))
-    padded = torch.nn.functional.pad(logprobs, (0, width * width - vocabulary), value=-torch.inf)
-    # [rows of logprobs, bucket, place in the bucket]
-    buckets = padded.unflatten(-1, (width, width))
-    noise = np.stack([stream.gumbel(size=(2, width)) for stream in streams])
-    # Each is [streams, width].
-    bucket_noise, place_noise = torch.from_numpy(noise).to(logprobs.device).unbind(1)
+    buckets = in_buckets(logprobs)
+    bucket_noise, place_noise = noise.unbind(1)
     bucket_logprobs = buckets.logsumexp(-1)[rows]
     bucket = (bucket_logprobs + bucket_noise).argmax(-1)
     place: Tensor = (buckets[rows, bucket] + place_noise).argmax(-1)
     # The token is place + bucket * width.
-    return place.add_(bucket, alpha=width)
+    return place.add_(bucket, alpha=buckets.shape[-1])
+
+
+def noise_for(logprobs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+    """Returns each stream's noise for the buckets and for the places: [streams, 2, width]."""
+    noise = np.stack([stream.gumbel(size=(2, _width_of(logprobs))) for stream in streams])
+    return torch.from_numpy(noise).to(logprobs.device)
+
+
+def in_buckets(logprobs: Tensor) -> Tensor:
+    """Lays [rows, vocabulary] out as [rows, bucket, place in the bucket]."""
+    width = _width_of(logprobs)
+    padding = (0, width * width - logprobs.shape[-1])
+    padded = torch.nn.functional.pad(logprobs, padding, value=-torch.inf)
+    return padded.view(-1, width, width)
+
+
+def _width_of(logprobs: Tensor) -> int:
+    return math.ceil(math.sqrt(logprobs.shape[-1]))

@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +15,30 @@ from rollq.pipeline.system.progress import note_progress
 from rollq.pipeline.versions import Version
 
 
+class Arrivals(NamedTuple):
+    """The most requests that arrive at times of their own, as episodes' do, and their tokens."""
+
+    requests: int
+    new_tokens: int
+
+
 class TransformersEngine:
-    """The `Engine` that decodes in this process, with the policy that `policy_of` loads."""
+    """The `Engine` that decodes in this process, with the policy that `policy_of` loads.
+
+    With `arrivals` it keeps room for them, and sees to it that their timing changes no token.
+    """
 
     # Rows that are decoded together round each other's numbers, so timing must not choose them.
     wants_more = False
 
     def __init__(
-        self, policy_of: Callable[[Version], Policy], to_text: ToText, budget: Budget
+        self,
+        policy_of: Callable[[Version], Policy],
+        to_text: ToText,
+        budget: Budget,
+        arrivals: Arrivals | None = None,
     ) -> None:
+        self._arrivals = arrivals
         self._policy_of = policy_of
         self._to_text = to_text
         self.budget = budget
@@ -85,11 +101,13 @@ class TransformersEngine:
 
     def _begin(self) -> Decoding:
         """Starts on the first requests, with a cache that any of those that wait will fit."""
-        self._rows = rows = min(self.budget.size, len(self._waiting))
-        new_tokens = max(request.max_new_tokens for request in self._waiting)
+        to_come = self._arrivals or Arrivals(0, 0)
+        self._rows = rows = min(self.budget.size, max(len(self._waiting), to_come.requests))
+        new_tokens = max(to_come.new_tokens, *(one.max_new_tokens for one in self._waiting))
         first = self._admit(rows, new_tokens)
         policy = self._policy_of(self._version)
-        return Decoding(policy, self._sampling, self._to_text, first, rows, new_tokens)
+        settles = self._arrivals is not None
+        return Decoding(policy, self._sampling, self._to_text, first, rows, new_tokens, settles)
 
     def _admit(self, room: int, new_tokens: int) -> list[Request]:
         """Moves the first waiting requests that fit to those that run, and returns them.

@@ -50,6 +50,8 @@ class VllmEngine:
         self._sent: dict[str, Request] = {}
         # The most that it has had at once since `start`. A lack of memory halves that.
         self._most_requests = 0
+        # Whether the child's prefix cache is from since `start`. An episode's next turn is in it.
+        self._is_cache_fresh = False
         self._ids = map(str, itertools.count())
         # Keeps the loaded version's folder open, as vLLM may read an adapter again.
         self._folder_stack = contextlib.ExitStack()
@@ -63,6 +65,7 @@ class VllmEngine:
             self.close()
         self._unsent = []
         self._most_requests = 0
+        self._is_cache_fresh = False
         self._version = version
         self._sampling = sampling
         self._retrying(lambda: self._child_with(version))
@@ -88,6 +91,7 @@ class VllmEngine:
             self._child.close()
         self._child = None
         self._loaded_key = None
+        self._is_cache_fresh = False
         self._unsent = [*self._sent.values(), *self._unsent]
         self._sent = {}
         self._folder_stack.close()
@@ -100,7 +104,9 @@ class VllmEngine:
             self._sent |= new
             self._unsent = []
             requests = [_as_sent(request_id, request) for request_id, request in new.items()]
-            child.call("add", requests=requests, **dataclasses.asdict(self._sampling))
+            sampling = dataclasses.asdict(self._sampling)
+            child.call("add", requests=requests, afresh=not self._is_cache_fresh, **sampling)
+            self._is_cache_fresh = True
         finished = child.call("run", seconds=TURN_SECONDS)
         note_progress()
         return {self._sent.pop(request_id): _response(*fields) for request_id, *fields in finished}

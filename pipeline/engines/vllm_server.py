@@ -58,9 +58,14 @@ class Server:
             load_weights(self._llm, self._empty_model, str(folder))
 
     def add(
-        self, requests: list[dict[str, Any]], temperature: float, top_k: int, top_p: float
+        self,
+        requests: list[dict[str, Any]],
+        afresh: bool,
+        temperature: float,
+        top_k: int,
+        top_p: float,
     ) -> None:
-        """Queues requests. All that are unfinished at one time must have the same temperature."""
+        """Queues requests. A new version or temperature must come with `afresh`."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self._wake()
@@ -74,7 +79,7 @@ class Server:
                 f"a rollout may reach {longest} tokens, but vLLM has memory for {room}. Raise "
                 "generate.gpu_memory_utilization, or lower data.max_prompt_tokens."
             )
-        if not self._unfinished:
+        if afresh:
             # The cache may be an older version's, and would make rounding depend on earlier units.
             if not self._llm.reset_prefix_cache():
                 raise RuntimeError("vLLM could not clear its prefix cache")

@@ -12,7 +12,7 @@ from rollq.pipeline.metrics.statistics import on_actions, teacher_kl, values_of
 from rollq.pipeline.metrics.symptoms import NEVER_PASSED
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics, for_set
-from rollq.schemas.rollouts import score_column
+from rollq.schemas.rollouts import response_lengths, score_column
 from rollq.schemas.token_columns import arrays_of
 
 
@@ -33,13 +33,16 @@ def evaluation_metrics(rollouts: pa.Table, job: Job) -> Metrics:
 def _means(rollouts: pa.Table, job: Job) -> Metrics:
     """Computes the metrics of some rollouts. Each is a mean, or None if there is none to take."""
     to_average = _of_rewards(rollouts, job) if job.rewards else {}
-    to_average["response_len_mean"] = values_of(rollouts, "response_ids")
+    to_average["response_len_mean"] = response_lengths(rollouts).tolist()
+    if job.episodes:
+        to_average["turns_mean"] = values_of(rollouts, "turns")
     finish_reasons = rollouts["finish_reason"].to_pylist()
     to_average["truncated_fraction"] = [reason == "length" for reason in finish_reasons]
     means = {f"eval/{name}": fmean(some) if some else None for name, some in to_average.items()}
     held_out = job.algorithm.held_out_metric
     if held_out:
-        means[held_out] = OF_LOGPROBS[held_out](rollouts) if len(rollouts) else None
+        has_tokens = any(to_average["response_len_mean"])
+        means[held_out] = OF_LOGPROBS[held_out](rollouts) if has_tokens else None
     return means
 
 

@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
-from rollq.schemas.rollouts import score_column
+from rollq.schemas.rollouts import response_lengths, score_column
 
 
 def pass_scores(rollouts: pa.Table, job: Job) -> pa.ChunkedArray:
@@ -32,7 +32,7 @@ def source_metrics(rollouts: pa.Table, job: Job) -> Metrics:
         return {}
     # Without the tokens, which would be copied for each source.
     outline = rollouts.select(["source", "group", "reward"])
-    outline = outline.append_column("length", pc.list_value_length(rollouts["response_ids"]))
+    outline = outline.append_column("length", pa.array(response_lengths(rollouts)))
     means = {"response_len_mean": "length"}
     if job.rewards:
         outline = outline.append_column("passed", pa.array(passes_of(rollouts, job), pa.bool_()))

@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from rollq.pipeline.metrics.episodes import episode_metrics
 from rollq.pipeline.metrics.finite import FORWARD_COLUMNS, is_finite, only_finite
 from rollq.pipeline.metrics.sources import source_metrics
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.report import Report, RewardFailures
-from rollq.schemas.rollouts import details_column, score_column
+from rollq.schemas.rollouts import details_column, response_lengths, score_column
 from rollq.schemas.sections.rewards import as_metric_name
 from rollq.schemas.token_columns import arrays_of, joined, lengths_of
 
@@ -40,6 +41,7 @@ def rollout_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> 
         **_generate_metrics(rollouts),
         **(_reward_metrics(rollouts, job, reports) if job.rewards else {}),
         **source_metrics(rollouts, job),
+        **episode_metrics(rollouts, job),
         **_logprob_metrics(_with_finite_logprobs(rollouts)),
     }
     return only_finite(metrics)
@@ -102,8 +104,9 @@ def failures_of(reports: Sequence[Report], reward_name: str) -> list[RewardFailu
 
 def _generate_metrics(rollouts: pa.Table) -> Metrics:
     metrics: Metrics = {}
-    for part in ("prompt", "response"):
-        lengths = values_of(rollouts, f"{part}_ids")
+    by_part = {"prompt": lengths_of(rollouts["prompt_ids"]), "response": response_lengths(rollouts)}
+    for part, array in by_part.items():
+        lengths = array.tolist()
         prefix = f"generate/{part}_len_"
         metrics |= _mean_and_std(prefix, lengths)
         metrics[f"{prefix}min"] = min(lengths)
@@ -150,7 +153,7 @@ def _length_correlation(rollouts: pa.Table) -> float:
     if sizes.max() == 1:
         members, sizes = np.zeros_like(members), np.array([len(members)])
     deviations = []
-    for values in (rollouts["reward"].to_numpy(), lengths_of(rollouts["response_ids"])):
+    for values in (rollouts["reward"].to_numpy(), response_lengths(rollouts)):
         # Scaled, so that no square overflows.
         scaled = values[is_scored] / (np.abs(values[is_scored]).max() or 1)
         deviations.append(scaled - (np.bincount(members, scaled) / sizes)[members])
@@ -184,22 +187,21 @@ def _with_finite_logprobs(rollouts: pa.Table) -> pa.Table:
 def _logprob_metrics(rollouts: pa.Table) -> Metrics:
     """Computes the `logprob/` metrics, with one float64 for each token at a time."""
     present = [column for column in LOGPROB_METRICS if column in rollouts.column_names]
-    if not len(rollouts):
+    if not response_lengths(rollouts).sum():
         return {f"logprob/{name}": None for column in present for name in LOGPROB_METRICS[column]}
-    tokens = int(lengths_of(rollouts["logprobs"]).sum())
     entropy = float(on_actions(rollouts, arrays_of(rollouts["entropy"])).mean())
     metrics: Metrics = {"logprob/entropy": entropy}
     if "sampler_logprobs" in present:
-        gaps = joined(map(np.abs, _log_ratios(rollouts, "sampler_logprobs")), tokens)
+        gaps = on_actions(rollouts, map(np.abs, _log_ratios(rollouts, "sampler_logprobs")))
         metrics["logprob/sampler_gap_mean"] = float(gaps.mean())
         metrics["logprob/sampler_gap_max"] = float(gaps.max())
         del gaps
     if "teacher_logprobs" in present:
         metrics["logprob/teacher_kl"] = teacher_kl(rollouts)
     if "ref_logprobs" in present:
-        total_kl = joined(map(np.negative, _log_ratios(rollouts, "ref_logprobs")), tokens).sum()
+        total_kl = -on_actions(rollouts, _log_ratios(rollouts, "ref_logprobs")).sum()
         metrics["logprob/response_kl"] = float(total_kl / len(rollouts))
-        token_kls = joined(map(_token_kls, _log_ratios(rollouts, "ref_logprobs")), tokens)
+        token_kls = on_actions(rollouts, map(_token_kls, _log_ratios(rollouts, "ref_logprobs")))
         metrics["logprob/kl"] = float(token_kls.mean())
     return metrics
 

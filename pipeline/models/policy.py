@@ -109,7 +109,7 @@ class Policy(ABC):
 
     def added_tokens(self, previous: Tokens | None, rollout: Tokens) -> int:
         """Counts the tokens that a rollout adds to a micro-batch that is sorted by its ids."""
-        return len(rollout.input_ids)
+        return sum(len(segment.input_ids) for segment in rollout.segments)
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:

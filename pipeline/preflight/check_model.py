@@ -97,6 +97,7 @@ def _find_problem(inputs: Inputs, is_branch: bool, review: Review | None) -> str
 def _check_policy(inputs: Inputs, is_branch: bool) -> Inputs:
     """Checks the policy with the job's rows, and returns the inputs with the lengths settled."""
     from rollq.pipeline.preflight.check_demonstrations import check_demonstrations
+    from rollq.pipeline.preflight.check_episodes import check_episodes
     from rollq.pipeline.preflight.check_weights import check_language_model, check_weights
     from rollq.pipeline.preflight.prompt_check import check_prompts
     from rollq.pipeline.preflight.tokenizer_files import mend_tokenizer
@@ -107,6 +108,8 @@ def _check_policy(inputs: Inputs, is_branch: bool) -> Inputs:
     check_prompts(inputs)
     if not job.algorithm.samples_responses:
         check_demonstrations(inputs)
+    if job.episodes:
+        check_episodes(inputs)
     inputs = Inputs(settled(inputs), inputs.folder)
     if not is_branch:
         check_weights(inputs)

@@ -11,6 +11,7 @@ from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.check_model import Review, check_model
 from rollq.pipeline.preflight.check_sizes import check_evaluation_size, check_sizes
 from rollq.pipeline.preflight.copy_model import copy_adapter, copy_model
+from rollq.pipeline.preflight.gather_environment import gather_environment
 from rollq.pipeline.preflight.rows.ingest import ingest
 from rollq.pipeline.preflight.settling import settled, without_sampling
 from rollq.pipeline.rewards.interface import Needs
@@ -47,6 +48,9 @@ def gather_inputs(
     check_sizes(job)
     inputs = Inputs(job, folder)
     needs = [_find_needs(inputs, index) for index in range(len(job.rewards))]
+    inputs = Inputs(gather_environment(inputs, needs), folder)
+    # The environment's own reward reads nothing of a row.
+    needs += [Needs()] * (len(inputs.job.rewards) - len(needs))
     job = ingest(inputs, needs)
     algorithm = job.algorithm
     if isinstance(algorithm, OwnConfig):

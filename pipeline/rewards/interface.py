@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 AnswerNeed = Literal["no", "if_any", "required"]
 # What one call holds: any rollouts, whole groups, a single rollout, or several that are awaited
@@ -22,6 +22,15 @@ class Needs:
     # The columns that at least one row must have. A row that lacks one gives None.
     in_some_row: Sequence[str] = ()
     calls: Calls = "any"
+    # Whether it takes the instance of the episode's environment.
+    reads_environment: bool = False
+
+
+class Chat(TypedDict):
+    """An episode's conversation, and the place in it of the policy's first turn."""
+
+    messages: list[dict[str, Any]]
+    first_turn: int
 
 
 class Rollout(TypedDict):
@@ -31,8 +40,12 @@ class Rollout(TypedDict):
     group: int
     finish_reason: str
     data: dict[str, Any]
+    # Of an episode, its last turn, and the ids of all its turns.
     response: str
     response_ids: list[int]
+    chat: NotRequired[Chat]
+    # Only a reward that runs in the episode's process gets it.
+    environment: NotRequired[Any]
 
 
 def made_up_rollout(row: dict[str, Any], response: str, response_ids: list[int]) -> Rollout:
@@ -60,6 +73,7 @@ class BatchRollout(TypedDict):
     response: str
     # As int32.
     response_ids: bytes
+    chat: NotRequired[Chat]
 
 
 # What can be scored. A made-up `Rollout` is sent as it is.

@@ -8,6 +8,7 @@ from rollq.pipeline.data.chat_template import TEMPLATE_ERRORS, ChatTemplate
 from rollq.pipeline.data.conversation import as_text, conversation_of
 from rollq.pipeline.data.tokenizer import load_tokenizer
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.rewards.chats import whole_chat
 from rollq.pipeline.rewards.interface import Rollout
 from rollq.schemas.errors import InputError, suggest
 from rollq.schemas.sections.rewards import ModelReward
@@ -73,9 +74,10 @@ class ModelText:
             return [response], {}
         if self.reward.input == "pair":
             return [conversation.text, response], {}
-        messages = conversation.answered(response, self._data.system_prompt)
+        messages = whole_chat(self._data, rollout)
         if not self._template:
             is_plain = isinstance(conversation.prompt, str) and not conversation.earlier
+            is_plain &= "chat" not in rollout
             return [conversation.text + response if is_plain else as_text(messages)], {}
         # The row's other variables are meant for the policy's template.
         tools = (

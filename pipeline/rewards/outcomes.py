@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollq.pipeline.rewards.interface import Outcome
-from rollq.schemas.errors import RollqError
+from rollq.schemas.errors import RollqError, valid_text
 
 FIX = "Return a number, None or a dictionary with a 'score' for each completion."
 MAX_DETAIL_LENGTH = 20_000
@@ -34,7 +34,7 @@ def _outcome(entry: Any) -> Outcome:
     score, details, error = _as_outcome(entry)
     details = _plain_details(details or {})
     if score is None:
-        return Outcome(None, details, _valid_text(error[:MAX_ERROR_LENGTH]) if error else error)
+        return Outcome(None, details, valid_text(error[:MAX_ERROR_LENGTH]) if error else error)
     try:
         number = score.__float__()  # float() would take a string too.
     except (AttributeError, TypeError, ValueError, RuntimeError):
@@ -56,7 +56,7 @@ def _plain_details(details: Mapping[Any, Any]) -> dict[str, Any]:
     kept: dict[str, Any] = {}
     room = MAX_DETAILS_LENGTH
     for place, (key, value) in enumerate(details.items()):
-        name = _valid_text(str(key)[:100])
+        name = valid_text(str(key)[:100])
         plain = _plain(value)
         room -= len(name) + len(str(plain))
         if room < 0:
@@ -79,9 +79,4 @@ def _plain(value: Any) -> object:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
         text = repr(value)
-    return _valid_text(text[:MAX_DETAIL_LENGTH])
-
-
-def _valid_text(text: str) -> str:
-    """Replaces the lone surrogates in a text, which UTF-8 cannot encode."""
-    return text.encode(errors="replace").decode()
+    return valid_text(text[:MAX_DETAIL_LENGTH])

@@ -9,6 +9,7 @@ from typing import Any
 from rollq.pipeline.data.columns import text_of, value_at
 from rollq.pipeline.data.conversation import as_messages, conversation_of, with_system_prompt
 from rollq.pipeline.rewards.chat_api import ChatApi, text_of_message
+from rollq.pipeline.rewards.chats import whole_chat
 from rollq.pipeline.rewards.endpoint import Endpoint, RequestFailed, Unavailable
 from rollq.pipeline.rewards.interface import LoadedReward, Needs, Outcome, Rollout
 from rollq.pipeline.rewards.reasoning import after_reasoning
@@ -26,11 +27,13 @@ def load_http_reward(reward: HttpReward, data: DataConfig) -> LoadedReward:
     endpoint = Endpoint(reward.url, reward)
 
     def score(rollouts: Sequence[Rollout]) -> Any:
-        body = {
+        body: dict[str, Any] = {
             "prompts": [conversation_of(data, rollout["data"]).prompt for rollout in rollouts],
             "completions": [rollout["response"] for rollout in rollouts],
             "data": [rollout["data"] for rollout in rollouts],
         }
+        if "chat" in rollouts[0]:
+            body["messages"] = [whole_chat(data, rollout) for rollout in rollouts]
         try:
             reply = endpoint.post(body)
         except Unavailable as error:

@@ -44,7 +44,7 @@ class Server:
         with (self._folder / name).open("rb") as file:
             file.seek(start)
             row = json.loads(file.read(end - start))
-        return Rollout(
+        rollout = Rollout(
             finished_steps=sent["finished_steps"],
             group=sent["group"],
             finish_reason=sent["finish_reason"],
@@ -52,6 +52,9 @@ class Server:
             response=sent["response"],
             response_ids=memoryview(sent["response_ids"]).cast("i").tolist(),
         )
+        if "chat" in sent:
+            rollout["chat"] = sent["chat"]
+        return rollout
 
 
 if __name__ == "__main__":

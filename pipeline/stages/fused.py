@@ -15,6 +15,7 @@ from rollq.pipeline.algorithms.samples import Sample, samples_of
 from rollq.pipeline.metrics.measuring import loading
 from rollq.pipeline.models.optimiser import Optimiser
 from rollq.pipeline.models.policy import Policy
+from rollq.pipeline.models.tokens import tokens_of
 from rollq.pipeline.stages.passes import Backward, Passes
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import TOKEN_VALUES, is_held_out, with_columns
@@ -181,4 +182,7 @@ def _fingerprint(batch: pa.Table) -> bytes:
     for column in filter(batch.column_names.__contains__, per_token):
         for array in arrays_of(batch[column]):
             digest.update(array.tobytes())
+    for tokens in tokens_of(batch):
+        for start, prompt_ids in tokens.later:
+            digest.update(str(start).encode() + prompt_ids.tobytes())
     return digest.digest()

@@ -1,35 +1,57 @@
 """The generate stage: feeds batches to an engine, and gives each back once it is sampled."""
 
 import functools
+from collections.abc import Callable
+from typing import Generic, Protocol
 
 import pyarrow as pa
 
 from rollq.pipeline.data.pass_rates import NO_RATES, PassRates
-from rollq.pipeline.engines.interface import Engine, Request, Response
-from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.engines.interface import Sampling
 from rollq.pipeline.metrics.measuring import loading
-from rollq.pipeline.stages.prompting import Prompted, Prompting
+from rollq.pipeline.stages.prompting import Asked, Prompted, Prompting, Sampled
+from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.versions import Version
 from rollq.schemas.report import Report
 
 
-class GenerateStage:
+class Stream(Protocol[Asked, Sampled]):
+    """What the stage feeds: an `Engine`, or the `Player` of episodes around one."""
+
+    budget: Budget
+
+    @property
+    def wants_more(self) -> bool: ...
+
+    def start(self, version: Version, sampling: Sampling) -> None: ...
+
+    def add(self, asked: Asked, /) -> None: ...
+
+    def take(self) -> dict[Asked, Sampled]: ...
+
+
+class GenerateStage(Generic[Asked, Sampled]):
     """The stage that samples rollouts, for the training data or for the held-out data.
 
     `begin` names a batch, and `poll` is called until it returns that. Meanwhile, if the engine
     `wants_more`, later batches may be added. Their turn with `begin` must then come next.
     """
 
-    def __init__(self, inputs: Inputs, engine: Engine) -> None:
+    def __init__(
+        self,
+        engine: Stream[Asked, Sampled],
+        prompting_for: Callable[..., Prompting[Asked, Sampled]],
+    ) -> None:
+        """`prompting_for` takes `evaluation`."""
         self._engine = engine
-        self._prompting_for = functools.cache(functools.partial(Prompting, inputs))
+        self._prompting_for = functools.cache(prompting_for)
         # What the engine has started on: a version's key, and whether it is for an evaluation.
         self._started: tuple[str, bool] | None = None
         # The batches that it has been given, oldest first, by their step and number.
-        self._batches: dict[tuple[int, int], Prompted] = {}
+        self._batches: dict[tuple[int, int], Prompted[Asked]] = {}
         # The one that was begun. It stays after an error, and the next `begin` starts afresh.
         self._awaited: tuple[int, int] | None = None
-        self._responses: dict[Request, Response] = {}
+        self._responses: dict[Asked, Sampled] = {}
 
     @property
     def wants_more(self) -> bool:
@@ -71,11 +93,10 @@ class GenerateStage:
         del self._batches[self._awaited]
         self._awaited = None
         responses = {request: self._responses.pop(request) for request in prompted.rollouts}
-        report.warnings |= prompted.warnings
         report.oom_splits = self._engine.budget.take_splits()
-        return self._prompting.batch_from(prompted, responses, self._version)
+        return self._prompting.batch_from(prompted, responses, self._version, report)
 
-    def _is_finished(self, prompted: Prompted) -> bool:
+    def _is_finished(self, prompted: Prompted[Asked]) -> bool:
         return prompted.rollouts.keys() <= self._responses.keys()
 
     def _start(self, version: Version, report: Report, evaluation: bool) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 
@@ -39,7 +39,7 @@ class JobStages(contextlib.ExitStack):
         self._update: UpdateStage | None = None
         self._turns = Turns(inputs, lambda: self.engine.sleep(), self._move_models)
 
-    def sampling(self) -> "GenerateStage":
+    def sampling(self) -> "GenerateStage[Any, Any]":
         """Returns the generate stage, whose engine then has the device."""
         self._take_turn("vllm" if self.inputs.job.generate.engine == "vllm" else "models")
         return self._generate
@@ -95,7 +95,7 @@ class JobStages(contextlib.ExitStack):
     @functools.cached_property
     def engine(self) -> "Engine":
         from rollq.pipeline.data.tokenizer import Tokenizer
-        from rollq.pipeline.engines.transformers_engine import TransformersEngine
+        from rollq.pipeline.engines.transformers_engine import Arrivals, TransformersEngine
         from rollq.pipeline.engines.vllm_engine import VllmEngine
 
         job = self.inputs.job
@@ -103,13 +103,25 @@ class JobStages(contextlib.ExitStack):
             return self.enter_context(contextlib.closing(VllmEngine(self.inputs)))
         to_text = Tokenizer(job, self.inputs.model_folder).decode
         budget = Budget(job.generate.micro_batch_size)
-        return TransformersEngine(self.models.policy, to_text, budget)
+        arrivals = None
+        if job.episodes:
+            rollouts = job.prompts_per_batch * job.generate.rollouts_per_prompt
+            arrivals = Arrivals(
+                min(rollouts, job.episodes.concurrency), job.generate.max_new_tokens
+            )
+        return TransformersEngine(self.models.policy, to_text, budget, arrivals)
 
     @functools.cached_property
-    def _generate(self) -> "GenerateStage":
+    def _generate(self) -> "GenerateStage[Any, Any]":
+        from rollq.pipeline.episodes.player import Player
+        from rollq.pipeline.stages.episode_prompting import EpisodePrompting
         from rollq.pipeline.stages.generate import GenerateStage
+        from rollq.pipeline.stages.prompting import ResponsePrompting
 
-        return GenerateStage(self.inputs, self.engine)
+        if not self.inputs.job.episodes:
+            return GenerateStage(self.engine, functools.partial(ResponsePrompting, self.inputs))
+        player = self.enter_context(contextlib.closing(Player(self.inputs, self.engine)))
+        return GenerateStage(player, functools.partial(EpisodePrompting, self.inputs))
 
     @functools.cached_property
     def _logprob(self) -> "LogprobStage":

@@ -13,7 +13,7 @@ from rollq.pipeline.models.cache import Models
 from rollq.pipeline.models.devices import resolve_micro_batch_tokens
 from rollq.pipeline.models.per_token import per_token
 from rollq.pipeline.models.policy import Policy
-from rollq.pipeline.models.tokens import Tokens
+from rollq.pipeline.models.tokens import Tokens, tokens_of
 from rollq.pipeline.system.memory import Budget
 from rollq.pipeline.teachers.model import ModelTeacher
 from rollq.pipeline.teachers.teacher import Teacher
@@ -21,7 +21,6 @@ from rollq.pipeline.versions import START, Version
 from rollq.schemas.report import Report
 from rollq.schemas.rollouts import is_held_out, with_columns
 from rollq.schemas.sections.algorithms.teacher import TeacherModel
-from rollq.schemas.token_columns import arrays_of
 
 # The columns of what `LogprobStage._score` returns.
 LOGPROB = 0
@@ -40,9 +39,7 @@ class LogprobStage:
         self.teacher: Teacher | None = None
 
     def __call__(self, batch: pa.Table, version: Version, report: Report) -> pa.Table:
-        prompts = arrays_of(batch["prompt_ids"])
-        responses = arrays_of(batch["response_ids"])
-        rollouts = list(map(Tokens, prompts, responses))
+        rollouts = tokens_of(batch)
         job = self._job.for_evaluation() if is_held_out(batch) else self._job
         temperature = job.generate.temperature
         with loading(report):

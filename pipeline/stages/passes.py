@@ -109,8 +109,7 @@ class Passes:
 
     def _needs_checkpointing(self, samples: Sequence[Sample]) -> bool:
         """Estimates whether the samples' largest micro-batch fails to fit without checkpointing."""
-        rollouts = [sample.tokens for sample in samples]
-        lengths = [len(rollout.prompt_ids) + len(rollout.response_ids) for rollout in rollouts]
+        lengths = [self.policy.added_tokens(None, sample.tokens) for sample in samples]
         # A rollout that is longer than the budget runs alone.
         tokens = max(*lengths, min(sum(lengths), self.budget.size))
         return self.checkpointing.is_needed(tokens, self.bytes_beside)
@@ -176,7 +175,8 @@ class Passes:
         if loss.is_cpu:
             self._tend_heap()
         loss.backward()
-        ratio_gap = float(np.abs(np.expm1(log_ratios)).max())
+        is_action = np.concatenate([sample.action_mask for sample in samples])
+        ratio_gap = float(np.abs(np.expm1(log_ratios)).max(where=is_action, initial=0.0))
         return Backward(loss.item(), batch.tallies, ratio_gap)
 
     def _tend_heap(self) -> None:

@@ -1,26 +1,24 @@
 """The reward stage: adds each reward's score, and their weighted sum."""
 
-import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
-from rollq.pipeline.metrics.statistics import failures_of, rewards_by_group, rewards_differ
-from rollq.pipeline.rewards.interface import BatchRollout, Outcome
+from rollq.pipeline.metrics.episodes import records_of
+from rollq.pipeline.metrics.statistics import rewards_by_group, rewards_differ
+from rollq.pipeline.rewards.interface import BatchRollout, Chat, Outcome
 from rollq.pipeline.rewards.scorer import Scorer
-from rollq.schemas.errors import RewardFailing
-from rollq.schemas.job import Job
-from rollq.schemas.metrics import Metrics
+from rollq.schemas.episodes import EpisodeRecord
 from rollq.schemas.report import Report, RewardFailures
 from rollq.schemas.rollouts import details_column, score_column, with_columns
+from rollq.schemas.sections.rewards import is_scored_in_episode
 from rollq.schemas.token_columns import arrays_of
-
-# A job pauses at this many steps in a row without a score. One may be due to its few prompts.
-MAX_UNSCORED_STEPS = 3
 
 
 class RewardStage:
@@ -29,17 +27,27 @@ class RewardStage:
     def __init__(self, inputs: Inputs) -> None:
         self._job = inputs.job
         self._rows = JobRows(inputs)
-        self._scorers = [Scorer(inputs, index) for index in range(len(inputs.job.rewards))]
+        self._scorers = {
+            self._job.reward_names[index]: Scorer(inputs, index)
+            for index, reward in enumerate(self._job.rewards)
+            if not is_scored_in_episode(reward)
+        }
 
     def __call__(self, batch: pa.Table, report: Report) -> pa.Table:
-        rollouts = _rollouts_of(batch, self._rows) if self._scorers else []
+        episodes = records_of(batch) if self._job.episodes else []
+        rollouts = _rollouts_of(batch, self._rows, episodes) if self._scorers else {}
         outcomes_by_reward = []
         columns: dict[str, Sequence[object]] = {}
-        for scorer in self._scorers:
-            outcomes = _score(scorer, rollouts, report)
+        for name in self._job.reward_names:
+            if name in self._scorers:
+                scored = _score(self._scorers[name], rollouts, report)
+            else:
+                scored = _scored_in_episodes(name, episodes, report)
+            outcomes = [scored.get(index, Outcome()) for index in range(len(batch))]
+            _note_failures(name, outcomes, report)
             outcomes_by_reward.append(outcomes)
-            columns[score_column(scorer.name)] = [outcome.score for outcome in outcomes]
-            columns[details_column(scorer.name)] = [_details(outcome) for outcome in outcomes]
+            columns[score_column(name)] = [outcome.score for outcome in outcomes]
+            columns[details_column(name)] = [_details(outcome) for outcome in outcomes]
         columns["reward"] = [
             self._weighted_sum([outcomes[index] for outcomes in outcomes_by_reward])
             for index in range(len(batch))
@@ -49,7 +57,7 @@ class RewardStage:
         return batch
 
     def close(self) -> None:
-        for scorer in self._scorers:
+        for scorer in self._scorers.values():
             scorer.close()
 
     def _weighted_sum(self, outcomes: Sequence[Outcome]) -> float | None:
@@ -66,50 +74,17 @@ class RewardStage:
         return math.fsum(terms) if terms else None
 
 
-def check_failures(reports: Sequence[Report], job: Job) -> dict[str, str]:
-    """Returns warnings about a step's failed rewards. Raises if one failed on too many rollouts."""
-    warnings = {}
-    for name, reward in zip(job.reward_names, job.rewards, strict=True):
-        failures = failures_of(reports, name)
-        if not failures:
-            continue
-        count = sum(failure.count for failure in failures)
-        given = max(count, sum(report.reward_rollouts.get(name, 0) for report in reports))
-        cause = failures[0].first_cause.rstrip(".")
-        summary = f"'{name}' failed on {count} of {given} rollouts, first with {cause}."
-        if count > reward.max_failed_fraction * given:
-            raise RewardFailing(f"reward {summary} That is over its max_failed_fraction.")
-        warnings[f"reward_failed_{name}"] = f"Reward {summary} They are left unscored."
-    return warnings
-
-
-def check_for_scores(rollouts: pa.Table, earlier: Iterable[Metrics], job: Job) -> None:
-    """Raises if neither this step nor those just before it have a single score.
-
-    `earlier` has the metrics of the steps before, the latest first. It is read only if need be.
-    """
-    never_pauses = all(reward.max_failed_fraction == 1 for reward in job.rewards)
-    if never_pauses or rollouts["reward"].null_count < len(rollouts):
-        return
-    steps = min(MAX_UNSCORED_STEPS, job.train.steps)
-    before = itertools.islice(earlier, steps - 1)
-    if sum(metrics["reward/unscored_fraction"] == 1 for metrics in before) == steps - 1:
-        since = f", nor had any in the {steps - 1} before" if steps > 1 else ""
-        raise RewardFailing(
-            f"no rollout has a score{since}: the rewards return None or fail, or their `when` "
-            "fits no row. `rollq rollouts` shows what they gave."
-        )
-
-
-def _rollouts_of(batch: pa.Table, rows: JobRows) -> list[BatchRollout]:
-    """Returns a batch's rollouts in the form that a scorer takes."""
+def _rollouts_of(
+    batch: pa.Table, rows: JobRows, episodes: Sequence[EpisodeRecord]
+) -> dict[int, BatchRollout]:
+    """Returns the rollouts as a scorer takes them, by their places, without any failed episode."""
     rollouts = []
     for group, row in rows.by_group(batch):
         data = row.parse()
         members = group.select(
             ["step", "version", "group", "finish_reason", "response"]
         ).to_pylist()
-        for member, ids in zip(members, arrays_of(group["response_ids"]), strict=True):
+        for member, ids in zip(members, _written_ids(group), strict=True):
             rollout = BatchRollout(
                 # Only an evaluation is sampled by the version of its own step.
                 finished_steps=max(member["step"] - 1, member["version"]),
@@ -121,13 +96,28 @@ def _rollouts_of(batch: pa.Table, rows: JobRows) -> list[BatchRollout]:
                 response_ids=ids.tobytes(),
             )
             rollouts.append(rollout)
-    return rollouts
+    by_place = dict(enumerate(rollouts))
+    for place, episode in enumerate(episodes):
+        if episode.error:
+            del by_place[place]
+        else:
+            messages = json.loads(batch["messages"][place].as_py())
+            by_place[place]["chat"] = Chat(messages=messages, first_turn=episode.turns[0].message)
+    return by_place
 
 
-def _score(scorer: Scorer, rollouts: list[BatchRollout], report: Report) -> Sequence[Outcome]:
+def _written_ids(rollouts: pa.Table) -> list[NDArray[np.int32]]:
+    """Returns the ids that the policy wrote in each rollout."""
+    ids = arrays_of(rollouts["response_ids"])
+    if "action_mask" not in rollouts.column_names:
+        return ids
+    return [row[mask] for row, mask in zip(ids, arrays_of(rollouts["action_mask"]), strict=True)]
+
+
+def _score(scorer: Scorer, rollouts: dict[int, BatchRollout], report: Report) -> dict[int, Outcome]:
     """Scores the rollouts with one reward, and notes in the report how that went."""
-    outcomes, truncated = scorer.score(rollouts)
-    report.reward_rollouts[scorer.name] = sum(map(scorer.applies_to, rollouts))
+    outcomes, truncated = scorer.score(list(rollouts.values()))
+    report.reward_rollouts[scorer.name] = sum(map(scorer.applies_to, rollouts.values()))
     if truncated:
         report.reward_truncations[scorer.name] = truncated
         report.warnings[f"reward_truncated_{scorer.name}"] = (
@@ -137,11 +127,26 @@ def _score(scorer: Scorer, rollouts: list[BatchRollout], report: Report) -> Sequ
         )
     report.warnings |= scorer.warnings
     report.oom_splits += scorer.budget.take_splits()
+    return dict(zip(rollouts, outcomes, strict=True))
+
+
+def _scored_in_episodes(
+    name: str, episodes: Sequence[EpisodeRecord], report: Report
+) -> dict[int, Outcome]:
+    """Returns the outcomes that one reward gave at the ends of the episodes."""
+    outcomes = {
+        place: Outcome(*episode.scores[name])
+        for place, episode in enumerate(episodes)
+        if name in episode.scores and not episode.error
+    }
+    report.reward_rollouts[name] = len(outcomes)
+    return outcomes
+
+
+def _note_failures(name: str, outcomes: Sequence[Outcome], report: Report) -> None:
     causes = [outcome.error for outcome in outcomes if outcome.error]
     if causes:
-        failures = RewardFailures(count=len(causes), first_cause=causes[0])
-        report.reward_failures[scorer.name] = failures
-    return outcomes
+        report.reward_failures[name] = RewardFailures(count=len(causes), first_cause=causes[0])
 
 
 def _details(outcome: Outcome) -> str | None:

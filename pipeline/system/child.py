@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from rollq.pipeline.system.messages import pack, unpack
 from rollq.pipeline.system.output import Output
 from rollq.pipeline.system.process_group import ProcessGroup
 from rollq.pipeline.system.processes import PYTHON, spawn
-from rollq.schemas.errors import RollqError, ServiceAway, describe
+from rollq.schemas.errors import RollqError, ServiceAway, describe, valid_text
 
 NO_RESULT = "no result within its timeout_seconds"
 
@@ -77,11 +78,16 @@ class Child:
     def call(self, method: str, timeout: float | None = None, /, **arguments: Any) -> Any:
         """Calls a method in the child, and returns its result. Both ways go JSON and `bytes`.
 
+        An argument may also be a `Connection`, of which the child gets a copy.
         Raises MemoryError for any lack of memory, ServiceAway or RollqError for an error of ours,
         and ChildFailure for anything else.
         """
+        lent = [name for name, value in arguments.items() if isinstance(value, Connection)]
+        connections = [arguments.pop(name) for name in lent]
         try:
-            self._connection.send_bytes(pack([method, arguments]))
+            self._connection.send_bytes(pack([method, arguments, lent]))
+            for connection in connections:
+                send_handle(self._connection, connection.fileno(), self._process.pid)
             if not self._connection.poll(timeout):
                 raise ChildTimeout(no_result_within(timeout or 0))
             reply = unpack(self._connection.recv_bytes())
@@ -118,7 +124,8 @@ def serve(server: object) -> None:
     os.register_at_fork(after_in_child=connection.close)
     try:
         while True:
-            method, arguments = unpack(connection.recv_bytes())
+            method, arguments, lent = unpack(connection.recv_bytes())
+            arguments |= {name: Connection(recv_handle(connection)) for name in lent}
             reply = _answer(getattr(server, method), arguments, code_folder)
             connection.send_bytes(pack(reply))
     except (EOFError, ConnectionError):
@@ -130,8 +137,12 @@ def _answer(method: Callable[..., Any], arguments: Mapping[str, Any], code_folde
     try:
         return {"result": method(**arguments)}
     except BaseException as error:  # math-verify's time-out and sys.exit are no Exceptions.
-        message = describe(error)[:1000] + _place_in(code_folder, error)
-        return {"error": message.encode(errors="replace").decode(), "kind": _kind_of(error)}
+        return {"error": cause_of(error, code_folder), "kind": _kind_of(error)}
+
+
+def cause_of(error: BaseException, code_folder: str) -> str:
+    """Describes an error for the parent, with its file and line if they are in `code_folder`."""
+    return valid_text(describe(error)[:1000] + _place_in(code_folder, error))
 
 
 def _kind_of(error: BaseException) -> str:

@@ -19,7 +19,7 @@ class ProcessGroup:
     def __init__(self, leader: subprocess.Popen[bytes]) -> None:
         self.leader = leader
         self._is_closed = False
-        self._tripwire = _lay_tripwire(leader.pid) if sys.platform == "linux" else ()
+        self._tripwire = lay_tripwire(leader.pid) if sys.platform == "linux" else ()
 
     def close(self) -> None:
         """Kills the child and its group, and any descendant that has left the group."""
@@ -33,7 +33,7 @@ class ProcessGroup:
             os.close(end)
 
 
-def _lay_tripwire(group: int) -> tuple[int, ...]:
+def lay_tripwire(group: int) -> tuple[int, ...]:
     """Opens a pipe on whose closing Linux kills a process group, and returns its two ends.
 
     A process that gets SIGKILL runs no more code, but its files are closed. Whichever end goes

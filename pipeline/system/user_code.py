@@ -42,7 +42,7 @@ def share_with_children(code_name: str, folder: Path) -> None:
     source = Path(code_name.rpartition(":")[0])
     if source.suffix != ".py":
         return
-    _switch_to(folder, _find_copy(source, folder))
+    _switch_to(folder, find_copy(source, folder))
     ahead = [entry for entry in _search_path if entry == sys.path[0]]
     os.environ["PYTHONPATH"] = os.pathsep.join([*ahead, *filter(None, [os.getenv("PYTHONPATH")])])
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
@@ -75,7 +75,7 @@ def _importing(name: str) -> Iterator[None]:
 def _import_copy(source: Path, folder: Path) -> ModuleType:
     # The folder is in the store, which is written once.
     sys.dont_write_bytecode = True
-    copy = _find_copy(source, folder)
+    copy = find_copy(source, folder)
     _switch_to(folder, copy)
     parts = [part for part in copy.with_suffix("").parts if part != "__init__"]
     if str(folder.parent) in _search_path:
@@ -95,7 +95,7 @@ def _import_copy(source: Path, folder: Path) -> ModuleType:
     return module
 
 
-def _find_copy(source: Path, folder: Path) -> Path:
+def find_copy(source: Path, folder: Path) -> Path:
     """Returns where in `folder` the copy of a file is, which is below its packages' folders."""
     endings = (Path(*source.parts[start:]) for start in range(1, len(source.parts)))
     return next((ending for ending in endings if (folder / ending).is_file()), Path(source.name))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rollq.pipeline.models.tokens import Tokens
+from rollq.pipeline.models.tokens import Tokens, all_segments
 from rollq.schemas.errors import RollqError
 
 Logprobs = NDArray[np.float32]
@@ -24,19 +24,25 @@ class Teacher(ABC):
 
     def logprobs(self, rollouts: Sequence[Tokens], temperature: float) -> list[Logprobs]:
         """Returns the log-prob of each response token, for each rollout."""
-        longest = max(len(rollout.prompt_ids) + len(rollout.response_ids) for rollout in rollouts)
+        segments = all_segments(rollouts)
+        longest = max(len(segment.prompt_ids) + len(segment.response_ids) for segment in segments)
         if self.context and longest > self.context:
             raise RollqError(on_short_context(self.context, longest))
         last_id = self.known_ids - 1
-        readable = [Tokens(one.prompt_ids, one.response_ids.clip(max=last_id)) for one in rollouts]
+        readable = [
+            Tokens(one.prompt_ids.clip(max=last_id), one.response_ids.clip(max=last_id))
+            for one in segments
+        ]
+        scores = np.concatenate(self._score(readable, temperature))
+        ends = np.cumsum([len(rollout.response_ids) for rollout in rollouts])
         return [
             np.where(rollout.response_ids > last_id, np.float32(UNKNOWN_LOGPROB), row)
-            for rollout, row in zip(rollouts, self._score(readable, temperature), strict=True)
+            for rollout, row in zip(rollouts, np.split(scores, ends[:-1]), strict=True)
         ]
 
     @abstractmethod
     def _score(self, rollouts: Sequence[Tokens], temperature: float) -> list[Logprobs]:
-        """Does what `logprobs` does, for rollouts that the teacher can read."""
+        """Does what `logprobs` does, for single segments that the teacher can read."""
 
     @abstractmethod
     def move_to(self, device: torch.device, *, non_blocking: bool = False) -> None:

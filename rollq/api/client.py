@@ -24,7 +24,8 @@ from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.pipeline.system.user_code import refuse_while_importing
 from rollq.schemas.errors import InputError, RollqError
-from rollq.schemas.job_file import load_job, with_overrides
+from rollq.schemas.job import Job
+from rollq.schemas.job_file import load_job, starting_from, with_its_starts, with_overrides
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import Ledger
 from rollq.workers.ledger.redis_keys import ALL
@@ -63,7 +64,8 @@ class Client:
         """Checks and enqueues a job file or `example:NAME`, and returns the job's id.
 
         `branch_from` is a step to go on from, ID@STEP or ID@best. `job` then defaults to its job.
-        With `trials`, each reward is first tried on made-up responses, as by `rollq check`.
+        With `trials`, each reward is first tried on made-up responses, as by `rollq check`. A
+        job that its `model` names as `job:FILE` is submitted first.
         """
         refuse_while_importing("Client.submit")
         branch = None
@@ -76,21 +78,36 @@ class Client:
         else:
             raise InputError("name a job file, or with --from a job to branch from.")
         ledger = self._lookup.ledger
+        # A branch goes on from its parent's model, which needs no start.
+        *starts, last = jobs = [submitted] if branch else with_its_starts(submitted)
         has_vllm = any("vllm" in worker.offers for worker in ledger.live_workers())
-        check_vllm(submitted, on_a_worker=has_vllm)
+        for each in jobs:
+            check_vllm(each, on_a_worker=has_vllm)
         delete_killed_submits(self._lookup)
-        state = store_job(
-            submitted,
-            self._lookup.store,
-            priority=priority,
-            branch=branch,
-            enqueue=ledger.create,
-            overrides=overrides,
-            submitter=this_process(),
-            review=Review(tries_rewards=trials),
-            chain=None if branch else find_chain(self._lookup, submitted),
-        )
-        return state.id
+
+        def enqueue(job: Job, overrides: Sequence[str]) -> str:
+            return store_job(
+                job,
+                self._lookup.store,
+                priority=priority,
+                branch=branch,
+                enqueue=ledger.create,
+                overrides=overrides,
+                submitter=this_process(),
+                review=Review(tries_rewards=trials),
+                chain=None if branch else find_chain(self._lookup, job),
+            ).id
+
+        start_id = None
+        try:
+            for start in starts:
+                start_id = enqueue(starting_from(start, start_id), ())
+            return enqueue(starting_from(last, start_id), overrides)
+        except InputError as error:
+            if start_id is None:
+                raise
+            hint = f"Its start is submitted already: to use that, pass model=job:{start_id}."
+            raise InputError(f"{error} {hint}") from None
 
     def status(self, job_id: str) -> JobStatus:
         """Returns where the job stands."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from rollq.local.console import results, say
 
 if TYPE_CHECKING:
+    from rollq.pipeline.preflight.dry_run.episodes import EpisodeTrial
     from rollq.pipeline.preflight.dry_run.prompts import Prompts
     from rollq.pipeline.preflight.dry_run.survey import Survey
     from rollq.pipeline.preflight.dry_run.trials import RewardTrials, Trial
@@ -20,8 +21,11 @@ MAX_DETAIL_CHARACTERS = 400
 def show_survey(survey: "Survey") -> None:
     """Prints a job's first prompt, data, trial scores, plan, memory estimate and warnings."""
     column = f", from the column '{survey.prompt_column}'" if survey.prompt_column else ""
-    _heading(f"The first prompt{column}")
-    _quote(survey.train.first, "| ")
+    if survey.episode:
+        _show_episode(survey.episode, column)
+    else:
+        _heading(f"The first prompt{column}")
+        _quote(survey.train.first, "| ")
     if survey.first_response:
         _heading("What follows it. The lines with a + are trained on")
     for piece in survey.first_response:
@@ -45,6 +49,20 @@ def show_survey(survey: "Survey") -> None:
     _show_fit(survey.fit, samples=not survey.first_response)
     for warning in survey.warnings:
         say(f"warning: {warning}", "yellow", results)
+
+
+def _show_episode(episode: "EpisodeTrial", column: str) -> None:
+    _heading(f"A made-up episode on the first prompt{column}. The lines with a + are trained on")
+    for number, pieces in enumerate(episode.segments):
+        if number:
+            _lines("Here the history is rewritten, and a new segment starts:")
+        for piece in pieces:
+            _quote(piece.text, "+ " if piece.is_trained else "| ")
+    parser = (
+        "the response template" if episode.parser == "response_template" else "the common formats"
+    )
+    tools = f"The tools are {', '.join(episode.tools)}. " if episode.tools else ""
+    _lines(f"{tools}Turns are read by {parser}.")
 
 
 def _show_fit(fit: "Fit", *, samples: bool) -> None:

@@ -98,11 +98,14 @@ def check(
     """Dry-run a job: show its prompts, trial scores, fit on GPUs and doubtful settings."""
     from rollq.cli.check import show_survey
     from rollq.examples import job_file
-    from rollq.schemas.job_file import load_job
+    from rollq.schemas.job_file import load_job, with_its_starts
 
     if gpu_memory is not None and not FEWEST_GPU_GB <= gpu_memory <= MOST_GPU_GB:
         raise InputError(f"--gpu-memory: give GB, from {FEWEST_GPU_GB} to {MOST_GPU_GB}.")
-    loaded = load_job(job_file(job), overrides or ())
+    first, *later = with_its_starts(load_job(job_file(job), overrides or ()))
+    # The result of a start has the tokenizer and the shape of the model that it began with.
+    model = first.model.model_dump(include={"path", "revision"})
+    loaded = later[-1].replace(model=model) if later else first
     chain = _chain_of(loaded)
     # Imported after the job has loaded, so that a misspelt key does not wait seconds for torch.
     from rollq.pipeline.preflight.dry_run.memory import find_machine
@@ -128,6 +131,8 @@ def check(
     for reward in found.rewards:
         if reward.trials and all(trial.error for trial in reward.trials):
             raise InputError(f"reward '{reward.name}' failed on every trial. Fix it first.")
+    if found.episode and found.episode.error:
+        raise InputError("the environment failed on the first row. Fix it first.")
     if found.fit.fits:
         say("The job can run.", "bold green")
     elif gpus is None and gpu_memory is None:

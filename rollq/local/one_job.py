@@ -20,7 +20,8 @@ from rollq.pipeline.rewards.process import check_keys
 from rollq.pipeline.system.gpus import visible_gpus
 from rollq.pipeline.system.user_code import refuse_while_importing
 from rollq.schemas.errors import InputError
-from rollq.schemas.job_file import load_job
+from rollq.schemas.job import Job
+from rollq.schemas.job_file import load_job, starting_from, with_its_starts
 from rollq.workers.lifecycle.export import check_target, export_job
 from rollq.workers.lifecycle.owners import this_process
 from rollq.workers.lifecycle.submit import store_job
@@ -43,29 +44,42 @@ def run(
 ) -> JobStatus:
     """Trains a job file or `example:NAME`, showing progress, and returns its final status.
 
-    With `trials`, each reward is first tried on made-up responses, as by `rollq check`.
+    With `trials`, each reward is first tried on made-up responses, as by `rollq check`. A job that
+    its `model` names as `job:FILE` is trained first, and its status is returned if it stops short.
     """
     refuse_while_importing("rollq.run")
     lookup = Lookup(Settings.from_environment())
-    submitted = load_job(job_file(job), overrides)
-    check_vllm(submitted)
-    check_keys(submitted)
-    check_webhook(submitted)
-    chain = find_chain(lookup, submitted)
+    *starts, last = jobs = with_its_starts(load_job(job_file(job), overrides))
+    for each in jobs:
+        _check_this_machine(each)
+    if out is not None:
+        check_target(Path(out))
 
-    def submit() -> JobState:
-        delete_killed_submits(lookup)
-        review = Review(tries_rewards=trials, runs_on_this_cpu=not visible_gpus())
-        return store_job(
-            submitted,
-            lookup.store,
-            owner=this_process(),
-            overrides=overrides,
-            review=review,
-            chain=chain,
-        )
+    def train(submitted: Job, overrides: Sequence[str], out: str | Path | None) -> JobStatus:
+        chain = find_chain(lookup, submitted)
 
-    return _train(lookup, submit, out=out, inline=inline, ui=ui, threads=threads)
+        def submit() -> JobState:
+            delete_killed_submits(lookup)
+            review = Review(tries_rewards=trials, runs_on_this_cpu=not visible_gpus())
+            return store_job(
+                submitted,
+                lookup.store,
+                owner=this_process(),
+                overrides=overrides,
+                review=review,
+                chain=chain,
+            )
+
+        return _train(lookup, submit, out=out, inline=inline, ui=ui, threads=threads)
+
+    start_id = None
+    for start in starts:
+        status = train(starting_from(start, start_id), (), None)
+        if status.state != "succeeded":
+            return status
+        start_id = status.id
+        say(f"The next job starts from this one. To do so again, pass model=job:{start_id}.")
+    return train(starting_from(last, start_id), overrides, out)
 
 
 def resume(
@@ -84,9 +98,7 @@ def resume(
     with lookup.job(job_id) as found:
         _steps_to_resume_here(found, steps, force=force)
         job = found.job_store.read_job(found.state)
-    check_vllm(job)
-    check_keys(job)
-    check_webhook(job)
+    _check_this_machine(job)
 
     def take_over() -> JobState:
         # It is looked up again, as another command may have come first since.
@@ -99,6 +111,13 @@ def resume(
             return state
 
     return _train(lookup, take_over, out=out, inline=inline, ui=ui, threads=threads)
+
+
+def _check_this_machine(job: Job) -> None:
+    """Refuses a job that needs what this machine lacks."""
+    check_vllm(job)
+    check_keys(job)
+    check_webhook(job)
 
 
 def _steps_to_resume_here(found: Found, steps: int | None, *, force: bool) -> int:

@@ -1,6 +1,6 @@
 """A job file's `environment` section."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
@@ -76,7 +76,7 @@ class EnvironmentConfig(Section):
         description="How the model writes tool calls, as a response template of transformers. By "
         "default the tokenizer's own, or else the common formats.",
     )
-    tool_schemas: list[dict[str, JsonValue]] = Field(
+    tool_schemas: list[dict[str, Any]] = Field(
         [],
         description="The JSON schemas of the tools, as the chat template is given them. They are "
         "made from the code at submit, and replace any that are written here.",
@@ -91,6 +91,14 @@ class EnvironmentConfig(Section):
         if self.kwargs and not (self.class_name or self.agent):
             raise ValueError("`kwargs` are for a class or an agent, and there is none. Remove them")
         return self
+
+    @property
+    def may_give_reward(self) -> bool:
+        return bool(self.class_name or self.agent)
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [schema["function"]["name"] for schema in self.tool_schemas]
 
     @property
     def code_names(self) -> dict[str, str]:

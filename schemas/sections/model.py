@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from rollq.schemas.sections.section import Dtype, Section
 
 JOB_PREFIX = "job:"
+JOB_FILE_ENDINGS = (".yaml", ".yml", ".json")
 # Which step of a job another starts from. None is its last.
 WantedStep = int | Literal["best"] | None
 
@@ -73,10 +74,10 @@ class ModelConfig(Section):
     def _check_source_job(self) -> Self:
         if not self.path.startswith(JOB_PREFIX):
             return self
-        if self.source_job is None:
+        if self.source_job is None and self.start_file is None:
             raise ValueError(
-                f"write job:ID, job:ID@STEP or job:ID@best, with an id from `rollq jobs`, not "
-                f"{self.path!r}"
+                "write job:ID, job:ID@STEP or job:ID@best, with an id from `rollq jobs`, or "
+                f"job:FILE.yaml, not {self.path!r}"
             )
         if self.revision:
             raise ValueError("only a hub model has a revision. Remove it, and write job:ID@STEP")
@@ -89,5 +90,11 @@ class ModelConfig(Section):
     @property
     def source_job(self) -> JobStep | None:
         """The version of another job that this job starts from, if it names one."""
-        is_job = self.path.startswith(JOB_PREFIX)
+        is_job = self.path.startswith(JOB_PREFIX) and self.start_file is None
         return JobStep.parse(self.path.removeprefix(JOB_PREFIX)) if is_job else None
+
+    @property
+    def start_file(self) -> str | None:
+        """The file of a job that is to be trained first, and whose result is this model."""
+        is_file = self.path.startswith(JOB_PREFIX) and self.path.endswith(JOB_FILE_ENDINGS)
+        return self.path.removeprefix(JOB_PREFIX) if is_file else None

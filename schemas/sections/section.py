@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 Text = Annotated[str, Field(min_length=1)]
 Dtype = Literal["float32", "bfloat16"]
@@ -14,6 +15,11 @@ class Section(BaseModel):
 
     # Strict, so that `steps: true` is an error and not one step.
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def fields_by_key(cls) -> dict[str, FieldInfo]:
+        """Returns its fields by their keys in a job file, where one may be a word of Python's."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
 
 
 def _check_code_name(code_name: str) -> str:

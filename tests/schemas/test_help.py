@@ -19,7 +19,7 @@ LEANS_ON_A_NEIGHBOUR = re.compile(
 
 
 def help_of_keys(section=Job, prefix=""):
-    for key, field in section.model_fields.items():
+    for key, field in section.fields_by_key().items():
         yield f"{prefix}{key} in {section.__name__}", field.description
         for inner in sections_in(field.annotation):
             yield from help_of_keys(inner, f"{prefix}{key}.")

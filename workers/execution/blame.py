@@ -26,7 +26,7 @@ class Hung(RollqError):
 
 
 class MostlyUnscored(RollqError):
-    """A reward has failed on most of a batch, which another worker might score."""
+    """A reward or an environment has failed on most of a batch, as it might not elsewhere."""
 
 
 class Blame(NamedTuple):
@@ -50,8 +50,8 @@ def _fails_the_step(error: Exception, stage: Stage) -> bool:
 _THEN_RESUME = " Then run `rollq resume {job_id}`."
 _DISK_FULL = "The disk is full, in the store or on the worker: {cause}. Free some." + _THEN_RESUME
 _REWARD_FAILS = (
-    "In step {step}, {cause} Remove the cause, and `rollq resume {job_id}` scores the step again. "
-    "A changed reward needs a new job, which `rollq submit JOB --from` can start from here."
+    "In step {step}, {cause} Remove the cause, and `rollq resume {job_id}` tries the step again. "
+    "Changed code needs a new job, which `rollq submit JOB --from` can start from here."
 )
 _NO_MEMORY = "{cause} Smaller micro-batches did not help: use a smaller model or a larger device."
 
@@ -84,7 +84,11 @@ def is_in_job_code(error: Exception) -> bool:
 
 
 def mostly_unscored(report: Report) -> MostlyUnscored | None:
-    """Returns the error for a reward that has failed on most of a unit's rollouts, if one has."""
+    """Returns the error for a reward or environment that failed on most of a unit's rollouts."""
+    crashes = report.episode_failures
+    if crashes and 2 * crashes.count > report.episodes:
+        cause = crashes.first_cause
+        return MostlyUnscored(f"the environment failed in most of a batch, first with {cause}")
     for name, failures in report.reward_failures.items():
         if 2 * failures.count > report.reward_rollouts.get(name, 0):
             cause = failures.first_cause

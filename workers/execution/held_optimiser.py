@@ -10,7 +10,7 @@ import pyarrow as pa
 from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.metrics.finite import check_some_are_finite
 from rollq.pipeline.metrics.statistics import rollout_metrics
-from rollq.pipeline.stages.reward import check_failures, check_for_scores
+from rollq.pipeline.stages.unscored import check_failures, check_for_scores
 from rollq.pipeline.training.trainer import StartOver, Trainer
 from rollq.pipeline.versions import Save
 from rollq.schemas.job import Job

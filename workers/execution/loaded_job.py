@@ -9,7 +9,7 @@ from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.evaluation import check_pass_threshold, evaluation_metrics
 from rollq.pipeline.metrics.symptoms import STEPS_TO_RISE
 from rollq.pipeline.stages.job_stages import JobStages
-from rollq.pipeline.stages.reward import check_failures
+from rollq.pipeline.stages.unscored import check_failures
 from rollq.pipeline.training.trainer import LocalTrainer, Trainer
 from rollq.pipeline.versions import Version
 from rollq.schemas.report import Report

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -14,9 +14,8 @@ from rollq.pipeline.metrics.measuring import measured
 from rollq.pipeline.system.progress import counting_for
 from rollq.schemas.errors import RewardFailing
 from rollq.schemas.report import Report
-from rollq.schemas.rollouts import check_batch
+from rollq.schemas.rollouts import check_batch, response_lengths
 from rollq.schemas.sections.section import EngineName
-from rollq.schemas.token_columns import lengths_of
 from rollq.workers.execution.batches import read_inputs, write_output
 from rollq.workers.execution.claims import Claim
 from rollq.workers.execution.loaded_job import LoadedJob
@@ -212,7 +211,7 @@ class Runner:
             return lambda: change(state.id, committing.commit_evaluation, evaluation, report)
 
         record = loaded.optimiser.train_step(state, unit, fence, rollouts, report)
-        tokens = int(lengths_of(rollouts["response_ids"]).sum())
+        tokens = int(response_lengths(rollouts).sum())
         unshared = self.peers.unshared_stages(state)
         return lambda: change(state.id, committing.commit_step, record, report, tokens, unshared)
 
@@ -239,7 +238,9 @@ class Runner:
         report.load_bytes = loaded.versions.take_read_bytes()
         return batch
 
-    def _sample(self, stage: "GenerateStage", job_id: str, unit: Unit, report: Report) -> pa.Table:
+    def _sample(
+        self, stage: "GenerateStage[Any, Any]", job_id: str, unit: Unit, report: Report
+    ) -> pa.Table:
         """Polls the stage for a unit's batch, and meanwhile claims more for an engine with room."""
         next_look = 0.0
         batch = None

@@ -22,7 +22,10 @@ SOURCE_KEYS = {
     "template",
     "convention",
     "response_column",
+    "in_episode",
 }
+# The keys of `environment` that decide which code is copied, and what tools it has.
+ENVIRONMENT_KEYS = {"tools", "class_name", "agent", "include", "kwargs", "tool_schemas"}
 # The keys of `data` that decide which rows are copied.
 DATA_KEYS = {
     "train",
@@ -51,6 +54,8 @@ def with_settings_of(parent: Job, job: Job) -> Job:
         can_inherit = key != "quantize" or job.lora is not None
         if can_inherit and key not in getattr(job, section).model_fields_set:
             inherited[section][key] = getattr(getattr(parent, section), key)
+    if job.model.start_file and parent.model.source_job:
+        inherited["model"]["path"] = parent.model.path
     return job.replace(**inherited)
 
 
@@ -99,6 +104,7 @@ def _sources(job: Job) -> list[object]:
     return [
         data,
         fields_of(job.data.prompt_template),
+        job.environment and job.environment.model_dump(include=ENVIRONMENT_KEYS),
         *(reward.model_dump(include=SOURCE_KEYS) for reward in job.rewards),
     ]
 

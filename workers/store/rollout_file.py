@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
@@ -19,7 +18,7 @@ from rollq.pipeline.data.job_rows import JobRows, StoredRow
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.pipeline.system.progress import note_progress
 from rollq.schemas.errors import RollqError
-from rollq.schemas.rollouts import FORMAT, FORMAT_KEY, FROM_ROW, WITH_ROWS
+from rollq.schemas.rollouts import FORMAT, FORMAT_KEY, FROM_ROW, WITH_ROWS, response_lengths
 from rollq.schemas.token_columns import lengths_of
 from rollq.workers.faults import Corrupt
 
@@ -146,7 +145,7 @@ def _parts_to_store(rollouts: pa.Table, rows: JobRows) -> Iterator[pa.Table]:
         others = [None] * (len(group) - 1)
         places += [_place_of(row), *others]
         prompts += [rows.prompt_text(row), *others]
-        tokens += sum(pc.sum(group[name]).as_py() for name in LENGTHS)
+        tokens += sum(int(lengths_of(group[name]).sum()) for name in LENGTHS.values())
         row_bytes += len(row.encoded)
         end = start + len(places)
         if tokens >= PART_TOKENS or row_bytes >= PART_ROW_BYTES or end == len(rollouts):
@@ -167,7 +166,9 @@ def _place_of(row: StoredRow) -> dict[str, Any]:
 
 def _with_lengths(rollouts: pa.Table, names: Iterable[str]) -> pa.Table:
     for name in names:
-        rollouts = rollouts.append_column(name, pa.array(lengths_of(rollouts[LENGTHS[name]])))
+        is_of_prompt = name == "prompt_length"
+        lengths = lengths_of(rollouts["prompt_ids"]) if is_of_prompt else response_lengths(rollouts)
+        rollouts = rollouts.append_column(name, pa.array(lengths))
     return rollouts
 
 

@@ -24,7 +24,7 @@ from rollq.pipeline.models.policy import (
     Policy,
     TokenScores,
 )
-from rollq.pipeline.models.tokens import Tokens, shared_prefix
+from rollq.pipeline.models.tokens import Tokens, all_segments, distinct_inputs
 
 
 class FastPolicy(Policy):
@@ -66,9 +66,8 @@ class FastPolicy(Policy):
         return FastDecoder(self, prompts, rollouts, new_tokens)
 
     def added_tokens(self, previous: Tokens | None, rollout: Tokens) -> int:
-        inputs = rollout.input_ids
-        shared = shared_prefix(previous.input_ids, inputs) if previous else 0
-        return len(inputs) - shared
+        before = [previous] if previous else []
+        return distinct_inputs([*before, rollout]) - distinct_inputs(before)
 
     def layout(self, tree: PrefixTree) -> Layout:
         """Lays a tree out for the kernels that this policy has chosen."""
@@ -95,10 +94,11 @@ class FastPolicy(Policy):
 
     def _predicting_states(self, rollouts: Sequence[Tokens]) -> tuple[Tensor, Indices]:
         """Returns the hidden states that predict a response token, and each token's row in them."""
-        tree = build_tree([rollout.input_ids for rollout in rollouts])
+        segments = all_segments(rollouts)
+        tree = build_tree([segment.input_ids for segment in segments])
         predicting = [
-            path[len(rollout.prompt_ids) - 1 :]
-            for rollout, path in zip(rollouts, tree.paths, strict=True)
+            path[len(segment.prompt_ids) - 1 :]
+            for segment, path in zip(segments, tree.paths, strict=True)
         ]
         # One node may predict several targets, as a prompt's last token does for its whole group.
         nodes, rows = np.unique(np.concatenate(predicting), return_inverse=True)

@@ -21,7 +21,7 @@ from rollq.pipeline.models.plain_path.decoder import PlainDecoder
 from rollq.pipeline.models.plain_path.own_head import BodyOutput, Needs, WholeModel, own_head
 from rollq.pipeline.models.plain_path.shared_casts import sharing_casts
 from rollq.pipeline.models.policy import Decoder, Head, Policy, TokenScores
-from rollq.pipeline.models.tokens import Tokens
+from rollq.pipeline.models.tokens import Tokens, all_segments
 
 
 def plain_attention(config: PreTrainedConfig) -> str | None:
@@ -97,12 +97,13 @@ class PlainPolicy(Policy):
         states = []
         values = []
         needs: Needs = "states and hidden" if head else "states"
-        has_many_casts = self.dtype != torch.float32 and len(rollouts) > 1
+        segments = all_segments(rollouts)
+        has_many_casts = self.dtype != torch.float32 and len(segments) > 1
         with sharing_casts() if has_many_casts else contextlib.nullcontext():
-            for rollout in rollouts:
-                result = self.run_body(rollout.input_ids[None], needs, use_cache=False)
+            for segment in segments:
+                result = self.run_body(segment.input_ids[None], needs, use_cache=False)
                 # The prompt's last token predicts the response's first.
-                first = len(rollout.prompt_ids) - 1
+                first = len(segment.prompt_ids) - 1
                 states.append(result.states[0, first:])
                 if head:
                     assert result.hidden is not None

@@ -5,13 +5,14 @@ from rollq.pipeline.engines.choice import possible_engine
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.preflight.dry_run import advice
+from rollq.pipeline.preflight.dry_run.episodes import try_episode
 from rollq.pipeline.preflight.dry_run.memory import find_machine, longest_prompt
 from rollq.pipeline.preflight.dry_run.prompts import survey_prompts
 from rollq.pipeline.preflight.dry_run.trials import try_reward
 from rollq.pipeline.preflight.fit.fitting import Fitting, describe_shortfall
 from rollq.pipeline.rewards.process import reward_environment
 from rollq.schemas.sections.remote_rewards import RemoteReward
-from rollq.schemas.sections.rewards import Reward
+from rollq.schemas.sections.rewards import Reward, is_scored_in_episode
 
 # A slower reward does not hold a submit up. The job's first step says how it does.
 TRIAL_SECONDS = 10
@@ -31,8 +32,11 @@ def review_job(inputs: Inputs, review: Review) -> None:
             patience=TRIAL_SECONDS,
         )
         for index, reward in enumerate(job.rewards)
+        if not is_scored_in_episode(reward)
     ]
     warnings = advice.on_job(inputs, prompts, rewards)
+    episode = try_episode(inputs, tokenizer, start=review.tries_rewards, patience=TRIAL_SECONDS)
+    warnings += episode.warnings if episode else []
     if review.runs_on_this_cpu:
         resolved = Inputs(job.replace(generate={"engine": possible_engine(inputs)}), inputs.folder)
         fit = Fitting(resolved, find_machine(gpus=0), longest_prompt(prompts)).fit()

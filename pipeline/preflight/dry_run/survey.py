@@ -8,6 +8,7 @@ from pathlib import Path
 from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.dry_run import advice
+from rollq.pipeline.preflight.dry_run.episodes import EpisodeTrial, try_episode
 from rollq.pipeline.preflight.dry_run.memory import bytes_by_stage, find_machine, longest_prompt
 from rollq.pipeline.preflight.dry_run.prompts import Prompts, survey_prompts
 from rollq.pipeline.preflight.dry_run.rows import Piece, SourceRows, first_response, survey_sources
@@ -18,6 +19,7 @@ from rollq.pipeline.preflight.gather import gather_inputs
 from rollq.pipeline.rewards.process import check_keys
 from rollq.schemas.job import Job, Stage
 from rollq.schemas.plans import Plan, describe_plan, plan_of, why_separate
+from rollq.schemas.sections.rewards import is_scored_in_episode
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Survey:
     sources: list[SourceRows]
     # For `sft`, the first row from its prompt on, cut into what is trained on and what is not.
     first_response: list[Piece]
+    # For a job with an environment.
+    episode: EpisodeTrial | None
 
 
 def survey(
@@ -79,14 +83,17 @@ def _examine(
         held_out = survey_prompts(inputs.eval_file, job, eval_tokenizer)
     rewards = [
         try_reward(inputs, index, tokenizer, call=call_rewards, responses=responses)
-        for index in range(len(job.rewards))
+        for index, reward in enumerate(job.rewards)
+        if not is_scored_in_episode(reward)
     ]
+    episode = try_episode(inputs, tokenizer, start=call_rewards)
 
     fitting = Fitting(inputs, machine, longest_prompt(train))
     fit = fitting.fit()
     needs = fitting.needs
 
     warnings = [*inputs.read_findings().notes.values(), *advice.on_job(inputs, train, rewards)]
+    warnings += episode.warnings if episode else []
     if not fit.fits:
         warnings.append(describe_shortfall(fit))
     return Survey(
@@ -104,4 +111,5 @@ def _examine(
         steps=job.train.steps,
         sources=survey_sources(inputs),
         first_response=[] if job.algorithm.samples_responses else first_response(inputs, tokenizer),
+        episode=episode,
     )

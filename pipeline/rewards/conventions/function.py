@@ -46,6 +46,12 @@ class Function:
         """Tells whether it has a parameter with one of these names."""
         return any(name in self.parameters for name in names)
 
+    def reads(self, name: str) -> bool:
+        """Tells whether it has this parameter, or spells the name out, as in `kwargs["name"]`."""
+        called = self._callable if inspect.isroutine(self._callable) else self._callable.__call__  # type: ignore[operator]
+        code = getattr(inspect.unwrap(called), "__code__", None)
+        return name in self.parameters or (code is not None and name in code.co_consts)
+
     def required_beyond(self, offered: Collection[str], positional: int = 0) -> list[str]:
         """Lists its parameters without a default that are neither offered nor in `kwargs`."""
         return [

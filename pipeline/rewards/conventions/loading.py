@@ -1,5 +1,7 @@
 """Imports a user's reward, and finds which convention it follows."""
 
+from pathlib import Path
+
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.conventions import openrlhf, swift, trl, verl
 from rollq.pipeline.rewards.conventions.function import Function
@@ -15,10 +17,11 @@ CONVENTIONS = {
 }
 
 
-def load_python_reward(inputs: Inputs, index: int) -> LoadedReward:
+def load_python_reward(inputs: Inputs, index: int, folder: Path | None = None) -> LoadedReward:
+    """Loads a reward function from its own copy, or from the one in `folder`."""
     reward = inputs.job.rewards[index]
     assert isinstance(reward, PythonReward)
-    folder = inputs.reward_folder(index)
+    folder = folder or inputs.reward_folder(index)
     share_with_children(reward.function, folder)
     function = Function(load_object(reward.function, folder), reward)
     convention = _guess(function, reward) if reward.convention == "auto" else reward.convention
@@ -28,6 +31,8 @@ def load_python_reward(inputs: Inputs, index: int) -> LoadedReward:
 def _guess(function: Function, reward: PythonReward) -> str:
     """Tells a function's convention from its parameters, its name and its class."""
     first_parameter = next(iter(function.parameters), None)
+    if trl.ENVIRONMENTS in function.parameters:
+        return "trl"
     if first_parameter == "queries" and "completions" not in function.parameters:
         return "openrlhf"
     if function.looks_like_swifts and not function.names_any(trl.ARGUMENTS - swift.ARGUMENTS):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rollq.pipeline.data.conversation import conversation_of
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.rewards.chats import whole_chat
 from rollq.pipeline.rewards.conventions.function import Function
 from rollq.pipeline.rewards.conventions.trl import shared_arguments
 from rollq.pipeline.rewards.interface import LoadedReward, Needs, Rollout
@@ -27,11 +27,10 @@ def load(function: Function, reward: PythonReward, inputs: Inputs) -> LoadedRewa
     data = inputs.job.data
 
     def own_arguments(rollout: Rollout, index: int) -> dict[str, Any]:
-        conversation = conversation_of(data, rollout["data"])
         is_truncated = rollout["finish_reason"] == "length"
         prompt_id = f"prompt_{rollout['group']}"
         return {
-            "messages": conversation.answered(rollout["response"], data.system_prompt),
+            "messages": whole_chat(data, rollout),
             "response_token_ids": rollout["response_ids"],
             "finish_reason": "length" if is_truncated else "stop",
             "is_truncated": is_truncated,

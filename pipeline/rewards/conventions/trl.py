@@ -12,12 +12,15 @@ from rollq.pipeline.data.conversation import (
     with_system_prompt,
 )
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.rewards.chats import completion_of
 from rollq.pipeline.rewards.conventions.function import Function
 from rollq.pipeline.rewards.interface import LoadedReward, Needs, Outcome, Rollout
 from rollq.pipeline.rewards.outcomes import outcomes_of
 from rollq.schemas.sections.rewards import PythonReward
 
 ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
+# The argument with the instance of each episode's environment.
+ENVIRONMENTS = "environments"
 
 
 def load(function: Function, reward: PythonReward, inputs: Inputs) -> LoadedReward:
@@ -41,13 +44,17 @@ def load(function: Function, reward: PythonReward, inputs: Inputs) -> LoadedRewa
             "log_extra": log_extra,
             "log_metric": log_metric,
         }
+        if "environment" in rollouts[0]:
+            arguments[ENVIRONMENTS] = [rollout["environment"] for rollout in rollouts]
         outcomes = outcomes_of(_call(function, arguments), len(rollouts))
         return [_with_logs(outcome, logged, index) for index, outcome in enumerate(outcomes)]
 
+    episodes = inputs.job.episodes
+    reads_environment = bool(episodes and episodes.class_name) and function.reads(ENVIRONMENTS)
     # Any other parameter must be a column.
-    return LoadedReward(
-        score, Needs(in_some_row=function.required_beyond(ARGUMENTS), calls="groups")
-    )
+    columns = function.required_beyond(ARGUMENTS | ({ENVIRONMENTS} if reads_environment else set()))
+    needs = Needs(in_some_row=columns, calls="groups", reads_environment=reads_environment)
+    return LoadedReward(score, needs)
 
 
 def shared_arguments(
@@ -75,9 +82,7 @@ def _in_format(conversation: Conversation, reward: PythonReward, inputs: Inputs)
 
 def _completion(prompt: Prompt, rollout: Rollout) -> Prompt:
     """Returns a response in its prompt's form, a string or a list of messages, as TRL does."""
-    if isinstance(prompt, str):
-        return rollout["response"]
-    return [{"role": "assistant", "content": rollout["response"]}]
+    return rollout["response"] if isinstance(prompt, str) else completion_of(rollout)
 
 
 def _call(function: Function, arguments: dict[str, Any]) -> Any:

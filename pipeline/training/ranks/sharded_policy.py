@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from rollq.pipeline.models.layers import layers_of
 from rollq.pipeline.models.plain_path.policy import PlainPolicy
 from rollq.pipeline.models.policy import Decoder, Head, Policy, TokenScores
-from rollq.pipeline.models.tokens import Tokens
+from rollq.pipeline.models.tokens import Tokens, all_segments
 from rollq.pipeline.training.ranks.collectives import from_all
 from rollq.pipeline.training.ranks.parameters import empty_twin, own_shard, replace_parameters
 
@@ -87,13 +87,14 @@ class ShardedPolicy(Policy):
         return self._policy.added_tokens(previous, rollout)
 
     def _padded(self, rollouts: Sequence[Tokens]) -> Sequence[Tokens]:
-        """Adds fillers on the plain path, until this rank has as many rollouts as any other.
+        """Adds fillers on the plain path, until this rank has as many segments as any other.
 
         That path runs the model once for each, and every rank must do so equally often.
         """
         if not self.runs_one_at_a_time:
             return rollouts
-        missing = max(from_all([len(rollouts)])) - len(rollouts)
+        segments = len(all_segments(rollouts))
+        missing = max(from_all([segments])) - segments
         return [*rollouts, *FILLER * missing]
 
     def _run(self, method: Callable[..., Any], *arguments: Any) -> Any:

@@ -118,7 +118,7 @@ class AlgorithmBase(Section):
 
     def check(self, job: "Job") -> None:
         """Raises ValueError if its settings do not go with each other, or with the job's."""
-        if job.rewards:
+        if job.may_have_rewards:
             return
         if self.needs_rewards:
             raise ValueError(

@@ -59,7 +59,7 @@ class DistillConfig(FamilyConfig):
 
     def check(self, job: "Job") -> None:
         super().check(job)
-        if self.has_kl_in_reward and not job.rewards:
+        if self.has_kl_in_reward and not job.may_have_rewards:
             raise ValueError("algorithm.kl_in: there is no reward to put it in. Set it to loss")
         if not isinstance(self.teacher, TeacherServer):
             return

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from rollq.pipeline.rewards.outcomes import MAX_DETAILS_LENGTH
-from rollq.pipeline.stages.reward import check_for_scores
+from rollq.pipeline.stages.unscored import check_for_scores
 from rollq.schemas.errors import InputError, RewardFailing, RollqError
 from rollq.schemas.job_file import load_job
 from tests.drivers import Stages, gather, train

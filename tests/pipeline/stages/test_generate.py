@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollq.pipeline.engines.sampling import draw, keep_likeliest
+from rollq.pipeline.engines.sampling import keep_likeliest, noise_for, pick
 from rollq.pipeline.versions import START
 from tests import oracle
 from tests.drivers import Stages, train
@@ -26,7 +26,8 @@ from tests.tiny import BOS, END, EOS, VOCABULARY, ids, make_model, write_job
 def test_tokens_are_drawn_in_proportion(top_k, top_p, expected):
     allowed = keep_likeliest(torch.tensor([[0.2, 0.5, 0.3]]).log(), top_k, top_p)
     streams = [np.random.default_rng(seed) for seed in range(4000)]
-    counts = draw(allowed, torch.zeros(4000, dtype=torch.long), streams).bincount(minlength=3)
+    noise = noise_for(allowed, streams)
+    counts = pick(allowed, torch.zeros(4000, dtype=torch.long), noise).bincount(minlength=3)
     assert (counts / 4000).tolist() == pytest.approx(expected, abs=0.025)
     assert [count == 0 for count in counts.tolist()] == [share == 0 for share in expected]
 

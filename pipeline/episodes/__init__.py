@@ -1,0 +1,1 @@
+"""Episodes: rollouts of several turns, with tools, an environment or an agent."""
