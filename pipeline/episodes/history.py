@@ -139,8 +139,8 @@ class History:
             earlier = renderer.text(messages[: len(extended.gist)], variables, opens_turn=False)
             added = renderer.continuation(earlier, text, int(so_far[-1]))
             if added is not None:
-                # A second request after the same reply, such as a retry, branches off.
-                continued = segment if extended.runs == len(segment.runs) else None
+                # Only the latest exchange goes on in its segment, so that turns stay in order.
+                continued = segment if extended is self._exchanges[-1] else None
                 all_ids = np.concatenate([so_far, _array(added)])
                 return Prompt(messages, variables, text, all_ids, len(added), continued)
 

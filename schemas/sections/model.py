@@ -38,7 +38,8 @@ class ModelConfig(Section):
     path: str = Field(
         min_length=1,
         description="The model to train: a Hugging Face id, a local folder, or the result of "
-        "another job as `job:ID`, `job:ID@STEP` or `job:ID@best`, which is waited for. `model: X` "
+        "another job as `job:ID`, `job:ID@STEP` or `job:ID@best`, which is waited for. "
+        "`job:FILE.yaml` trains the job in that file first, and starts from its result. `model: X` "
         "is short for `model: {path: X}`.",
     )
     revision: str | None = Field(

@@ -9,6 +9,7 @@ from rollq.pipeline.system.vllm_setup import CPU_ENVIRONMENT, ENVIRONMENT, has_v
 
 MODULES = (
     "peft",
+    "rollq.pipeline.episodes.playing.turn_loop",
     "rollq.pipeline.models.weights.loading",
     "rollq.pipeline.models.weights.lora",
     "rollq.pipeline.preflight.prompt_check",

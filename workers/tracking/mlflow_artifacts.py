@@ -20,6 +20,7 @@ from rollq.workers.tracking.histograms import draw_histogram
 from rollq.workers.tracking.mlflow_run import MlflowRun, timestamp_of
 from rollq.workers.tracking.rollout_table import count_rollouts, read_shown, write_table
 from rollq.workers.tracking.timeline import draw_timeline
+from rollq.workers.tracking.traces import log_traces
 
 # MLflow shows a file as a table only if it is listed in one tag, which has room for this many.
 LATEST_TABLES = 60
@@ -39,7 +40,10 @@ def upload_artifact(run: MlflowRun, job_store: JobStore, state: JobState, upload
             log_histograms(run, job_store, job_store.read_record(state, upload.number))
         case "tables":
             record = job_store.read_record(state, upload.number)
-            log_step_table(run, job_store, record, job_store.read_job(state))
+            job = job_store.read_job(state)
+            log_step_table(run, job_store, record, job)
+            if job.episodes:
+                log_traces(run, job_store, record)
         case "evaluation":
             latest = state.evaluations[state.evaluated_step]
             _log_table(run, job_store, latest, job_store.read_job(state), EVALUATION_TABLE)

@@ -16,7 +16,7 @@ NAMES: dict[Artifact, str] = {
     "evaluation": "The table of the evaluation's rollouts",
     "model": "The model",
     "histograms": "A step's set of histograms",
-    "tables": "A step's table of rollouts",
+    "tables": "A step's table or traces of rollouts",
 }
 
 
