@@ -9,6 +9,7 @@ import typer
 
 from ops.benchmark import (
     deltas,
+    episodes,
     fits,
     growth,
     large_data,
@@ -58,6 +59,8 @@ def main(
         "large-data": large_data.main,
         "distill": lambda *given: recipes.distill(*given, gsm8k),
         "skip-solved": recipes.skip_solved,
+        "slow-tools": episodes.slow_tools,
+        "many-turns": episodes.many_turns,
     }
     if has_vllm():
         benchmarks["teacher-server"] = lambda *given: recipes.teacher_server(*given, gsm8k)

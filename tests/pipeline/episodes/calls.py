@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rollq.pipeline.seeds import rollout_seed
+from rollq.schemas.report import Report
 from tests import oracle
 
 
@@ -52,3 +53,40 @@ def check_against_calls(batch, calls, model, tolerance):
         expected = pytest.approx(of_each_call(oracle.logprobs, model, own).tolist(), abs=tolerance)
         assert actions(rollout, "logprobs") == expected
         assert actions(rollout, "sampler_logprobs") == expected
+
+
+def check_gradient(stages, batch, calls, model):
+    """Checks GRPO's gradient on a scored step of two groups, and returns the trained step."""
+    trained, gradient = _gradient_of(stages, batch)
+    rollouts = trained.to_pylist()
+    loss = 0
+    tokens = 0
+    for group in (0, 1):
+        members = [rollout for rollout in rollouts if rollout["group"] == group]
+        advantages = oracle.group_advantages([rollout["reward"] for rollout in members])
+        for rollout, advantage in zip(members, advantages, strict=True):
+            logprobs = of_each_call(oracle.logprobs, model, calls[group, rollout["rollout"]])
+            loss -= advantage * logprobs.sum()
+            tokens += len(logprobs)
+    (loss / tokens).backward()
+    for name, weight in model.named_parameters():
+        torch.testing.assert_close(gradient[name], weight.grad, atol=2e-5, rtol=1e-3)
+    return trained
+
+
+def _gradient_of(stages, batch):
+    """Updates on a batch that has left the reward stage. Returns it, and the gradient applied."""
+    update = stages.job_stages.training()
+    gradient = {}
+    step = update.optimiser.step
+
+    def keep_and_step(factor, divisor):
+        gradient.update({name: one.grad / divisor for name, one in update.parameters().items()})
+        return step(factor, divisor)
+
+    update.optimiser.step = keep_and_step
+    if stages.job.train.recompute == "auto":
+        scored = update.fused(batch, None, Report())
+    else:
+        scored = stages.logprob(batch)
+    return update(scored, stages.report), gradient

@@ -13,7 +13,13 @@ from rollq.schemas.report import Report
 from rollq.schemas.rollouts import check_batch, with_columns
 from tests import oracle
 from tests.drivers import Stages, train
-from tests.pipeline.episodes.calls import actions, check_against_calls, of_each_call, record_calls
+from tests.pipeline.episodes.calls import (
+    actions,
+    check_against_calls,
+    check_gradient,
+    of_each_call,
+    record_calls,
+)
 from tests.pipeline.episodes.rig import KEEPING, REWRITING, episode_job, make_caller
 
 
@@ -23,24 +29,6 @@ def sampled(job_file, *overrides):
     with stages.job_stages:
         batch = stages.reward(stages.generate())
     return stages, calls, batch
-
-
-def gradient_of(stages, batch):
-    """Updates on a batch that has left the reward stage. Returns it, and the gradient applied."""
-    update = stages.job_stages.training()
-    gradient = {}
-    step = update.optimiser.step
-
-    def keep_and_step(factor, divisor):
-        gradient.update({name: one.grad / divisor for name, one in update.parameters().items()})
-        return step(factor, divisor)
-
-    update.optimiser.step = keep_and_step
-    if stages.job.train.recompute == "auto":
-        scored = update.fused(batch, None, Report())
-    else:
-        scored = stages.logprob(batch)
-    return update(scored, stages.report), gradient
 
 
 @pytest.mark.parametrize(
@@ -66,27 +54,15 @@ def test_logprobs_and_gradient_are_those_of_a_pass_for_each_call(
         train=settings,
     )
     stages, calls, batch = sampled(job)
-    trained, gradient = gradient_of(stages, batch)
+    model = oracle.load(folder)
+    trained = check_gradient(stages, batch, calls, model)
     check_batch(trained, "update", stages.job)
     rollouts = trained.to_pylist()
-    model = oracle.load(folder)
 
     assert max(rollout["turns"] for rollout in rollouts) >= 3
     assert any(rollout["later_segments"] for rollout in rollouts) == (template == REWRITING)
     assert all(rollout["loss_mask"] == rollout["action_mask"] for rollout in rollouts)
     check_against_calls(trained, calls, model, tolerance=1e-4)
-    loss = 0
-    tokens = 0
-    for group in (0, 1):
-        members = [rollout for rollout in rollouts if rollout["group"] == group]
-        advantages = oracle.group_advantages([rollout["reward"] for rollout in members])
-        for rollout, advantage in zip(members, advantages, strict=True):
-            logprobs = of_each_call(oracle.logprobs, model, calls[group, rollout["rollout"]])
-            loss -= advantage * logprobs.sum()
-            tokens += len(logprobs)
-    (loss / tokens).backward()
-    for name, weight in model.named_parameters():
-        torch.testing.assert_close(gradient[name], weight.grad, atol=2e-5, rtol=1e-3)
 
 
 def test_bfloat16_logprobs_are_as_near_as_a_plain_pass_in_bfloat16(tmp_path, caller):
