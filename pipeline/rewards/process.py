@@ -128,6 +128,8 @@ class RewardProcess:
         reward = self._reward
         if isinstance(reward, RemoteReward):
             return None  # Each of its requests has the limit, and it may wait between them.
+        if reward.type == "code":
+            return None  # Each response has the limit, in which a busy machine does not count.
         if self.needs.calls == "awaited":
             return reward.timeout_seconds + AWAITED_GRACE_SECONDS
         # A group may be larger than the micro-batch for which the limit was chosen.

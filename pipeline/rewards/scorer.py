@@ -11,11 +11,14 @@ from rollq.pipeline.rewards.lanes import Lanes
 from rollq.pipeline.rewards.process import LoadInterrupted, RewardProcess
 from rollq.pipeline.system.child import NO_RESULT, ChildDied, ChildFailure
 from rollq.pipeline.system.memory import Budget, in_micro_batches, next_micro_batch
+from rollq.pipeline.system.sandbox.sandbox import concurrency_of
 from rollq.schemas.errors import RewardFailing, RollqError
 
 # After this many in a row a reward has hung, and is not given a whole time-out for every rollout.
 TIMEOUTS_BEFORE_ANY_ANSWER = 4
 TIMEOUTS_LATER = 16
+# A call of `code` holds this many for each program at once, as it ends only with its slowest.
+ROLLOUTS_PER_PROGRAM = 16
 
 # The rollouts that must be in one call: those of a prompt, or one alone if the reward allows it.
 Group = list[ToScore]
@@ -28,9 +31,10 @@ class Scorer:
         self.name = inputs.job.reward_names[index]
         self._reward = reward = inputs.job.rewards[index]
         self._concurrency: int = getattr(reward, "concurrency", None) or 1
-        self.budget = Budget(
-            max(reward.micro_batch_size, self._concurrency), "Use a smaller reward."
-        )
+        fewest = self._concurrency
+        if reward.type == "code":
+            fewest = ROLLOUTS_PER_PROGRAM * concurrency_of(inputs.job.sandbox)
+        self.budget = Budget(max(reward.micro_batch_size, fewest), "Use a smaller reward.")
         self._lanes = Lanes(inputs, index)
         # By kind, what the user should know of how the rollouts were scored.
         self.warnings: dict[str, str] = {}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rollq.api.bottleneck import advice, limiting_stage
+from rollq.pipeline.system.sandbox.availability import SANDBOX
 from rollq.schemas.job import STAGES, Stage
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.plans import Plan, describe_plan
@@ -179,7 +180,13 @@ def _why_waiting(state: JobState, workers: Sequence[Advert] | None) -> str | Non
         names = [" with ".join([stage, *state.requires.get(stage, [])]) for stage in stages]
         # The stage without which it cannot even start comes first.
         listed = ", ".join(sorted(names, key=lambda name: name != "update"))
-        return f"no worker serves {listed}: start one with `rollq worker start`"
+        fix = "start one with `rollq worker start`"
+        if any(SANDBOX in state.requires.get(stage, []) for stage in stages):
+            fix += (
+                " where bubblewrap works. `make install` provides that, and `rollq doctor` on a "
+                "worker's machine says what is wrong there"
+            )
+        return f"no worker serves {listed}: {fix}"
     if state.outage:
         return state.outage
     trouble = _trouble_with_workers(state, workers)

@@ -40,9 +40,9 @@ class PoolPeers(Peers):
             stage
             for stage in LOADING_STAGES
             if advert.ranks == 1
-            and stage in advert.stages
-            # What a stage requires, such as vLLM, reads versions from files.
-            and not state.requires.get(stage)
+            # vLLM reads versions from files.
+            and "vllm" not in state.requires.get(stage, [])
+            and advert.serves(stage, state.requires)
             and not self._others_for(state, stage)
         ]
 

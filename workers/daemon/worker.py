@@ -17,6 +17,7 @@ from celery.worker import state as celery_state
 from rollq.pipeline.engines.choice import default_engine
 from rollq.pipeline.system.allocators import imports_are_done
 from rollq.pipeline.system.packages import package_versions
+from rollq.pipeline.system.sandbox.availability import SANDBOX, bubblewrap_problem
 from rollq.pipeline.system.vllm_setup import has_vllm
 from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.findings import Finding
@@ -262,16 +263,22 @@ def _first_advert(stages: Sequence[Stage], nodes: Nodes, store: Store) -> Advert
         host=host,
         pid=os.getpid(),
         ranks=nodes.size,
-        offers=_offers(findings),
+        offers=_offers(findings, stages),
         versions=package_versions(),
         gpu_findings=findings,
         store_id=store.identity(),
     )
 
 
-def _offers(findings: Sequence[Finding]) -> list[str]:
+def _offers(findings: Sequence[Finding], stages: Sequence[Stage]) -> list[str]:
     """Returns what this worker has of all that a job's stage may require, unless it was faulty."""
     installed = ["vllm"] if has_vllm() else []
+    if {"generate", "reward"} & set(stages):
+        problem = bubblewrap_problem()
+        if problem:
+            logger.info("This worker runs no code of a model's, as %s", problem)
+        else:
+            installed.append(SANDBOX)
     faulty = {finding.part for finding in findings if finding.level == "problem"}
     return [name for name in installed if name not in faulty]
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from rollq.pipeline.inputs import ADVICE, Inputs
 from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.preflight.gather import gather_inputs
+from rollq.pipeline.system.sandbox.availability import SANDBOX, bubblewrap_stages
 from rollq.schemas.errors import InputError, RollqError
-from rollq.schemas.job import Job
+from rollq.schemas.job import Job, Stage
 from rollq.schemas.metrics import LOADING_STAGES
 from rollq.schemas.plans import plan_of, why_separate
 from rollq.schemas.redaction import redact
@@ -129,7 +130,7 @@ def _first_state(job: Job, job_id: str) -> JobState:
         eval_stages=job.evaluation_stages,
         ranking_metric=job.ranking_metric,
         loading_stages=LOADING_STAGES if job.algorithm.samples_responses else ("logprob",),
-        requires={stage: ["vllm"] for stage in job.vllm_stages},
+        requires=_requirements(job),
         checkpoint=job.checkpoint,
         unit=job.unit,
         stop=job.stop,
@@ -138,3 +139,11 @@ def _first_state(job: Job, job_id: str) -> JobState:
         tracking=Tracking(webhook=Webhook(url_env=job.notify.url_env) if job.notify else None),
         in_groups=job.generate.rollouts_per_prompt > 1 and not job.has_token_advantages,
     )
+
+
+def _requirements(job: Job) -> dict[Stage, list[str]]:
+    """Returns what a worker must offer to serve each of a job's stages."""
+    requires = {stage: ["vllm"] for stage in job.vllm_stages}
+    for stage in bubblewrap_stages(job):
+        requires[stage] = sorted([*requires.get(stage, []), SANDBOX])
+    return requires

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollq.pipeline.data.columns import (
@@ -19,10 +19,12 @@ from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.dry_run.prompts import even_subset
 from rollq.pipeline.preflight.dry_run.trial_calls import score_responses
+from rollq.pipeline.rewards.code.layouts import reference_solution
 from rollq.pipeline.rewards.interface import Outcome
 from rollq.pipeline.rewards.prompt_texts import PromptTexts
 from rollq.pipeline.rewards.reasoning import OPENING
 from rollq.pipeline.rewards.rules import response_in_format
+from rollq.pipeline.system.sandbox.availability import bubblewrap_problem, bubblewrap_stages
 from rollq.schemas.errors import InputError
 
 ANSWERS_TO_PARSE = 200
@@ -93,6 +95,8 @@ def try_reward(
         result.parsed_gold = parsed.get(row_index)
         result.unreadable = [dataset.place(at) for at, text in parsed.items() if text is None]
 
+    if reward.type == "code" and bubblewrap_stages(inputs.job) and bubblewrap_problem():
+        call = False  # The workers may have a sandbox, though this machine has none.
     made_up = [*_good_responses(inputs, index, row, reference_answer), NO_ANSWER] if call else []
     texts = [*responses, *made_up]
     outcomes = score_responses(inputs, index, row, texts, tokenizer, patience) if texts else []
@@ -102,7 +106,20 @@ def try_reward(
         *of_good, of_no_answer = trials[len(responses) :]
         best = sorted(of_good, key=lambda trial: (trial.score is None, -(trial.score or 0)))
         result.trials = [*best[:1], of_no_answer]
+        if reward.type == "code" and best:
+            result.trials[0] = _with_error_unless_passed(best[0], result.place)
     return result
+
+
+def _with_error_unless_passed(trial: Trial, place: str) -> Trial:
+    """Marks the trial of a reference solution as failed, unless it passed all of its tests."""
+    if trial.error or trial.score == 1:
+        return trial
+    error = (
+        f"the reference solution of {place} does not pass its tests: "
+        f"{trial.details['tests'][:200]}. Correct the row, or raise the sandbox's limits."
+    )
+    return replace(trial, error=error)
 
 
 def _trial(response: str, outcome: Outcome) -> Trial:
@@ -154,6 +171,10 @@ def _good_responses(inputs: Inputs, index: int, row: Row, reference_answer: obje
     open_tag = PromptTexts(inputs).open_tag(row)
     if reward.type == "format":
         return [response_in_format(reward.tags, open_tag)]
+    end_of_reasoning = "</think>" if OPENING.match(open_tag) else ""
+    if reward.type == "code":
+        solution = reference_solution(row)
+        return [end_of_reasoning + solution] if solution else []
     if reference_answer is None:
         return []
     if isinstance(reference_answer, list) and reference_answer:
@@ -161,7 +182,6 @@ def _good_responses(inputs: Inputs, index: int, row: Row, reference_answer: obje
     text = text_of(reference_answer)
     is_worked_solution = "####" in text or "\\boxed" in text
     if reward.type == "math":
-        end_of_reasoning = "</think>" if OPENING.match(open_tag) else ""
         return [end_of_reasoning + (text if is_worked_solution else BOXED.format(text))]
     reads_answer = reward.type in ("python", "exact") and getattr(reward, "answer_column", None)
     return [form.format(text) for form in ANSWER_FORMS] if reads_answer else [text]

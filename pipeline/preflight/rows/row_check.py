@@ -21,6 +21,8 @@ from rollq.pipeline.data.columns import (
     value_at,
     value_or_none,
 )
+from rollq.pipeline.data.conversation import Conversation
+from rollq.pipeline.preflight.rows.code_check import check_tests
 from rollq.pipeline.preflight.rows.demonstration_check import check_demonstration
 from rollq.pipeline.preflight.rows.layout_check import LayoutCheck, without_media_bytes
 from rollq.pipeline.preflight.rows.row_json import encode_row
@@ -33,6 +35,8 @@ from rollq.schemas.template import fields_of
 PROMPT_KEY = "data.prompt_column"
 # The most values that are kept to suggest one, and the most rows to try the chat template on.
 MAX_EXAMPLES = 100
+# Those of MBPP and of open-r1's coding problems.
+CODE_PROMPT_COLUMNS = ("text", "problem_statement")
 BRACES_HINT = " For text in braces, double them: {{text}}."
 
 
@@ -52,6 +56,8 @@ class RowCheck:
         # Data for fine-tuning often has its first question as `prompt`, beside the whole chat.
         chat_first = PROMPT._replace(preferred=(*CHAT_COLUMNS, *PROMPT.preferred))
         usual = PROMPT if job.algorithm.samples_responses else chat_first
+        if any(reward.type == "code" for reward in job.rewards):
+            usual = usual._replace(last_resorts=(*usual.last_resorts, *CODE_PROMPT_COLUMNS))
         self._prompt_names = usual.without(ignored)
         self._reads_prompt = job.data.reads_prompt_column
         # By the job's key, the columns that it names or that were found for it.
@@ -86,11 +92,13 @@ class RowCheck:
             row = self._with_the_jobs_columns(place, row, own)
         encoded = encode_row(row, place)
         self._source_columns.update(row)
-        self._check_prompt(place, row, encoded)
+        conversation = self._check_prompt(place, row, encoded)
         if not self._job.algorithm.samples_responses:
             self._check_demonstration(place, encoded)
         for index in self._rewards_for(place, row):
             self._check_reward(index, place, row)
+            if self._job.rewards[index].type == "code":
+                check_tests(f"rewards.{index}", place, row, conversation, self.layout.notes)
         return encoded
 
     def finish_source(self, key: str) -> None:
@@ -143,7 +151,7 @@ class RowCheck:
         has_calls = check_demonstration(job, place, json.loads(encoded), layout.notes)
         self.examples.setdefault((f"calls: {has_calls}",), (place, encoded))
 
-    def _check_prompt(self, place: str, row: Row, encoded: bytes) -> None:
+    def _check_prompt(self, place: str, row: Row, encoded: bytes) -> Conversation:
         if self._reads_prompt:
             named = self._job.data.prompt_column
             column = self._resolve_column(PROMPT_KEY, named, self._prompt_names, place, row)
@@ -163,6 +171,7 @@ class RowCheck:
         shape = (*(message["role"] for message in conversation.messages), *conversation.variables)
         if shape not in self.examples and len(self.examples) < MAX_EXAMPLES:
             self.examples[shape] = (place, encoded)
+        return conversation
 
     def _columns_of_rewards(self) -> tuple[list[str], list[str]]:
         """Lists the columns that rewards take, and those that hold an answer or route a row."""

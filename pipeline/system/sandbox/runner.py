@@ -42,6 +42,9 @@ def main() -> None:
     sys.path[:] = ["", *filter(None, sys.path), *settings.get("packages", [])]
     site.setquit()
     random.seed(0)
+    # Programs for contests print huge numbers, and the time limit bounds what that costs.
+    if hasattr(sys, "set_int_max_str_digits"):
+        sys.set_int_max_str_digits(0)
     _run(request["code"], request["shows_last_value"])
 
 

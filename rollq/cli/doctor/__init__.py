@@ -8,6 +8,7 @@ from rollq.cli.doctor.store import try_store
 from rollq.cli.doctor.tracking import try_mlflow
 from rollq.local.stack import find_redis_server
 from rollq.pipeline.preflight.gpu_findings import examine_gpus
+from rollq.pipeline.system.sandbox.availability import bubblewrap_problem
 from rollq.schemas.errors import RollqError, describe
 from rollq.schemas.findings import Finding
 from rollq.workers.ledger.redis_ledger import RedisLedger
@@ -16,7 +17,7 @@ from rollq.workers.store.store import Store
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
-    """Tests the store, MLflow, GPUs, Redis and the workers, and yields each finding as it comes."""
+    """Tests the store, MLflow, GPUs, sandbox, Redis and workers, and yields each finding."""
     store_ids = None
     try:
         store = Store(settings.store_url)
@@ -26,6 +27,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield Finding("problem", "store", f"{describe(error)} Set ROLLQ_STORE to a writable place.")
     yield try_mlflow(settings)
     yield from _examine_own_gpus()
+    yield _examine_own_sandbox()
     if not settings.redis_url:
         fix = (
             "`rollq up` starts one"
@@ -49,3 +51,11 @@ def _examine_own_gpus() -> Iterator[Finding]:
         yield finding._replace(text=f"This machine: {finding.text}")
     if not is_found:
         yield Finding("ok", "driver", "This machine: No GPU is visible, so it computes on the CPU.")
+
+
+def _examine_own_sandbox() -> Finding:
+    problem = bubblewrap_problem()
+    if problem is None:
+        return Finding("ok", "sandbox", "This machine: bubblewrap can run a model's code.")
+    text = f"This machine: The `code` reward and the `python` tool cannot run, as {problem}"
+    return Finding("warning", "sandbox", text)

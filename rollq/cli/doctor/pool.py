@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rollq.pipeline.system.packages import package_versions
+from rollq.pipeline.system.sandbox.availability import SANDBOX
 from rollq.schemas.findings import Finding
 from rollq.schemas.job import STAGES
 from rollq.workers.plan.adverts import Advert
@@ -17,6 +18,7 @@ def examine_workers(
     `store_ids` is None if this machine cannot read the store.
     """
     yield _examine_stages(workers)
+    yield from _examine_sandboxes(workers)
     for worker in workers:
         for stage, cause in worker.sick.items():
             text = f"{worker.worker} stands aside, as it fails in {stage} where others succeed"
@@ -63,3 +65,15 @@ def _examine_stages(workers: Sequence[Advert]) -> Finding:
         return Finding("warning", "workers", text)
     text = f"No worker serves {', '.join(unserved)}. Run `{command}`."
     return Finding("problem", "workers", text)
+
+
+def _examine_sandboxes(workers: Sequence[Advert]) -> Iterator[Finding]:
+    """Warns of each stage that may run a model's code, if none of its workers has a sandbox."""
+    for stage, use in (("reward", "the `code` reward"), ("generate", "the `python` tool")):
+        serving = [worker for worker in workers if stage in worker.stages]
+        if serving and not any(SANDBOX in worker.offers for worker in serving):
+            text = (
+                f"No worker that serves {stage} has a sandbox, so jobs with {use} wait. "
+                "`rollq doctor` on a worker's machine says why."
+            )
+            yield Finding("warning", "sandbox", text)
