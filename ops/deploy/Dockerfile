@@ -11,8 +11,9 @@ USER 10001
 
 # torch brings its own CUDA libraries, so the host needs only NVIDIA's driver and container toolkit.
 FROM base AS worker
-# Triton compiles its launchers while it runs.
-RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+# Triton compiles its launchers while it runs. Bubblewrap is the sandbox for a model's code, and
+# works only in a container that has the options of compose.sandbox.yaml.
+RUN apt-get update && apt-get install --yes --no-install-recommends bubblewrap gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 ARG EXTRAS=hub,s3,vllm
 COPY . /opt/rollq

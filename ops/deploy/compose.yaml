@@ -1,4 +1,5 @@
 # A whole pool on one machine with two GPUs. docs/deploying.md says how to start it.
+# Jobs that run the model's code also need compose.sandbox.yaml, or a SandboxFusion server.
 name: rollq
 
 x-hardened: &hardened

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # One worker, until the queue is empty. Usage: sbatch [--nodes N] [--gpus-per-node N] worker.sbatch STAGES
 # Where nodes cannot reach the hub, submit the job with model.store_weights=true.
+# To run a model's code the nodes need bubblewrap and user namespaces: see `srun rollq doctor`.
 #SBATCH --job-name=rollq
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1

@@ -24,6 +24,7 @@ def output(*command, **options):
     return result.stdout
 
 
-def compose(environment=PASSWORDS):
-    command = [tool("docker-compose"), "--env-file", "/dev/null", "--profile", "client", "config"]
+def compose(environment=PASSWORDS, files=("compose.yaml",)):
+    command = [tool("docker-compose"), *(f"--file={file}" for file in files)]
+    command += ["--env-file", "/dev/null", "--profile", "client", "config"]
     return json.loads(output(*command, "--format", "json", cwd=DEPLOY, env=environment))

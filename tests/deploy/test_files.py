@@ -71,6 +71,15 @@ def test_compose_builds_each_of_its_images_once_and_never_pulls_one_of_that_name
     assert {service.get("pull_policy") for service in ours} == {"never"}
 
 
+def test_the_sandboxs_file_loosens_only_the_workers_that_run_a_models_code():
+    before = compose()["services"]
+    after = compose(files=("compose.yaml", "compose.sandbox.yaml"))["services"]
+    assert {name for name in after if after[name] != before[name]} == {"generate", "reward"}
+    for name in ("generate", "reward"):
+        assert {"no-new-privileges:true", "seccomp=unconfined"} < set(after[name]["security_opt"])
+        assert after[name]["cap_drop"] == ["ALL"]
+
+
 def test_the_dockerfile_copies_what_the_package_needs_and_ends_as_a_user():
     text = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
     stages = dict(re.findall(r"^FROM base AS (\w+)\n(.*?)(?=^FROM|\Z)", text, re.M | re.S))

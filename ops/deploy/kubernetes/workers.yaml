@@ -3,6 +3,8 @@
 # - shareProcessNamespace makes the pod's pause process the init, which reaps what rewards orphan.
 # - ephemeral-storage is for a model of 8B parameters. A limit on it would evict the pod.
 # - A worker that stands aside stops touching its file: it turns unready, and later is restarted.
+# - Bubblewrap cannot work at the `restricted` level, so give a job that runs the model's code a
+#   SandboxFusion server. docs/deploying.md says what to loosen for bubblewrap instead.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: update}
