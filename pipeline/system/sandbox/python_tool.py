@@ -8,8 +8,6 @@ from rollq.pipeline.system.sandbox.program import Program, Result, describe_limi
 from rollq.pipeline.system.sandbox.sandbox import Sandbox
 from rollq.schemas.sections.sandbox import SandboxConfig
 
-# Of each of standard output and standard error.
-MAX_CHARACTERS = 4000
 ADDRESS = re.compile(r"(?<= at )0x[0-9a-f]{6,}")
 
 
@@ -35,7 +33,7 @@ def _for_the_model(result: Result, config: SandboxConfig) -> str:
     if result.limit:
         # How far a program got before it was stopped is a matter of timing.
         return f"The program was stopped at {describe_limit(result.limit, config)}."
-    parts = [_shortened(_without_local_facts(text)) for text in (result.stdout, result.stderr)]
+    parts = [_without_local_facts(text) for text in (result.stdout, result.stderr)]
     if result.stderr.endswith("MemoryError\n"):
         parts.append(f"The program ran into {describe_limit('memory', config)}.")
     elif result.status and not result.stderr:
@@ -47,12 +45,3 @@ def _without_local_facts(text: str) -> str:
     for folder in PACKAGES:
         text = text.replace(folder, "<packages>")
     return ADDRESS.sub("0x...", text.replace(STANDARD_LIBRARY, "<python>")).rstrip()
-
-
-def _shortened(text: str) -> str:
-    """Cuts the middle out of a long text. Its end often has the answer, or the error."""
-    left_out = len(text) - MAX_CHARACTERS
-    if left_out <= 0:
-        return text
-    half = MAX_CHARACTERS // 2
-    return f"{text[:half]}\n[{left_out:,} characters left out]\n{text[-half:]}"

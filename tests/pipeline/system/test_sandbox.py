@@ -269,7 +269,6 @@ def test_a_missing_or_broken_bubblewrap_is_a_failure_with_its_fix(
         ("raise SystemExit(3)", "The program ended with status 3."),
         ("object()", "<object object at 0x...>"),
         ("import json\njson", "<module 'json' from '<python>/json/__init__.py'>"),
-        ("print('a' * 5000)", f"{'a' * 2000}\n[1,000 characters left out]\n{'a' * 2000}"),
         ("print('a' * 2**24)", "The program was stopped at the output limit of 8 MB."),
         (
             "import json\njson.loads('')",
@@ -278,7 +277,7 @@ def test_a_missing_or_broken_bubblewrap_is_a_failure_with_its_fix(
             "json.decoder.JSONDecodeError: Expecting value: line 1 column 1 (char 0)",
         ),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_what_the_tool_shows_the_model(code, shown):
     lines = python_tool(SandboxConfig())(code).split("\n")
