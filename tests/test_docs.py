@@ -93,7 +93,7 @@ def test_the_messages_that_troubleshooting_quotes_are_in_the_code():
 
 def test_the_job_files_that_ship_load():
     files = [*DOCS.glob("*.yaml"), *ROOT.glob("rollq/examples/*/job.yaml")]
-    names = {"gsm8k", "arithmetic", "sentiment-ppo", "sentiment-dpo"}
+    names = {"gsm8k", "arithmetic", "calculator", "sentiment-ppo", "sentiment-dpo"}
     assert {load_job(file).name for file in files} == names
 
 

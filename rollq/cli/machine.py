@@ -159,16 +159,21 @@ def _refuse_as_run_would(job: "Job") -> None:
     from rollq.pipeline.engines.choice import check_vllm
     from rollq.pipeline.preflight.gpu_findings import refuse_unusable_gpus
     from rollq.pipeline.rewards.process import check_keys
+    from rollq.pipeline.system.sandbox.availability import SANDBOX, check_sandbox
     from rollq.workers.settings import Settings
     from rollq.workers.tracking.webhook import check_webhook
 
     lookup = Lookup(Settings.from_environment())
     workers = []
     has_keys = any(getattr(reward, "api_key_env", None) for reward in job.rewards)
-    if lookup.settings.redis_url and (job.vllm_stages or job.notify or has_keys):
+    if lookup.settings.redis_url and (
+        job.vllm_stages or job.sandbox_stages or job.notify or has_keys
+    ):
         with contextlib.suppress(RollqError):
             workers = lookup.ledger.live_workers()
     check_vllm(job, on_a_worker=any("vllm" in worker.offers for worker in workers))
+    if not any(SANDBOX in worker.offers for worker in workers):
+        check_sandbox(job)
     if not workers:
         check_keys(job)
         check_webhook(job)

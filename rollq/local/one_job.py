@@ -18,6 +18,7 @@ from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.preflight.gpu_findings import refuse_unusable_gpus
 from rollq.pipeline.rewards.process import check_keys
 from rollq.pipeline.system.gpus import visible_gpus
+from rollq.pipeline.system.sandbox.availability import check_sandbox
 from rollq.pipeline.system.user_code import refuse_while_importing
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
@@ -117,6 +118,7 @@ def _check_this_machine(job: Job) -> None:
     """Refuses a job that needs what this machine lacks."""
     check_vllm(job)
     check_keys(job)
+    check_sandbox(job)
     check_webhook(job)
 
 

@@ -15,7 +15,7 @@ LORA_LEARNING_RATES = (2e-6, 3e-3)
 PENALTIES = ("length", "repetition")
 HIGHEST_SCORES = {
     **dict.fromkeys(PENALTIES, 0),
-    **dict.fromkeys(("math", "exact", "regex", "format"), 1),
+    **dict.fromkeys(("math", "exact", "regex", "format", "code"), 1),
 }
 MIN_TOKENS_FOR_TAGS = 32
 

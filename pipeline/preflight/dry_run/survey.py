@@ -17,6 +17,7 @@ from rollq.pipeline.preflight.fit.fitting import Fitting, Machine, describe_shor
 from rollq.pipeline.preflight.fit.plan import Fit
 from rollq.pipeline.preflight.gather import gather_inputs
 from rollq.pipeline.rewards.process import check_keys
+from rollq.pipeline.system.sandbox.availability import check_sandbox
 from rollq.schemas.job import Job, Stage
 from rollq.schemas.plans import Plan, describe_plan, plan_of, why_separate
 from rollq.schemas.sections.rewards import is_scored_in_episode
@@ -60,6 +61,7 @@ def survey(
     """Gathers a job's inputs within `scratch`, and examines them for a machine or this one."""
     if call_rewards or responses:
         check_keys(job)
+        check_sandbox(job)
     with tempfile.TemporaryDirectory(prefix="rollq-", dir=scratch) as name:
         folder = Path(name)
         resolved = gather_inputs(job, folder, link_models=True, copy_source_files=copy_source_files)

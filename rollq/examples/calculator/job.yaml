@@ -20,3 +20,5 @@ train:
   learning_rate: 1.0e-5
 eval:
   every: 10
+# Once it has learnt the one right way, it is meant to keep to it.
+mute: [entropy_collapse, equal_rewards]
