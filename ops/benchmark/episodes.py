@@ -27,7 +27,7 @@ class Waiting:
         self.left -= 1
         return "Go on. " * 8, len(text), self.left == 0
 """
-# About 30 M weights, so that the passes take the time, and not what is around them.
+# About 20 M weights, so that the passes take the time, and not what is around them.
 WIDE = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 4, "head_dim": 64}
 
 
@@ -51,7 +51,7 @@ def slow_tools(folder: Path, repeats: int) -> None:
 
 def many_turns(folder: Path, repeats: int) -> None:
     """Compares a pass over episodes of 8 turns with a pass over each of their calls."""
-    model = make_caller(folder / "model", **WIDE)
+    model = make_caller(folder / "model", initializer_range=0.02, **WIDE)
     for name, template in (("keeps", KEEPING), ("rewrites", REWRITING)):
         stages = _stages(folder, model, 0.0, turns=8, prompts=1, template=template)
         with stages.job_stages:
