@@ -46,13 +46,14 @@ FULL_JOBS = [
             "model": {"path": "some/model"},
             "data": {"train": [{"path": "train.jsonl", "name": "SOURCE"}]},
             "rewards": [{"type": "math", "name": "NAME"}],
-            "algorithm": algorithm,
         }
+        | sections
     )
-    for algorithm in (
-        {"type": "ppo"},
-        {"type": "sft"},
-        {"type": "distill", "teacher": {"path": "a"}},
+    for sections in (
+        {"algorithm": {"type": "ppo"}},
+        {"algorithm": {"type": "sft"}},
+        {"algorithm": {"type": "distill", "teacher": {"path": "a"}}},
+        {"environment": {"tools": ["python"]}},
     )
 ]
 ALL_COLUMNS = {field.name: field.type for job in FULL_JOBS for field in exported_schema(job)}

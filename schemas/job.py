@@ -59,7 +59,8 @@ class Job(Section):
     rewards: list[Reward] = Field(
         [],
         description="The reward functions and reward models that score each response. A rollout's "
-        "reward is the weighted sum of their scores. Only `sft` and `distill` need none.",
+        "reward is the weighted sum of their scores. `sft`, `distill` and a job whose environment "
+        "gives a reward need none.",
     )
     environment: EnvironmentConfig | None = Field(
         None,

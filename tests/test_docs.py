@@ -9,6 +9,7 @@ from rollq.cli import app
 from rollq.schemas.job import Job
 from rollq.schemas.job_errors import sections_in
 from rollq.schemas.job_file import load_job
+from rollq.schemas.sections.section import Section
 from tests.commands import parse
 
 ROOT = DOCS.parent
@@ -98,7 +99,12 @@ def test_the_job_files_that_ship_load():
 
 
 def test_the_keys_and_metrics_that_others_are_mapped_to_exist():
-    job = load_job(DOCS / "gsm8k.yaml", ["lora={}", "rewards.0={type: python, function: 'a:b'}"])
+    sections = [
+        "lora={}",
+        "environment={class: 'a:b'}",
+        "rewards.0={type: python, function: 'a:b'}",
+    ]
+    job = load_job(DOCS / "gsm8k.yaml", sections)
     known = {key for name, part in job for key in (name, *_keys(name, part))}
     known |= {name for table in metric_tables().values() for name in table}
     cells = re.findall(r"^\| (`.*?)[|:]", (DOCS / "switching.md").read_text(), re.MULTILINE)
@@ -110,7 +116,7 @@ def test_the_keys_and_metrics_that_others_are_mapped_to_exist():
 def _keys(name, part):
     if name == "rewards":
         return _keys("rewards.0", part[0])
-    return [f"{name}.{key}" for key in getattr(type(part), "model_fields", ())]
+    return [f"{name}.{key}" for key in part.fields_by_key()] if isinstance(part, Section) else []
 
 
 def test_every_key_and_metric_is_documented():

@@ -27,7 +27,8 @@ TEMPLATE = """
 {%- for message in messages %}<|start|>{{ message.role }}:
 {%- if message.reasoning_content and SHOWS %}{{ message.reasoning_content }}</think>{% endif %}
 {{- message.content }}
-{%- for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor -%}
+{%- for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>
+{%- endfor -%}
 <|end|>
 {% endfor %}{% if add_generation_prompt %}<|start|>assistant:{% endif %}
 """.strip()

@@ -21,11 +21,12 @@ def ask(chat, messages, **options):
 def user(text):
     return {"role": "user", "content": text}
 
+def result_of(call):
+    total = sum(json.loads(call.function.arguments).values())
+    return {"role": "tool", "tool_call_id": call.id, "content": str(total)}
+
 def results_for(message):
-    return [
-        {"role": "tool", "tool_call_id": one.id, "content": str(sum(json.loads(one.function.arguments).values()))}
-        for one in message.tool_calls or []
-    ]
+    return [result_of(call) for call in message.tool_calls or []]
 """
 
 LOOP = """
@@ -45,8 +46,8 @@ async def solve(row, base_url, api_key):
     model = (await client.models.list()).data[0].id
     messages = [user([{"type": "text", "text": row["prompt"]}])]
     while True:
-        options = {"tools": SCHEMAS, "stream_options": {"include_usage": True}}
-        async with client.chat.completions.stream(model=model, messages=messages, **options) as stream:
+        options = {"model": model, "tools": SCHEMAS, "stream_options": {"include_usage": True}}
+        async with client.chat.completions.stream(messages=messages, **options) as stream:
             completion = await stream.get_final_completion()
         message = completion.choices[0].message
         if not message.tool_calls:

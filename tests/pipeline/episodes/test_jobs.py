@@ -1,4 +1,4 @@
-"""Whole jobs with episodes: on a pool, on ranks, after a supervised start, and as users see them."""
+"""Whole jobs with episodes: on a pool, on ranks, after a warm start, and as users see them."""
 
 import contextlib
 import json
