@@ -14,13 +14,23 @@ from rollq.pipeline.data.tokenizer import Tokenizer
 from rollq.pipeline.engines.interface import Request, Response
 from rollq.pipeline.episodes.history import History, Prompt, Renderer, Run, Segment, Variables
 from rollq.pipeline.episodes.parsing import TurnParser
-from rollq.pipeline.episodes.protocol import Asking, Called, Ended, Limit, Opening, Reply
+from rollq.pipeline.episodes.protocol import (
+    EMPTY_TURNS,
+    Asking,
+    Called,
+    Ended,
+    Limit,
+    Opening,
+    Reply,
+)
 from rollq.pipeline.seeds import derive_seed, rollout_seed
 from rollq.schemas.episodes import EpisodeRecord, ToolCall, Turn
 from rollq.schemas.errors import InputError, describe, valid_text
 from rollq.schemas.job import Job
 
 NO_TURN = "no request for a turn. Have the agent call base_url"
+# An agent that catches every error would else ask for ever.
+MAX_REFUSALS = EMPTY_TURNS + 20
 
 
 class Rules:
@@ -87,13 +97,26 @@ class Episode:
         # The limit that has cut a turn off or refused one, if any has.
         self._limit_met: Limit | None = None
         self._last_text = ""
+        # The requests that have got no turn, since the last that did.
+        self._refusals = 0
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._refusals > MAX_REFUSALS
 
     def ask(self, asking: Asking) -> Request | Reply:
         """Returns the request for the engine, or the reply if there is to be no such turn."""
+        request = self._request_for(asking)
+        self._refusals = self._refusals + 1 if isinstance(request, Reply) else 0
+        return request
+
+    def _request_for(self, asking: Asking) -> Request | Reply:
         job = self._rules.job
         variables = self.task.variables
         if asking.tools is not None:
             variables = variables | {"tools": asking.tools or None}
+        if self._limit_met:
+            return Reply(limit=self._limit_met)
         if len(self.record.turns) >= self._rules.environment.max_turns:
             return self._refusal("max_turns")
         try:
@@ -125,7 +148,10 @@ class Episode:
         message, has_invalid_call = rules.parser.parse(
             prompt.text, ids, tools if asking.may_call else [], is_cut_off=is_cut_off
         )
-        self.history.add(prompt, response, message)
+        is_shortened = any(stop in message["content"] for stop in asking.stop)
+        for stop in asking.stop:
+            message["content"] = message["content"].partition(stop)[0]
+        self.history.add(prompt, response, message, is_shortened=is_shortened)
         self._last_text = rules.tokenizer.decode(ids)
         place = len(self.history.messages) - 1
         turn = Turn(message=place, tokens=len(ids), start=start, seconds=self._seconds() - start)

@@ -73,6 +73,8 @@ class _Exchange(NamedTuple):
     variables: Variables
     segment: Segment
     runs: int
+    # Whether the reply lacks the end of what was sampled, as an agent's stop string.
+    is_shortened: bool
 
 
 class Renderer:
@@ -133,7 +135,7 @@ class History:
             return Prompt(messages, variables, text, _array(kept), 0, None, is_truncated)
 
         extended = self._extended_by(messages, variables)
-        if extended:
+        if extended and not extended.is_shortened:
             segment = extended.segment
             so_far = segment.ids(extended.runs)
             earlier = renderer.text(messages[: len(extended.gist)], variables, opens_turn=False)
@@ -145,10 +147,16 @@ class History:
                 return Prompt(messages, variables, text, all_ids, len(added), continued)
 
         all_ids = _array(renderer.verbatim.ids("", text))
-        longest = max(len(segment.ids(len(segment.runs))) for segment in self.segments)
-        return Prompt(messages, variables, text, all_ids, max(0, len(all_ids) - longest))
+        # What an earlier segment was as long as is not new.
+        free = max(len(segment.ids(len(segment.runs))) for segment in self.segments)
+        if not extended:
+            # Another conversation of an agent's may have as long a prompt as its first.
+            free = max(free, renderer.tokenizer.limit or len(all_ids))
+        return Prompt(messages, variables, text, all_ids, max(0, len(all_ids) - free))
 
-    def add(self, prompt: Prompt, response: Response, reply: Message) -> None:
+    def add(
+        self, prompt: Prompt, response: Response, reply: Message, *, is_shortened: bool = False
+    ) -> None:
         """Adds the turn that was sampled for a prompt. `reply` is that turn as a message."""
         segment = prompt.segment
         if segment is None:
@@ -164,7 +172,8 @@ class History:
         gist = list(map(_gist, messages))
         known = max((_known_messages(one.gist, gist[:-1]) for one in self._exchanges), default=0)
         self.messages += messages[known:]
-        self._exchanges.append(_Exchange(gist, prompt.variables, segment, len(segment.runs)))
+        runs = len(segment.runs)
+        self._exchanges.append(_Exchange(gist, prompt.variables, segment, runs, is_shortened))
 
     def _extended_by(self, messages: list[Message], variables: Variables) -> _Exchange | None:
         """Returns the longest exchange that the messages start with. Of equal ones, the latest."""

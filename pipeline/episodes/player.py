@@ -17,6 +17,7 @@ from rollq.pipeline.episodes.protocol import (
     Warned,
     Working,
     as_event,
+    gave_no_reward,
 )
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.system.child import ChildDied, no_result_within
@@ -141,12 +142,21 @@ class Player:
 
     def _ask(self, attempt: _Attempt, asking: Asking) -> None:
         request = attempt.episode.ask(asking)
-        if isinstance(request, Reply):
+        if not isinstance(request, Reply):
+            attempt.patience = None
+            self._sampling[request] = attempt
+            self._engine.add(request)
+        elif attempt.episode.is_stuck:
+            self._give_up(attempt, request)
+        else:
             self._reply(attempt, request)
-            return
-        attempt.patience = None
-        self._sampling[request] = attempt
-        self._engine.add(request)
+
+    def _give_up(self, attempt: _Attempt, refusal: Reply) -> None:
+        """Ends the episode of an agent that keeps asking for a turn that it cannot have."""
+        if refusal.limit:
+            kind, text = gave_no_reward(refusal.limit)
+            attempt.episode.warnings[kind] = text
+        self._end(attempt, Ended(refusal.limit or "failed", error=refusal.error))
 
     def _reply(self, attempt: _Attempt, reply: Reply) -> None:
         attempt.fork.send(reply)

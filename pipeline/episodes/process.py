@@ -1,5 +1,8 @@
 """The child process that has a job's environment loaded, and forks for each episode."""
 
+import shutil
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollq.pipeline.episodes.protocol import Opening
@@ -12,6 +15,8 @@ from rollq.schemas.errors import RollqError
 
 HOST = "rollq.pipeline.episodes.playing.host"
 FORK_TIMEOUT_SECONDS = 60
+# A fork hangs in OpenMP if its parent has used several threads. Episodes fill the cores anyway.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 class Description(NamedTuple):
@@ -38,21 +43,28 @@ class EnvironmentProcess:
     def begin(self, opening: Opening) -> Fork:
         """Starts an episode in a process of its own."""
         try:
-            return Fork(self._loaded(), "begin", FORK_TIMEOUT_SECONDS, opening=opening)
+            return self._fork(opening)
         except ChildDied:
-            return Fork(self._loaded(), "begin", FORK_TIMEOUT_SECONDS, opening=opening)
+            return self._fork(opening)
 
     def close(self) -> None:
         if self._child:
             self._child.close()
             self._child = None
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _fork(self, opening: Opening) -> Fork:
+        child = self._loaded()
+        return Fork(child, self._scratch, "begin", FORK_TIMEOUT_SECONDS, opening=opening)
 
     def _loaded(self) -> Child:
         if self._child and self._child.is_alive:
             return self._child
         self.close()
         folder = self._inputs.folder
-        self._child = Child(HOST, folder, reward_environment(), self._output)
+        self._scratch = Path(tempfile.mkdtemp(prefix="rollq-episodes-"))
+        variables = reward_environment() | ONE_THREAD | {"TMPDIR": str(self._scratch)}
+        self._child = Child(HOST, folder, variables, self._output)
         job = self._inputs.job.model_dump()
         try:
             self._child.call("load", LOAD_TIMEOUT_SECONDS, job=job, folder=str(folder))

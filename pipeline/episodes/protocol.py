@@ -10,6 +10,9 @@ from rollq.schemas.episodes import Ending
 
 # The limit that leaves an episode no further turn.
 Limit = Literal["max_turns", "length"]
+LIMIT_KEYS = {"max_turns": "environment.max_turns", "length": "generate.max_new_tokens"}
+# How many empty turns an agent gets past a limit, before it gets errors.
+EMPTY_TURNS = 100
 
 
 class Opening(NamedTuple):
@@ -88,6 +91,16 @@ class Aborted(NamedTuple):
 
 Event = Asking | Working | Called | Warned | Ended | Aborted
 EVENTS = {kind.__name__: kind for kind in (Asking, Working, Called, Warned, Ended, Aborted)}
+
+
+def gave_no_reward(limit: Limit) -> Warned:
+    """Returns the warning about an agent that did not return once it had reached a limit."""
+    return Warned(
+        "agent_unfinished",
+        f"The agent raised or kept asking when it reached {LIMIT_KEYS[limit]}, so such episodes "
+        "lack its reward, and the mean reward may be too high. Raise that limit, or have the agent "
+        "return when a turn is empty.",
+    )
 
 
 def as_sent(event: Event) -> list[Any]:

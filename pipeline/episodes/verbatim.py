@@ -49,5 +49,10 @@ class Verbatim:
 
 def _first_characters_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Makes a pattern for the first character of each token in a text, even of nested ones."""
-    spellings = [re.escape(token) for token in tokens if len(token) > 1]
-    return re.compile(f"(?=(?:{'|'.join(spellings) or '(?!)'})).", re.DOTALL)
+    rests: dict[str, list[str]] = {}
+    for token in tokens:
+        if len(token) > 1:
+            rests.setdefault(token[0], []).append(re.escape(token[1:]))
+    # Thousands of tokens start with a few characters, and only at those are the rests tried.
+    patterns = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(patterns) or "(?!)")

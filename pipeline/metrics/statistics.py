@@ -114,7 +114,9 @@ def _generate_metrics(rollouts: pa.Table) -> Metrics:
     truncated = rollouts["finish_reason"].to_pylist().count("length")
     metrics["generate/truncated_fraction"] = truncated / len(rollouts)
     texts = pc.utf8_trim_whitespace(rollouts["response"])
-    metrics["generate/empty_fraction"] = pc.mean(pc.equal(texts, "")).as_py()
+    # An episode that crashed before its first turn has no response, not even an empty one.
+    is_empty = pc.and_(pc.equal(texts, ""), by_part["response"] > 0)
+    metrics["generate/empty_fraction"] = pc.mean(is_empty).as_py()
     prompts_truncated = values_of(rollouts, "prompt_truncated")
     metrics["generate/prompt_truncated_fraction"] = statistics.fmean(prompts_truncated)
     return metrics

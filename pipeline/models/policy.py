@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from rollq.pipeline.models.parts import Columns, Part, in_parts, parts_of
 from rollq.pipeline.models.tokens import Tokens
 
 # Not at run time, so that a user's file with an algorithm and a reward loads seconds sooner.
@@ -84,7 +85,6 @@ class Policy(ABC):
         """Goes around a forward and its backward pass. The weights' `grad` is whole after it."""
         return nullcontext()
 
-    @abstractmethod
     def score(
         self,
         rollouts: Sequence[Tokens],
@@ -96,12 +96,26 @@ class Policy(ABC):
 
         The distribution is the softmax of logits / temperature, over the whole vocabulary.
         """
+        columns = self._in_parts(
+            lambda part: self.score_at_once(part, temperature, entropy, head), rollouts
+        )
+        return TokenScores._make(columns)
 
     def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
         """Applies the head to the hidden state that predicts each response token."""
-        values = self.score(rollouts, temperature=1.0, head=head).values
+        (values,) = self._in_parts(lambda part: (self.values_at_once(part, head),), rollouts)
         assert values is not None
         return values
+
+    @abstractmethod
+    def score_at_once(
+        self, rollouts: Part, temperature: float, entropy: bool, head: Head | None
+    ) -> TokenScores:
+        """Does what `score` does, in one forward pass."""
+
+    @abstractmethod
+    def values_at_once(self, rollouts: Part, head: Head) -> Tensor:
+        """Does what `values` does, in one forward pass."""
 
     @abstractmethod
     def decoder(self, prompts: Sequence[list[int]], rollouts: int, new_tokens: int) -> Decoder:
@@ -110,6 +124,9 @@ class Policy(ABC):
     def added_tokens(self, previous: Tokens | None, rollout: Tokens) -> int:
         """Counts the tokens that a rollout adds to a micro-batch that is sorted by its ids."""
         return sum(len(segment.input_ids) for segment in rollout.segments)
+
+    def _in_parts(self, compute: Callable[[Part], Columns], rollouts: Sequence[Tokens]) -> Columns:
+        return in_parts(compute, parts_of(rollouts, self.added_tokens))
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:

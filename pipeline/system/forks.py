@@ -6,12 +6,15 @@ A fork starts in milliseconds with all that the child has imported, and can hang
 import contextlib
 import ctypes
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from rollq.pipeline.system.child import Child, ChildDied
@@ -21,9 +24,15 @@ from rollq.pipeline.system.process_group import lay_tripwire
 
 
 class Fork:
-    """The parent's end of a fork. The child's `method` gets a `connection`, and calls `fork`."""
+    """The parent's end of a fork. The child's `method` gets a `connection`, and calls `fork`.
 
-    def __init__(self, child: Child, method: str, seconds: float, /, **arguments: Any) -> None:
+    `scratch` is the child's TMPDIR, in which the fork has a temporary folder of its own.
+    """
+
+    def __init__(
+        self, child: Child, scratch: Path, method: str, seconds: float, /, **arguments: Any
+    ) -> None:
+        self._scratch = scratch
         self.connection, fork_end = Pipe()
         with fork_end:
             self._pid: int = child.call(method, seconds, connection=fork_end, **arguments)
@@ -40,10 +49,11 @@ class Fork:
             raise ChildDied("its process died") from None
 
     def close(self) -> None:
-        """Kills the fork and all that it has started."""
+        """Kills the fork and all that it has started, and deletes its temporary files."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._pid, signal.SIGKILL)
         self.connection.close()
+        shutil.rmtree(self._scratch / str(self._pid), ignore_errors=True)
 
 
 def fork(connection: Connection, work: Callable[[], None]) -> int:
@@ -68,11 +78,18 @@ def fork(connection: Connection, work: Callable[[], None]) -> int:
         os.register_at_fork(after_in_child=connection.close)
         if sys.platform == "linux":
             _end_with(parent)
+        _use_own_temporary_folder()
         work()
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
+
+
+def _use_own_temporary_folder() -> None:
+    folder = Path(tempfile.gettempdir(), str(os.getpid()))
+    folder.mkdir(exist_ok=True)
+    tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
 
 
 def _end_with(parent: int) -> None:

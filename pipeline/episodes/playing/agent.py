@@ -9,30 +9,57 @@ from rollq.pipeline.episodes.playing.channel import Channel
 from rollq.pipeline.episodes.playing.chat_format import BadRequest, asking_of, ignored_in, turn_of
 from rollq.pipeline.episodes.playing.chat_server import LOOPBACK, serve_chat
 from rollq.pipeline.episodes.playing.user_environment import accepted_by
-from rollq.pipeline.episodes.protocol import Called, Opening, Reply, Warned
+from rollq.pipeline.episodes.protocol import (
+    EMPTY_TURNS,
+    LIMIT_KEYS,
+    Called,
+    Limit,
+    Opening,
+    Reply,
+    Warned,
+    gave_no_reward,
+)
+from rollq.pipeline.rewards.interface import Outcome
+from rollq.pipeline.rewards.outcomes import outcomes_of
+from rollq.schemas.errors import RollqError
 from rollq.schemas.sections.environment import EnvironmentConfig
-
-LIMITS = {"max_turns": "environment.max_turns", "length": "generate.max_new_tokens"}
 
 
 def play_agent(
     solve: Callable[..., Any], settings: EnvironmentConfig, channel: Channel, opening: Opening
-) -> Any:
-    """Runs the agent on a row, and returns its reward, which may be None."""
+) -> Outcome:
+    """Runs the agent on a row, and returns its reward, which may have no score."""
     policy = _Policy(channel)
     base_url, api_key = serve_chat(policy.complete)
     for name in ("no_proxy", "NO_PROXY"):
         os.environ[name] = ",".join(filter(None, [os.getenv(name), LOOPBACK]))
     keywords = accepted_by(solve, {}, opening.seed) | settings.kwargs
     try:
-        return channel.settled(solve(opening.row, base_url, api_key, **keywords))
+        try:
+            returned = channel.settled(solve(opening.row, base_url, api_key, **keywords))
+        finally:
+            # For good, as a thread of the agent's may still be asking.
+            policy.lock.acquire()
     except Exception:
-        if policy.refusals < 2:
+        if policy.limit is None:
             raise
-        return None  # It did not expect the error that ended its episode, which is no crash.
-    finally:
-        # For good, as a thread of the agent's may still be asking.
-        policy.lock.acquire()
+        # It did not expect an empty turn or the error after those, which is no crash.
+        channel.send(gave_no_reward(policy.limit))
+        return Outcome()
+    return _outcome_of(returned, channel)
+
+
+def _outcome_of(returned: object, channel: Channel) -> Outcome:
+    """Takes what an agent returned for its reward, unless it is something else, as its answer."""
+    try:
+        return outcomes_of([returned], 1)[0]
+    except RollqError:
+        text = (
+            f"The agent returns a {type(returned).__name__}, which is not taken for a reward. To "
+            "give one, return a number or a dictionary with a 'score'."
+        )
+        channel.send(Warned("agent_returned", text))
+        return Outcome()
 
 
 class _Policy:
@@ -41,8 +68,9 @@ class _Policy:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.lock = threading.Lock()
-        # How many requests came after the episode had reached a limit.
-        self.refusals = 0
+        # The limit for which a request has got no turn, if one has.
+        self.limit: Limit | None = None
+        self._empty_turns = 0
         self._turns = 0
         self._last: tuple[object, dict[str, Any]] | None = None
 
@@ -69,12 +97,13 @@ class _Policy:
         self._turns += 1
         for call in (reply.message or {}).get("tool_calls", []):
             self._channel.send(Called(call["function"]["name"]))
-        return turn_of(reply, asking, self._turns)
+        return turn_of(reply, self._turns)
 
     def _past_the_limit(self, reply: Reply) -> Reply:
-        """Gives an empty turn, on which most agents finish and give a reward, and then errors."""
-        self.refusals += 1
-        if self.refusals > 1:
-            limit = LIMITS[reply.limit or "length"]
-            raise BadRequest(f"the episode has reached {limit}.", code="context_length_exceeded")
+        """Gives empty turns, so that an agent's loop runs out and it gives its reward."""
+        self.limit = reply.limit or "length"
+        if self._empty_turns == EMPTY_TURNS:
+            key = LIMIT_KEYS[self.limit]
+            raise BadRequest(f"the episode has reached {key}.", code="context_length_exceeded")
+        self._empty_turns += 1
         return reply._replace(message={"role": "assistant", "content": ""}, is_cut_off=True)

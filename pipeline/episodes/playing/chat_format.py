@@ -52,12 +52,10 @@ def ignored_in(request: Body) -> list[str]:
     return [key for key, values in harmless.items() if request.get(key) not in values]
 
 
-def turn_of(reply: Reply, asking: Asking, number: int) -> Body:
+def turn_of(reply: Reply, number: int) -> Body:
     """Returns the chat completion with a turn, which has this number in its episode."""
     assert reply.message
     content = reply.message["content"]
-    for stop in asking.stop:
-        content = content.partition(stop)[0]
     message: Message = {"role": "assistant", "content": content}
     for key in filter(reply.message.get, REASONING_KEYS):
         message["reasoning_content"] = reply.message[key]
@@ -114,6 +112,8 @@ def _messages_of(sent: Any) -> list[Message]:
         raise BadRequest("messages: each needs a role, and only text is supported.") from None
     names: dict[str, str] = {}
     for message in messages:
+        if not isinstance(message.get("name", ""), str):
+            raise BadRequest("messages: a `name` must be a string.")
         if message["role"] == "developer":
             message["role"] = "system"
         calls = message.pop("tool_calls", None) or []

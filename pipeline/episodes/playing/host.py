@@ -19,14 +19,15 @@ from rollq.pipeline.episodes.playing.user_environment import (
     takes_steps,
 )
 from rollq.pipeline.episodes.process import Description
-from rollq.pipeline.episodes.protocol import Aborted, Ended, Opening
+from rollq.pipeline.episodes.protocol import Aborted, Ended, Opening, Warned
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.rewards.conventions.loading import load_python_reward
 from rollq.pipeline.rewards.interface import LoadedReward, Outcome, Rollout
 from rollq.pipeline.rewards.outcomes import outcomes_of
 from rollq.pipeline.system.child import cause_of, serve
 from rollq.pipeline.system.forks import fork
-from rollq.schemas.errors import ServiceAway, describe
+from rollq.pipeline.system.left_open import LeftOpen, open_now
+from rollq.schemas.errors import RollqError, ServiceAway, describe
 from rollq.schemas.job import Job
 from rollq.schemas.sections.rewards import is_scored_in_episode
 
@@ -35,6 +36,7 @@ class Host:
     """The object whose methods `EnvironmentProcess` calls from the worker."""
 
     def load(self, job: dict[str, Any], folder: str) -> None:
+        opened_before = open_now()
         self._inputs = inputs = Inputs(Job.model_validate(job), Path(folder))
         assert inputs.job.environment
         self._settings = settings = inputs.job.environment
@@ -45,6 +47,8 @@ class Host:
             for index, reward in enumerate(inputs.job.rewards)
             if reward.type == "python" and reward.in_episode
         }
+        _refuse_cuda()
+        self._left_open = LeftOpen(opened_before)
         # Else each fork's collector would write to every object, and so copy its memory.
         gc.freeze()
 
@@ -61,20 +65,33 @@ class Host:
     def _play(self, channel: Channel, opening: Opening) -> None:
         """Plays an episode in its fork, and tells the worker how it ended."""
         _seed(opening.seed)
+        last: Ended | Aborted
         try:
+            self._detach(channel)
             play = self._play_agent if self._agent else self._play_turns
-            channel.send(play(channel, opening))
+            last = play(channel, opening)
         except SandboxDown as error:
             cause = error.__cause__ or error
-            channel.send(Aborted(describe(cause), isinstance(cause, ServiceAway)))
+            last = Aborted(describe(cause), isinstance(cause, ServiceAway))
         except BaseException as error:
-            channel.send(Ended("failed", error=self._cause_of(error)))
+            last = Ended("failed", error=self._cause_of(error))
+        gc.collect()  # The worker kills this process, so an instance must clean up before.
+        channel.send(last)
+
+    def _detach(self, channel: Channel) -> None:
+        self._left_open.detach()
+        if self._left_open.unusable:
+            text = (
+                f"Importing the environment's code leaves {', '.join(self._left_open.unusable)} "
+                "behind, which episodes cannot share, as each has a process of its own. Start "
+                "what they need in the tool, `reset` or the agent."
+            )
+            channel.send(Warned("environment_left_open", text))
 
     def _play_agent(self, channel: Channel, opening: Opening) -> Ended:
         assert self._agent
-        reward = play_agent(self._agent, self._settings, channel, opening)
-        indices = self._rewards_for(opening)
-        return Ended("answered", {name: _outcome(reward) for name in indices.values()})
+        outcome = play_agent(self._agent, self._settings, channel, opening)
+        return Ended("answered", dict.fromkeys(self._rewards_for(opening).values(), outcome))
 
     def _play_turns(self, channel: Channel, opening: Opening) -> Ended:
         loop = TurnLoop(self._environment, channel, opening)
@@ -87,7 +104,7 @@ class Host:
                     rollout["environment"] = loop.instance
                     scores[name] = self._score(index, rollout, channel)
                 else:
-                    scores[name] = _outcome(loop.reward())
+                    scores[name] = outcomes_of([loop.reward()], 1)[0]
         finally:
             loop.close()
         return Ended(ending, scores)
@@ -114,8 +131,12 @@ class Host:
         return cause_of(error, str(self._inputs.folder))
 
 
-def _outcome(reward: object) -> Outcome:
-    return outcomes_of([reward], 1)[0]
+def _refuse_cuda() -> None:
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        raise RollqError(
+            "environment: importing its code puts something on a GPU, which the episodes' "
+            "processes cannot share. Keep that on the CPU, or behind a server that the tools call."
+        )
 
 
 def _seed(seed: int) -> None:

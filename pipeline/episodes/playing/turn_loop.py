@@ -1,5 +1,6 @@
 """Plays one episode with tools or an environment class: a turn, what it sets off, and again."""
 
+import copy
 import functools
 import math
 import reprlib
@@ -53,8 +54,9 @@ class TurnLoop:
             self._replies.append(reply)
             calls = [call["function"] for call in reply.message.get("tool_calls", [])]
             if calls:
-                # The policy would never read the results.
-                said = [] if reply.limit else [self._run(**call) for call in calls]
+                # At a limit no result is read, but a call may still change an instance's reward.
+                is_in_vain = reply.limit and self.instance is None
+                said = [] if is_in_vain else [self._run(**call) for call in calls]
             elif self._takes_steps:
                 observation = self._step(reply.message["content"])
                 if observation is None:
@@ -123,7 +125,8 @@ class TurnLoop:
         if name not in self._tools:
             raise LookupError(f"Tool {name} not found.")
         tool = self._tools[name]
-        call = functools.partial(tool, **arguments)
+        # A tool that changes an argument must not change what the policy wrote.
+        call = functools.partial(tool, **copy.deepcopy(arguments))
         if tool is not self._environment.python_tool:
             return self._call(call)
         try:

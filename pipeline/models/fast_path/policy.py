@@ -41,12 +41,8 @@ class FastPolicy(Policy):
     def accumulating(self) -> AbstractContextManager[None]:
         return gradient_by_rows(self.model.get_input_embeddings())
 
-    def score(
-        self,
-        rollouts: Sequence[Tokens],
-        temperature: float,
-        entropy: bool = False,
-        head: Head | None = None,
+    def score_at_once(
+        self, rollouts: Sequence[Tokens], temperature: float, entropy: bool, head: Head | None
     ) -> TokenScores:
         targets = np.concatenate([rollout.response_ids for rollout in rollouts], dtype=np.int64)
         with self.autocast():
@@ -57,7 +53,7 @@ class FastPolicy(Policy):
         values = head(hidden).gather(0, self.tensor(rows))
         return scores._replace(values=values)
 
-    def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
+    def values_at_once(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
         with self.autocast():
             hidden, rows = self._predicting_states(rollouts)
         return head(hidden).gather(0, self.tensor(rows))

@@ -54,19 +54,15 @@ class PlainPolicy(Policy):
         self._dynamic_ropes = rotary if has_dynamic_rope else []
         self.notice = self._notice(reason, attends_in_blocks)
 
-    def score(
-        self,
-        rollouts: Sequence[Tokens],
-        temperature: float,
-        entropy: bool = False,
-        head: Head | None = None,
+    def score_at_once(
+        self, rollouts: Sequence[Tokens], temperature: float, entropy: bool, head: Head | None
     ) -> TokenScores:
         states, values = self._predicting_states(rollouts, head)
         targets = np.concatenate([rollout.response_ids for rollout in rollouts], dtype=np.int64)
         scores = self._head.score(states, np.arange(len(targets)), targets, temperature, entropy)
         return scores._replace(values=values)
 
-    def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
+    def values_at_once(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
         _, values = self._predicting_states(rollouts, head)
         assert values is not None
         return values

@@ -49,6 +49,13 @@ def from_all(values: list[Any]) -> list[Any]:
     return joined
 
 
+def largest(count: int) -> int:
+    """Returns, on every rank, the largest of the ranks' counts."""
+    counts = torch.tensor(count, device=find_device())
+    dist.all_reduce(counts, dist.ReduceOp.MAX)
+    return int(counts)
+
+
 def ranks_where(condition: bool) -> list[int]:
     """Returns, on every rank, the ranks that passed True."""
     votes = torch.zeros(dist.get_world_size(), device=find_device())

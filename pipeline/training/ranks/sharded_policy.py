@@ -9,10 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from rollq.pipeline.models.layers import layers_of
+from rollq.pipeline.models.parts import Columns, Part, in_parts, parts_of
 from rollq.pipeline.models.plain_path.policy import PlainPolicy
 from rollq.pipeline.models.policy import Decoder, Head, Policy, TokenScores
 from rollq.pipeline.models.tokens import Tokens, all_segments
-from rollq.pipeline.training.ranks.collectives import from_all
+from rollq.pipeline.training.ranks.collectives import largest
 from rollq.pipeline.training.ranks.parameters import empty_twin, own_shard, replace_parameters
 
 # What a rank runs when it has no rollout left, as the others need its part of every layer.
@@ -63,20 +64,15 @@ class ShardedPolicy(Policy):
         """Whether the model runs once for each rollout, and not once for a micro-batch."""
         return isinstance(self._policy, PlainPolicy)
 
-    def score(
-        self,
-        rollouts: Sequence[Tokens],
-        temperature: float,
-        entropy: bool = False,
-        head: Head | None = None,
+    def score_at_once(
+        self, rollouts: Sequence[Tokens], temperature: float, entropy: bool, head: Head | None
     ) -> TokenScores:
-        scores = self._run(self._policy.score, self._padded(rollouts), temperature, entropy, head)
-        tokens = sum(len(rollout.response_ids) for rollout in rollouts)
-        without_filler = [None if column is None else column[:tokens] for column in scores]
-        return TokenScores._make(without_filler)
+        padded = self._padded(rollouts)
+        scores = self._run(self._policy.score_at_once, padded, temperature, entropy, head)
+        return TokenScores._make(_without_filler(scores, rollouts))
 
-    def values(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
-        values: Tensor = self._run(self._policy.values, self._padded(rollouts), head)
+    def values_at_once(self, rollouts: Sequence[Tokens], head: Head) -> Tensor:
+        values: Tensor = self._run(self._policy.values_at_once, self._padded(rollouts), head)
         tokens = sum(len(rollout.response_ids) for rollout in rollouts)
         return values[:tokens]
 
@@ -86,6 +82,12 @@ class ShardedPolicy(Policy):
     def added_tokens(self, previous: Tokens | None, rollout: Tokens) -> int:
         return self._policy.added_tokens(previous, rollout)
 
+    def _in_parts(self, compute: Callable[[Part], Columns], rollouts: Sequence[Tokens]) -> Columns:
+        """Adds fillers, until this rank has as many parts as any other."""
+        parts = parts_of(rollouts, self.added_tokens)
+        missing = largest(len(parts)) - len(parts)
+        return _without_filler(in_parts(compute, [*parts, *[FILLER] * missing]), rollouts)
+
     def _padded(self, rollouts: Sequence[Tokens]) -> Sequence[Tokens]:
         """Adds fillers on the plain path, until this rank has as many segments as any other.
 
@@ -94,7 +96,7 @@ class ShardedPolicy(Policy):
         if not self.runs_one_at_a_time:
             return rollouts
         segments = len(all_segments(rollouts))
-        missing = max(from_all([segments])) - segments
+        missing = largest(segments) - segments
         return [*rollouts, *FILLER * missing]
 
     def _run(self, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -103,3 +105,8 @@ class ShardedPolicy(Policy):
         if not torch.is_grad_enabled():
             self._root.reshard()  # Else it waits for a backward pass to do so.
         return result
+
+
+def _without_filler(columns: Columns, rollouts: Sequence[Tokens]) -> Columns:
+    tokens = sum(len(rollout.response_ids) for rollout in rollouts)
+    return tuple(None if column is None else column[:tokens] for column in columns)

@@ -44,6 +44,7 @@ def share_out(
     cuts = [_even_runs(sizes, limit, slots), _heaviest_first(sizes, slots)]
     plans = []
     for cut in cuts:
+        assert len(cut) == slots, "an example would be in no round"
         shares = sorted(map(sizes.share_of, cut), key=lambda share: -share.work)
         if all(share.tokens <= limit or len(share.indices) == 1 for share in shares):
             plans.append([shares[start : start + ranks] for start in range(0, slots, ranks)])
@@ -73,8 +74,9 @@ class _Sizes:
         for earlier, rollout in itertools.pairwise([before, *self._examples[index]]):
             assert rollout is not None
             added = self._added_tokens(earlier, rollout)
-            # The added tokens are the rollout's last, and each attends to all before it.
-            mean_keys = len(rollout.prompt_ids) + len(rollout.response_ids) - added // 2
+            # The added tokens are the last of its segments, and each attends to all before it.
+            length = max(len(one.prompt_ids) + len(one.response_ids) for one in rollout.segments)
+            mean_keys = length - min(added, length) // 2
             tokens += added
             work += added + added * mean_keys // self._keys_per_token
         return tokens, work

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
+from rollq.pipeline.models.tokens import distinct_inputs, tokens_of
 from tests import oracle
 from tests.drivers import Stages
-from tests.pipeline.episodes.calls import check_against_calls, record_calls
-from tests.pipeline.episodes.rig import ADD, Played, episode_job, in_turn
+from tests.pipeline.episodes.calls import check_against_calls, check_gradient, record_calls
+from tests.pipeline.episodes.rig import ADD, Played, episode_job, in_turn, make_caller
 
 HEAD = """
 import json, openai
@@ -88,17 +91,65 @@ def solve(row, base_url, api_key):
             status_of(chat, n=2),
             status_of(chat, [user(image)]),
             status_of(chat, [{"content": "Hi"}]),
+            status_of(chat, [user("Hi") | {"name": 7}]),
         ],
         "stopped": ask(chat, [user("Hi")], stop="ll", tool_choice="required").message.content,
         "cut": [status_of(chat, max_tokens=2), status_of(chat, **again)],
-        "past": [status_of(chat) for _ in range(4)],
+        "past": [status_of(chat) for _ in range(103)],
     }
 """
 
 
-def agent_job(folder, model, code, **settings):
+# What it does depends on its row.
+MOODY = """
+import contextlib
+
+def solve(row, base_url, api_key):
+    chat = connect(base_url, api_key)
+    return globals()[row["prompt"]](lambda *said, **options: ask(chat, said, **options).message)
+
+def bounded(say):
+    for _ in range(30):
+        say(user("Again"))
+    return 0.5
+
+def fragile(say):
+    while True:
+        say(user("Again")).content[0]
+
+def stubborn(say):
+    while True:
+        with contextlib.suppress(Exception):
+            say(user("Again"))
+
+def answering(say):
+    return say(user("Hi")).content
+
+def stopping(say):
+    messages = [user("Hi")]
+    for _ in range(3):
+        messages += [say(*messages, stop="llo"), user("More")]
+    return 1
+
+def reading(say):
+    say(user("What shall I read?"))
+    return len(say(user("x" * 300)).content)
+"""
+
+# No two of its calls have a prefix in common. Each group has another number of them.
+SLIDING = """
+def solve(row, base_url, api_key):
+    chat = connect(base_url, api_key)
+    calls = range(len(row["prompt"]))
+    turns = [ask(chat, [user(f"{call} {'x' * 400}")], max_tokens=4) for call in calls]
+    return sum(len(turn.message.content) for turn in turns)
+"""
+SLIDING_ROWS = [{"prompt": "a" * 5}, {"prompt": "b"}]
+
+
+def agent_job(folder, model, code, rows=None, **settings):
     environment = {"agent": "rewards.py:solve"} | settings
-    return episode_job(folder, model, HEAD + code, environment=environment, rewards=None)
+    return episode_job(folder, model, HEAD + code, rows, environment, rewards=None)
 
 
 def test_an_agents_episode_has_the_tokens_of_the_same_tools_run_by_rollq(tmp_path, caller):
@@ -134,11 +185,11 @@ def test_the_server_refuses_what_it_cannot_do_and_ends_the_episode_at_its_limit(
 
     assert first["key"] != second["key"]
     assert first["host"] == "//127.0.0.1"
-    assert json.loads(first["refused"]) == [401, 400, 400, 400]
+    assert json.loads(first["refused"]) == [401, 400, 400, 400, 400]
     assert first["stopped"] == "He"
     assert json.loads(first["cut"]) == ["length", "length"]
     # The retry was given the turn before it, which leaves two of the four.
-    assert json.loads(first["past"]) == ["stop", "stop", "length", 400]
+    assert json.loads(first["past"]) == ["stop", "stop", *["length"] * 100, 400]
     assert played.first["episode"]["ending"] == "max_turns"
     assert "`tool_choice`, which has no effect" in played.report.warnings["agent_tool_choice"]
 
@@ -160,3 +211,41 @@ def solve(row, base_url, api_key):
     assert played.batch["reward"].null_count == 4
     assert "Have the agent call base_url" in idle
     assert busy.startswith("ZeroDivisionError: division by zero (rewards.py, line")
+
+
+def test_ordinary_agents_finish_at_a_limit_stop_early_and_start_afresh(tmp_path, caller):
+    moods = ["bounded", "fragile", "stubborn", "answering", "stopping", "reading"]
+    job = agent_job(tmp_path, caller, MOODY, [{"prompt": mood} for mood in moods])
+    played = Played(job, in_turn("Hello"), "train.prompts_per_step=6", "data.shuffle=false")
+    firsts = played.rollouts[::2]
+    stopping = firsts[4]
+    turns = [one["content"] for one in stopping["messages"] if one["role"] == "assistant"]
+
+    assert [one["reward"] for one in firsts] == [0.5, None, None, None, 1, len("Hello")]
+    assert [one["episode"]["ending"] for one in firsts] == ["max_turns"] * 3 + ["answered"] * 3
+    assert "when it reached environment.max_turns" in played.report.warnings["agent_unfinished"]
+    assert "returns a str" in played.report.warnings["agent_returned"]
+    assert turns == ["He"] * 3
+    last_prompt = played.tokenizer.text_of(stopping["later_segments"][-1]["prompt_ids"])
+    assert (last_prompt.count("assistant:He<|end|>"), last_prompt.count("llo")) == (2, 0)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+def test_an_episode_of_unrelated_calls_runs_in_parts(tmp_path, caller, model_type):
+    folder = caller if model_type == "llama" else make_caller(tmp_path / "model", model_type)
+    stages = Stages(agent_job(tmp_path, folder, SLIDING, SLIDING_ROWS, max_turns=5))
+    calls = record_calls(stages)
+    with stages.job_stages:
+        batch = stages.reward(stages.generate())
+    policy = stages.job_stages.training().passes.policy
+    score_at_once = policy.score_at_once
+    at_once = []
+
+    def count_and_score(part, *arguments):
+        at_once.append(distinct_inputs(part))
+        return score_at_once(part, *arguments)
+
+    policy.score_at_once = count_and_score
+    model = oracle.load(folder)
+    check_against_calls(check_gradient(stages, batch, calls, model), calls, model, tolerance=1e-4)
+    assert max(at_once) <= 1024 < max(distinct_inputs([one]) for one in tokens_of(batch)) / 2

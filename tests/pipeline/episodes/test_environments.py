@@ -178,6 +178,9 @@ def test_an_environment_and_its_rewards_for_trl_work_unchanged(tmp_path, caller)
     assert (played.first["score_by_name"], played.first["score_by_keyword"]) == (7, -7)
     assert played.first["details_roles"] == '{"roles": "assistant tool assistant tool assistant"}'
     assert played.first["score_roles"] == sum(played.first["action_mask"])
+    # The call of its last turn counts, though the policy never reads the result.
+    cut_short = Played(job, script, "environment.max_turns=2", LONG)
+    assert (cut_short.said("tool"), cut_short.first["score_environment"]) == (["at 4"], 1)
 
 
 def test_the_rewards_of_step_add_up_and_a_crash_is_unscored(tmp_path, caller):
@@ -200,6 +203,8 @@ def test_the_rewards_of_step_add_up_and_a_crash_is_unscored(tmp_path, caller):
     finished = train(job)
     assert finished.metric("episode/ended_failed_fraction") == [0.5]
     assert finished.metric("reward/unscored_fraction") == [0.5]
+    empty = [one["turns"] and not one["response"].strip() for one in finished.rollouts()]
+    assert finished.metric("generate/empty_fraction") == [sum(empty) / 8]
     assert not any(any(one["loss_mask"]) for one in finished.rollouts() if one["row"] == 1)
     cause = "4 of 8 episodes, first with KeyError: 'no such level' (rewards.py, line"
     assert cause in finished.state.warnings["episodes_failed"]

@@ -18,6 +18,7 @@ from rollq.workers.tracking.mlflow_run import MlflowRun
 from rollq.workers.tracking.traces import log_traces
 from tests.drivers import Stages, train
 from tests.pipeline.episodes.rig import REWRITING, episode_job, make_caller
+from tests.pipeline.episodes.test_agents import SLIDING, SLIDING_ROWS, agent_job
 from tests.pipeline.training.trainers import ranks_for, rollouts_of
 from tests.processes.services import wait_until
 from tests.tiny import python_reward
@@ -107,11 +108,12 @@ def test_weights_are_the_same_on_a_pool_whose_processes_die_in_mid_episode(
 
 
 @pytest.mark.faults
-def test_two_ranks_train_on_segments_like_one(tmp_path):
-    # On the plain path every rank must run the model equally often.
-    model = make_caller(tmp_path / "model", "lfm2")
-    job = episode_job(tmp_path, model, data={"chat_template": REWRITING})
-    stages = Stages(job, "train.recompute=separate", "generate.rollouts_per_prompt=8")
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+def test_two_ranks_train_on_segments_and_parts_like_one(tmp_path, model_type):
+    # Every rank must run as many parts as any other, and on the plain path as many segments.
+    model = make_caller(tmp_path / "model", model_type)
+    job = agent_job(tmp_path, model, SLIDING, SLIDING_ROWS, max_turns=5)
+    stages = Stages(job, "algorithm=ppo", "generate.rollouts_per_prompt=3")
     alone, spread = Report(), Report()
     with stages.job_stages, ranks_for(stages) as two:
         step = rollouts_of(stages)
