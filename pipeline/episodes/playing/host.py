@@ -80,6 +80,9 @@ class Host:
 
     def _detach(self, channel: Channel) -> None:
         self._left_open.detach()
+        if "torch" in sys.modules:
+            # The code may have asked for more threads, whose pool a fork would wait for in vain.
+            sys.modules["torch"].set_num_threads(1)
         if self._left_open.unusable:
             text = (
                 f"Importing the environment's code leaves {', '.join(self._left_open.unusable)} "

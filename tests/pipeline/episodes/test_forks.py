@@ -13,6 +13,7 @@ from tests.pipeline.episodes.rig import Played, call, episode_job, in_turn
 LIBRARY = '''
 import os, pathlib, tempfile, time, httpx, torch
 
+torch.set_num_threads(2)
 INDEX = torch.ones(1000, 300).tanh()
 SHELF = open(FOLDER / "shelf", "rb", buffering=0)
 LOG = open(FOLDER / "log", "w", buffering=1)
@@ -68,10 +69,7 @@ def url():
         server.shutdown()
 
 
-def test_episodes_share_nothing_that_an_import_opened_and_leave_nothing(
-    tmp_path, caller, url, monkeypatch
-):
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+def test_episodes_share_nothing_that_an_import_opened_and_leave_nothing(tmp_path, caller, url):
     (tmp_path / "shelf").write_text("ab")
     (tmp_path / "seeking").mkdir()
     code = f"import pathlib\nFOLDER, URL = pathlib.Path('{tmp_path}'), '{url}'{LIBRARY}"
