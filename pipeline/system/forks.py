@@ -24,9 +24,9 @@ from rollq.pipeline.system.process_group import lay_tripwire
 
 
 class Fork:
-    """The parent's end of a fork. The child's `method` gets a `connection`, and calls `fork`.
+    """The parent's end of a fork. The child's `method` calls `fork`.
 
-    `scratch` is the child's TMPDIR, in which the fork has a temporary folder of its own.
+    That method is given the `connection`, and the folder `scratch` for the forks' temporary files.
     """
 
     def __init__(
@@ -35,7 +35,8 @@ class Fork:
         self._scratch = scratch
         self.connection, fork_end = Pipe()
         with fork_end:
-            self._pid: int = child.call(method, seconds, connection=fork_end, **arguments)
+            arguments |= {"connection": fork_end, "scratch": str(scratch)}
+            self._pid: int = child.call(method, seconds, **arguments)
 
     def send(self, message: object) -> None:
         """Sends a message. If the fork has died, the next `receive` says so."""
@@ -56,7 +57,7 @@ class Fork:
         shutil.rmtree(self._scratch / str(self._pid), ignore_errors=True)
 
 
-def fork(connection: Connection, work: Callable[[], None]) -> int:
+def fork(connection: Connection, scratch: str, work: Callable[[], None]) -> int:
     """Does the work in a fork that leads a process group, and returns its process id.
 
     Only the fork keeps the connection, so that its other end tells when the fork has died.
@@ -78,7 +79,7 @@ def fork(connection: Connection, work: Callable[[], None]) -> int:
         os.register_at_fork(after_in_child=connection.close)
         if sys.platform == "linux":
             _end_with(parent)
-        _use_own_temporary_folder()
+        _use_for_temporary_files(Path(scratch, str(os.getpid())))
         work()
     except BaseException:
         traceback.print_exc()
@@ -86,9 +87,8 @@ def fork(connection: Connection, work: Callable[[], None]) -> int:
         os._exit(0)
 
 
-def _use_own_temporary_folder() -> None:
-    folder = Path(tempfile.gettempdir(), str(os.getpid()))
-    folder.mkdir(exist_ok=True)
+def _use_for_temporary_files(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
 
 

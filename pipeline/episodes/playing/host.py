@@ -58,9 +58,9 @@ class Host:
         has_reward = takes_steps(instance) or hasattr(instance, "get_reward")
         return Description(schemas, gives_reward=has_reward or self._agent is not None)
 
-    def begin(self, connection: Connection, opening: list[Any]) -> int:
+    def begin(self, connection: Connection, scratch: str, opening: list[Any]) -> int:
         play = functools.partial(self._play, Channel(connection), Opening(*opening))
-        return fork(connection, play)
+        return fork(connection, scratch, play)
 
     def _play(self, channel: Channel, opening: Opening) -> None:
         """Plays an episode in its fork, and tells the worker how it ended."""
