@@ -64,7 +64,10 @@ def check_episodes(inputs: Inputs) -> None:
     if trial.faults and not job.episodes.agent:
         raise InputError(trial.faults[0])
     if trial.faults:
-        trial.notes["agent_tools"] = f"{trial.faults[0]} An agent without tools needs no change."
+        trial.notes["agent_tools"] = trial.faults[0]
+    if job.episodes.agent:
+        for kind in trial.notes.keys() & {"agent_tools", "tools_dropped"}:
+            trial.notes[kind] += " An agent without tools needs no change."
     findings = inputs.read_findings()
     # A branch may have another template than the job whose findings it has.
     kept = {kind: note for kind, note in findings.notes.items() if not kind.startswith(KIND)}
