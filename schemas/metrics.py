@@ -9,7 +9,7 @@ algorithm's own metrics are beside its settings.
 import re
 from collections.abc import Mapping, Sequence
 
-from rollq.schemas.episodes import HOW_IT_ENDED
+from rollq.schemas import episodes
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.schemas.job import STAGES, Job, Stage
 from rollq.schemas.sections.algorithms.own import OwnConfig
@@ -141,7 +141,7 @@ WITH_EPISODES = {
     "episode/tool_calls": "Mean number of tool calls in an episode.",
     **{
         f"episode/ended_{ending}_fraction": f"Share of the step's episodes that ended {how}."
-        for ending, how in HOW_IT_ENDED.items()
+        for ending, how in episodes.HOW_IT_ENDED.items()
     },
 }
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ class Tokens:
         # The properties are the fields too, so that `dataclasses.replace` works.
         prompt: list[int]
         response: list[int]
-    later: Sequence[LaterSegment] = ()
+        later: InitVar[Sequence[LaterSegment]] = ()
 
     def __init__(
         self, prompt: ArrayLike, response: ArrayLike, later: Sequence[LaterSegment] = ()

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import mlflow
@@ -114,7 +115,9 @@ def main(folder, pool):
     with psycopg2.connect(host="postgres", **pool.login) as database, database.cursor() as rows:
         rows.execute("SELECT step FROM metrics WHERE key = 'update/loss' ORDER BY step")
         assert rows.fetchall() == [(1,), (2,), (3,), (4,)]
-    weights = mlflow.transformers.load_model("models:/tiny/1").model.state_dict()
+    # As a user's own MLflow has it. The server may close an idle connection just as it is used.
+    with mock.patch.dict(os.environ, MLFLOW_HTTP_REQUEST_MAX_RETRIES="3"):
+        weights = mlflow.transformers.load_model("models:/tiny/1").model.state_dict()
     assert all(torch.equal(weights[name].to(w.dtype), w) for name, w in finished.weights().items())
     doctor = rollq(*pool.services["client"]["command"])
     assert doctor.returncode == 0, doctor.stdout

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from rollq.pipeline.system.sandbox.interpreter import EXECUTABLE, PACKAGES, STANDARD_LIBRARY
 
-FOLDER = "/tmp"
+WRITABLE = "/tmp"
+# Where a program starts. /tmp itself may show a Python that is installed below it.
+FOLDER = "/tmp/program"
 # Not all of /usr, where images often keep an application and its data.
 SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
 # /dev/zero is left out, as mapping it gives memory that no limit counts.
@@ -16,14 +18,15 @@ LINKS = {
     "/dev/stdin": "/proc/self/fd/0",
     "/dev/stdout": "/proc/self/fd/1",
     "/dev/stderr": "/proc/self/fd/2",
-    "/dev/shm": FOLDER,
+    "/dev/shm": WRITABLE,
 }
 
 
 def mount_options(files_bytes: int) -> list[str]:
     """Returns bubblewrap's options for the whole file system, with so much room in /tmp."""
     # It comes first, as Python may be installed below /tmp.
-    writable = ["--perms", "1777", "--size", str(files_bytes), "--tmpfs", FOLDER]
+    writable = ["--perms", "1777", "--size", str(files_bytes), "--tmpfs", WRITABLE]
+    writable += ["--perms", "0777", "--dir", FOLDER]
     return [*writable, *_read_only(), "--proc", "/proc", "--remount-ro", "/", "--chdir", FOLDER]
 
 

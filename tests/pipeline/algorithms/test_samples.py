@@ -8,7 +8,7 @@ import pytest
 
 from rollq.pipeline.algorithms.advantages import add_discounted_future, variance_in_place
 from rollq.pipeline.algorithms.samples import in_order, samples_of, widened
-from rollq.pipeline.models.tokens import Tokens
+from rollq.pipeline.models.tokens import LaterSegment, Tokens
 from rollq.schemas.rollouts import TOKEN_IDS, TOKEN_VALUES
 
 
@@ -74,6 +74,11 @@ def test_gae_and_the_variance_have_every_bit_of_the_plain_computation(lengths):
     add_discounted_future(errors, lengths, 0.95)
     assert errors.tolist() == expected.tolist()
     assert variance_in_place(errors) == expected.var()
+
+
+def test_replacing_an_episodes_prompt_keeps_its_later_segments():
+    episode = Tokens([1], [2, 3], [LaterSegment(1, np.array([4]))])
+    assert dataclasses.replace(episode, prompt=[5]).segments == [Tokens([5], [2]), Tokens([4], [3])]
 
 
 def test_tokens_can_be_replaced_as_a_dataclass():

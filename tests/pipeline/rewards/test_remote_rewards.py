@@ -225,16 +225,21 @@ def test_threads_that_are_refused_together_all_get_their_turn():
 def test_a_request_that_alone_is_always_refused_fails_alone(monkeypatch):
     monkeypatch.setattr(endpoint, "MAX_REFUSED_SECONDS", 0.5)
     refused = threading.Event()
+    others_were_taken = threading.Event()
 
     def answer(body):
-        if "heavy" not in str(body):
-            return refused.wait(60) and GOOD
-        refused.set()
-        return 429, {}, {}
+        if "heavy" in str(body):
+            if refused.is_set():
+                others_were_taken.wait(60)
+            refused.set()
+            return 429, {}, {}
+        if "third" in str(body):
+            others_were_taken.set()
+        return refused.wait(60) and GOOD
 
     with scripted_server(answer) as server:
-        outcomes = judge(server.url, ["heavy", "a", "b"], concurrency=2)
-    assert [outcome.score for outcome in outcomes] == [None, 0.8, 0.8]
+        outcomes = judge(server.url, ["heavy", "first", "second", "third"], concurrency=2)
+    assert [outcome.score for outcome in outcomes] == [None, 0.8, 0.8, 0.8]
 
 
 def test_a_judge_whose_quota_is_used_up_is_waited_for_and_costs_no_rollout(waits):

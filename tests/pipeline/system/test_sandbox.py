@@ -65,7 +65,7 @@ def test_a_program_has_its_input_its_output_and_its_status(kind):
         sys.exit("bad")
     """
     result = run(code, "x" * 200_000 + "é", type=kind)
-    assert (result.stdout, result.stderr, result.status) == ("xé 200002 /tmp", "bad\n", 1)
+    assert (result.stdout, result.stderr, result.status) == ("xé 200002 /tmp/program", "bad\n", 1)
 
 
 @pytest.mark.parametrize(("kind", "is_open"), [("bubblewrap", False), ("none", True)])
@@ -291,7 +291,7 @@ def test_the_tool_has_a_schema_and_says_the_same_each_time():
     assert (schema["name"], schema["parameters"]["required"]) == ("python", ["code"])
     code = "import os, random\nhash('a'), random.random(), os.getpid(), os.getcwd()"
     assert tool(code) == tool(code)
-    assert tool(code).endswith("'/tmp')")
+    assert tool(code).endswith("'/tmp/program')")
 
 
 def test_a_server_runs_programs_within_the_limits():
