@@ -1,5 +1,6 @@
 """Sets up the process that runs tests. Its fixtures are in `tests.fixtures`."""
 
+import gc
 import os
 import signal
 
@@ -44,4 +45,11 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    imports_are_done()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    # Each job's end collects garbage, and would else go through all that earlier tests imported.
+    gc.collect()
     imports_are_done()
