@@ -20,7 +20,6 @@ from rollq.workers.tracking.histograms import draw_histogram
 from rollq.workers.tracking.mlflow_run import MlflowRun, timestamp_of
 from rollq.workers.tracking.rollout_table import count_rollouts, read_shown, write_table
 from rollq.workers.tracking.timeline import draw_timeline
-from rollq.workers.tracking.traces import log_traces
 
 # MLflow shows a file as a table only if it is listed in one tag, which has room for this many.
 LATEST_TABLES = 60
@@ -43,7 +42,7 @@ def upload_artifact(run: MlflowRun, job_store: JobStore, state: JobState, upload
             job = job_store.read_job(state)
             log_step_table(run, job_store, record, job)
             if job.episodes:
-                log_traces(run, job_store, record)
+                _log_traces(run, job_store, record)
         case "evaluation":
             latest = state.evaluations[state.evaluated_step]
             _log_table(run, job_store, latest, job_store.read_job(state), EVALUATION_TABLE)
@@ -126,6 +125,13 @@ def _log_card(run: MlflowRun, job_store: JobStore, state: JobState) -> None:
     card = model_card(job_store, state, state.published_step)
     run.set_tags({"mlflow.note.content": card.partition("\n---\n")[2].strip()})
     run.client.log_text(run.run_id, card, "model-card.md")
+
+
+def _log_traces(run: MlflowRun, job_store: JobStore, record: Record) -> None:
+    # It imports MLflow, which must wait for `connect`: begun by two threads, that import breaks.
+    from rollq.workers.tracking.traces import log_traces
+
+    log_traces(run, job_store, record)
 
 
 def _log_model(run: MlflowRun, job_store: JobStore, state: JobState) -> None:
