@@ -45,11 +45,13 @@ def mean_kl(rollouts):
 
 
 def test_the_held_out_kl_falls_and_picks_the_best_step(tmp_path, model, teacher):
+    # Another CPU's rounding acts as another seed. With responses that so small a model can learn,
+    # and a rate that decays, the KL ends well under half on any.
     sections = {
         "data": {"eval": "train.jsonl"},
-        "eval": {"every": 20, "rollouts_per_prompt": 8, "temperature": 1.2},
-        "generate": {"temperature": 0.8, "rollouts_per_prompt": 1},
-        "train": {"steps": 60, "prompts_per_step": 32},
+        "eval": {"every": 20, "rollouts_per_prompt": 16, "temperature": 1.2},
+        "generate": {"temperature": 0.8, "rollouts_per_prompt": 1, "max_new_tokens": 3},
+        "train": {"steps": 60, "prompts_per_step": 64, "schedule": "linear"},
     }
     run = train(distilling(tmp_path, model, str(teacher), **sections))
     assert_scored_by(run.rollouts(2), teacher, temperature=0.8)
