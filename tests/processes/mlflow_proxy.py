@@ -2,9 +2,10 @@
 
 import contextlib
 import http.client
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
+
+from tests.processes.loopback_server import LoopbackServer
 
 # Answers, as a status and a text.
 TOO_LARGE = 413, "<h1>413 Request Entity Too Large</h1>"
@@ -18,25 +19,16 @@ class Request(NamedTuple):
     is_upload: bool
 
 
-class MlflowProxy(ThreadingHTTPServer):
+class MlflowProxy(LoopbackServer):
     """Serves at `url` during a `with` block, and answers 503 while the MLflow at `port` is away.
 
     Its `rule` is given each request, and returns an answer, or None to pass the request on.
     """
 
     def __init__(self, port):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
         self.mlflow_port = port
         self.stop_refusing()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *unused):
-        self.shutdown()
-        self.server_close()
 
     def refuse_uploads(self, answer=TOO_LARGE):
         """rollq leaves an artifact out after TOO_LARGE, and tries it again after AWAY."""

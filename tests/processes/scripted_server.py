@@ -2,9 +2,10 @@
 
 import contextlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
+
+from tests.processes.loopback_server import LoopbackServer
 
 
 @contextlib.contextmanager
@@ -29,13 +30,9 @@ def scripted_server(answer):
         def log_message(self, *unused):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        seen.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield seen
-        finally:
-            server.shutdown()
+    with LoopbackServer(Handler) as server:
+        seen.url = server.url
+        yield seen
 
 
 def completion(text, finish_reason="stop"):

@@ -1,7 +1,6 @@
 """Code that was written for one process, in episodes that each have a fork."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from rollq.schemas.errors import InputError
 from tests.drivers import gather
 from tests.pipeline.episodes.rig import Played, call, episode_job, in_turn
+from tests.processes.loopback_server import LoopbackServer
 
 LIBRARY = '''
 import os, pathlib, tempfile, time, httpx, torch
@@ -63,10 +63,8 @@ class PortTeller(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def url():
-    with ThreadingHTTPServer(("127.0.0.1", 0), PortTeller) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with LoopbackServer(PortTeller) as server:
+        yield server.url
 
 
 def test_episodes_share_nothing_that_an_import_opened_and_leave_nothing(tmp_path, caller, url):

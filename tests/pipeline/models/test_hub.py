@@ -1,6 +1,5 @@
 """Models from the hub, on workers that reach it and on those that do not. All is on loopback."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -8,8 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import huggingface_hub
@@ -26,6 +24,7 @@ from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.export import export_job
 from tests.drivers import Stages, drive, gather, submit_inline, train
 from tests.pipeline.training.trainers import REWARDS, ranks_for
+from tests.processes.loopback_server import LoopbackServer
 from tests.processes.services import wait_until
 from tests.tiny import make_classifier, write_job
 
@@ -174,11 +173,9 @@ def digest(text):
 
 
 def test_a_hub_gives_what_is_needed_refuses_or_is_away(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server, contextlib.ExitStack() as stack:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        stack.callback(server.shutdown)
+    with LoopbackServer(Hub) as server:
         # A process of its own, as the hub's client reads its address when it is imported.
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        settings = {"HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0"}
         settings |= {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
         settings["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
         names = [f"tiny/{name}" for name in ("sharded", "pickled", "gated", "cut")]
