@@ -20,7 +20,8 @@ from rollq.cli.doctor import examine
 from rollq.workers.settings import Settings
 from tests.commands import parse
 from tests.deploy.files import DEPLOY, PASSWORDS, ROOT, SECRETS, compose, output
-from tests.processes.services import free_port, running, tool, wait_until
+from tests.processes.ports import free_port
+from tests.processes.services import running, tool, wait_until
 
 pytestmark = pytest.mark.deploy
 

@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from tests.drivers import train, undisturbed
 from tests.gate import close_gate, open_gate
 from tests.processes.made_up_gpus import MadeUpGpu, made_up_gpus
-from tests.processes.services import all_gone, command_of, free_port, rollq, wait_until
+from tests.processes.ports import free_port
+from tests.processes.services import all_gone, command_of, rollq, wait_until
 from tests.tiny import write_job
 
 pytestmark = pytest.mark.faults

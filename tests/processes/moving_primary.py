@@ -6,7 +6,8 @@ from pathlib import Path
 
 import redis
 
-from tests.processes.services import free_port, redis_server
+from tests.processes.ports import free_port
+from tests.processes.services import redis_server
 
 
 class MovingPrimary:

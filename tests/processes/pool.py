@@ -12,8 +12,8 @@ from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.drivers import Finished
 from tests.processes.forking import forked
+from tests.processes.ports import free_port
 from tests.processes.services import (
-    free_port,
     mlflow_server,
     running_redis,
     wait_until,

@@ -7,7 +7,8 @@ from pathlib import Path
 import redis
 
 from rollq.local.stack import find_redis_server
-from tests.processes.services import free_port, running, wait_until
+from tests.processes.ports import free_port
+from tests.processes.services import running, wait_until
 
 HOST = "127.0.0.1"
 NAME = "rollq"

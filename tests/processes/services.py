@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -54,11 +53,6 @@ def command_of(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.cmdline()
     return []
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def fetch(url):

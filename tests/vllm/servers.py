@@ -5,7 +5,8 @@ import os
 import sys
 
 from rollq.pipeline.system.vllm_setup import CPU_ENVIRONMENT, ENVIRONMENT
-from tests.processes.services import fetch, free_port, running, wait_until
+from tests.processes.ports import free_port
+from tests.processes.services import fetch, running, wait_until
 
 API_KEY = "the-right-key"
 

@@ -16,8 +16,9 @@ from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.plan.adverts import Advert
 from rollq.workers.settings import Settings
 from tests.drivers import train
+from tests.processes.ports import free_port
 from tests.processes.scripted_server import scripted_server
-from tests.processes.services import free_port, redis_server
+from tests.processes.services import redis_server
 from tests.tiny import write_job
 
 

@@ -25,8 +25,8 @@ from tests.pipeline.rewards.code_rows import (
     verl,
 )
 from tests.pipeline.system import fusion_server
+from tests.processes.ports import free_port
 from tests.processes.scripted_server import scripted_server
-from tests.processes.services import free_port
 
 LAYOUTS = {
     "humaneval": (HUMANEVAL, FUNCTION),

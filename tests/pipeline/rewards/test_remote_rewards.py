@@ -18,8 +18,8 @@ from rollq.schemas.sections.data import DataConfig
 from rollq.schemas.sections.remote_rewards import JudgeReward
 from tests.drivers import train
 from tests.pipeline.rewards.scoring import score
+from tests.processes.ports import free_port
 from tests.processes.scripted_server import completion, scripted_server
-from tests.processes.services import free_port
 from tests.tiny import write_job
 
 KEY = "sk-not-a-real-key"

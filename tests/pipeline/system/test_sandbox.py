@@ -25,8 +25,9 @@ from rollq.pipeline.system.sandbox.slots import Slots
 from rollq.schemas.errors import ServiceAway
 from rollq.schemas.sections.sandbox import SandboxConfig
 from tests.pipeline.system import fusion_server
+from tests.processes.ports import free_port
 from tests.processes.scripted_server import scripted_server
-from tests.processes.services import all_gone, free_port, wait_until
+from tests.processes.services import all_gone, wait_until
 
 SPINS = "import time\nwhile time.process_time() < 5: pass"
 COUNTS_ITS_CHILDREN = """

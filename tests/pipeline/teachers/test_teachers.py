@@ -13,8 +13,9 @@ from rollq.schemas.job_file import load_job
 from tests import oracle
 from tests.drivers import Stages, gather, train
 from tests.processes.forking import forked
+from tests.processes.ports import free_port
 from tests.processes.scripted_server import scripted_server
-from tests.processes.services import free_port, worker_arguments
+from tests.processes.services import worker_arguments
 from tests.tiny import SPECIAL, VOCABULARY, make_classifier, make_model, make_tokenizer, write_job
 
 SWAPPED = [*SPECIAL, "b", "a", *VOCABULARY[len(SPECIAL) + 2 :]]

@@ -13,7 +13,8 @@ from rollq.workers.plan.units import Unit
 from tests.drivers import train, undisturbed
 from tests.gate import close_gate, open_gate, write_gated_job
 from tests.processes.forking import forked_rollq
-from tests.processes.services import free_port, mlflow_server, wait_until
+from tests.processes.ports import free_port
+from tests.processes.services import mlflow_server, wait_until
 from tests.tiny import write_job
 
 SEPARATE = "train.recompute=separate"

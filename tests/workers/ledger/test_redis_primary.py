@@ -17,8 +17,9 @@ from rollq.workers.ledger import redis_primary
 from rollq.workers.ledger.redis_connection import RedisConnection
 from rollq.workers.ledger.redis_url import parse_redis_url
 from tests.processes.moving_primary import moving_primary
+from tests.processes.ports import free_port
 from tests.processes.sentinels import NAME, PASSWORD, SENTINEL_PASSWORD, ReplicatedRedis, port_of
-from tests.processes.services import free_port, redis_server, running_redis, wait_until
+from tests.processes.services import redis_server, running_redis, wait_until
 
 SET = "return redis.call('SET', KEYS[1], 1)"
 WRITES = {
@@ -190,8 +191,8 @@ def test_a_mistake_about_sentinels_is_refused_and_not_waited_on(servers):
 
 def port_for_a_cluster():
     """Returns a free port, if that of the cluster's bus, 10,000 above it, is free too."""
-    port = free_port() - 10_000
-    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+    port = free_port()
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port + 10_000)):
         return port
     return None
 

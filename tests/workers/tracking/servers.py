@@ -5,7 +5,8 @@ import os
 
 from rollq.pipeline.system.processes import kill_tree
 from tests.processes.forking import Forked
-from tests.processes.services import fetch, free_port, wait_until
+from tests.processes.ports import free_port
+from tests.processes.services import fetch, wait_until
 
 
 @contextlib.contextmanager

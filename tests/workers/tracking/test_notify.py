@@ -16,8 +16,9 @@ from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.tracking.outbox import Outbox
 from tests.drivers import submit_inline
+from tests.processes.ports import free_port
 from tests.processes.scripted_server import scripted_server
-from tests.processes.services import free_port, wait_until
+from tests.processes.services import wait_until
 from tests.tiny import write_job
 from tests.workers.plan.states import commit, run_up_to, started
 
