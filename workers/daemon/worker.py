@@ -107,6 +107,8 @@ class Worker:
         """
         name = self._advert.worker
         consumer = self._create_consumer()
+        # Before the pool hears of this worker, which from then on may have a job to hand back.
+        self._handle_signals()
         logger.info("Worker %s serves %s.", name, ", ".join(self._advert.stages))
         tick = tick_seconds(self._runner.lease_seconds)
         # A thread each, so that neither a slow store nor a slow MLflow delays a lease.
@@ -140,7 +142,9 @@ class Worker:
         """Returns Celery's worker, set to take the messages of this worker's stages."""
         name = self._advert.worker
         self._watchdog.handle_signal()
-        celery_signals.worker_ready.connect(self._replace_signal_handlers)
+        # Celery sets handlers as it starts. They would let any unit run to its end, for which
+        # there may be no time.
+        celery_signals.worker_ready.connect(self._handle_signals)
         return self._app.Worker(
             hostname=f"rollq@{name}",
             queues=queues_of(self._advert),
@@ -206,11 +210,8 @@ class Worker:
         if not self._runner.standing.sick:
             health_file.touch()
 
-    def _replace_signal_handlers(self, **unused: object) -> None:
-        """Takes SIGTERM and SIGINT over from Celery.
-
-        Its handlers would let any unit run to its end, for which there may be no time.
-        """
+    def _handle_signals(self, **unused: object) -> None:
+        """Has SIGTERM and SIGINT make the worker leave."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
 
