@@ -17,7 +17,8 @@ from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
-from rollq.workers.tracking.mlflow_setup import run_link, set_environment
+from rollq.workers.tracking.links import run_link
+from rollq.workers.tracking.mlflow_setup import set_environment
 from tests.processes.browser import chart_card, chart_sections, open_page
 from tests.processes.pool import Pool
 from tests.processes.services import ROLLQ, fetch, running, wait_until

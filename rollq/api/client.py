@@ -4,35 +4,29 @@ import contextlib
 import logging
 import shutil
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import pyarrow as pa
 
 from rollq.api.draining import drain_workers
-from rollq.api.leftovers import delete_killed_submits, is_killed_submit
+from rollq.api.job_source import JobSource, Overrides, as_overrides, reading
+from rollq.api.leftovers import is_killed_submit
 from rollq.api.lookup import Found, Lookup, one_at_a_time
-from rollq.api.parents import find_branch, find_chain
 from rollq.api.removing import remove_job
 from rollq.api.resuming import requeue, steps_to_resume
 from rollq.api.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
+from rollq.api.submitting import submit_job
 from rollq.api.summaries import summarise, summarise_evaluation
-from rollq.examples import job_file
-from rollq.pipeline.engines.choice import check_vllm
-from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.pipeline.system.user_code import refuse_while_importing
 from rollq.schemas.errors import InputError, RollqError
-from rollq.schemas.job import Job
-from rollq.schemas.job_file import load_job, starting_from, with_its_starts, with_overrides
 from rollq.workers.faults import Corrupt, Outage
 from rollq.workers.ledger.ledger import Ledger
 from rollq.workers.ledger.redis_keys import ALL
 from rollq.workers.lifecycle.archive import archive
 from rollq.workers.lifecycle.export import export_job
-from rollq.workers.lifecycle.owners import this_process
-from rollq.workers.lifecycle.submit import check_priority, store_job
+from rollq.workers.lifecycle.submit import check_priority
 from rollq.workers.plan import control
 from rollq.workers.settings import Settings
 
@@ -54,8 +48,8 @@ class Client:
 
     def submit(
         self,
-        job: str | Path | None = None,
-        overrides: Sequence[str] = (),
+        job: JobSource | None = None,
+        overrides: Overrides = (),
         *,
         priority: int = 0,
         branch_from: str | None = None,
@@ -68,46 +62,15 @@ class Client:
         job that its `model` names as `job:FILE` is submitted first.
         """
         refuse_while_importing("Client.submit")
-        branch = None
-        if branch_from:
-            branch = find_branch(self._lookup, branch_from, new_files=job is not None)
-        if job is not None:
-            submitted = load_job(job_file(job), overrides)
-        elif branch:
-            submitted = with_overrides(branch.parent_job.model_dump(), overrides)
-        else:
-            raise InputError("name a job file, or with --from a job to branch from.")
-        ledger = self._lookup.ledger
-        # A branch goes on from its parent's model, which needs no start.
-        *starts, last = jobs = [submitted] if branch else with_its_starts(submitted)
-        has_vllm = any("vllm" in worker.offers for worker in ledger.live_workers())
-        for each in jobs:
-            check_vllm(each, on_a_worker=has_vllm)
-        delete_killed_submits(self._lookup)
-
-        def enqueue(job: Job, overrides: Sequence[str]) -> str:
-            return store_job(
-                job,
-                self._lookup.store,
+        with reading(job) as load:
+            return submit_job(
+                self._lookup,
+                load,
+                as_overrides(overrides),
                 priority=priority,
-                branch=branch,
-                enqueue=ledger.create,
-                overrides=overrides,
-                submitter=this_process(),
-                review=Review(tries_rewards=trials),
-                chain=None if branch else find_chain(self._lookup, job),
-            ).id
-
-        start_id = None
-        try:
-            for start in starts:
-                start_id = enqueue(starting_from(start, start_id), ())
-            return enqueue(starting_from(last, start_id), overrides)
-        except InputError as error:
-            if start_id is None:
-                raise
-            hint = f"Its start is submitted already: to use that, pass model=job:{start_id}."
-            raise InputError(f"{error} {hint}") from None
+                branch_from=branch_from,
+                trials=trials,
+            )
 
     def status(self, job_id: str) -> JobStatus:
         """Returns where the job stands."""

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import rollq
-from rollq.cli import jobs, machine, operating, results, sync, workers
+from rollq.cli import jobs, machine, operating, results, submit, sync, workers
 from rollq.local.console import say
 from rollq.pipeline.system.allocators import tune_allocators
 from rollq.schemas.errors import InputError, RollqError
@@ -18,7 +18,7 @@ EXIT_BAD_INPUT = 2
 # The commands, under the heading that `--help` gives them.
 PANELS = {
     "On this machine": machine.COMMANDS,
-    "Jobs": jobs.COMMANDS,
+    "Jobs": (submit.submit, *jobs.COMMANDS),
     "Results": (*results.COMMANDS, sync.sync),
     "Operating a pool": operating.COMMANDS,
 }

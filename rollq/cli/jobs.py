@@ -1,9 +1,7 @@
-"""The commands that submit, show and control jobs."""
+"""The commands that show and control jobs."""
 
 import dataclasses
 import datetime
-import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,79 +13,25 @@ from rollq.cli.shared import (
     AsJson,
     Inline,
     JobId,
-    NoTrials,
     NoUi,
     Out,
-    Overrides,
     Threads,
     Wait,
     exit_unless_succeeded,
     finish_run,
+    new_client,
     print_json,
     raise_all,
     treat_termination_as_interrupt,
+    watch_job,
 )
 from rollq.cli.terminal import shorten_repeats, show_status, show_table
 from rollq.local.console import results, say
-from rollq.local.progress import ProgressDisplay
 from rollq.schemas.errors import InputError, RollqError
 
 if TYPE_CHECKING:
     from rollq.api.client import Client
     from rollq.api.status import JobStatus
-
-WATCH_POLL_SECONDS = 0.5
-
-
-def submit(
-    job: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="JOB",
-            help="The job file, in YAML or JSON, or example:NAME for a built-in example. With "
-            "--from it defaults to the job that is branched from.",
-        ),
-    ] = None,
-    overrides: Overrides = None,
-    priority: Annotated[
-        int,
-        typer.Option(
-            help="The job's priority in the queue, from -100 to 100. A higher one starts first, "
-            "and may take a lower one's worker."
-        ),
-    ] = 0,
-    branch_from: Annotated[
-        str | None,
-        typer.Option(
-            "--from",
-            metavar="ID@STEP",
-            help="Start the new job as a branch of job ID, from its checkpoint at STEP, or "
-            "from its best step with ID@best. JOB is then optional.",
-        ),
-    ] = None,
-    wait: Wait = False,
-    no_trials: NoTrials = False,
-) -> None:
-    """Check a job, add it to the queue, and print its id."""
-    overrides = overrides or []
-    if branch_from and job and "=" in job and not Path(job).exists():
-        # JOB was left out, so the first override landed in its place.
-        overrides = [job, *overrides]
-        job = None
-    treat_termination_as_interrupt()
-    client = _client()
-    job_id = client.submit(
-        job, overrides, priority=priority, branch_from=branch_from, trials=not no_trials
-    )
-    say(job_id, console=results)
-    if wait:
-        exit_unless_succeeded(_watch(client, job_id))
-    else:
-        submitted = client.status(job_id)
-        for warning in submitted.warnings:
-            say(f"warning: {warning}", "yellow")
-        if submitted.source_job and submitted.waiting:
-            say(f"waiting: {submitted.waiting}")
 
 
 def jobs(
@@ -100,7 +44,7 @@ def jobs(
     ] = False,
 ) -> None:
     """List every job with its state and progress, oldest first."""
-    client = _client()
+    client = new_client()
     statuses = client.jobs()
     if sizes:
         _show_sizes(client, statuses, as_json=as_json)
@@ -133,8 +77,8 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show a job's state, progress, error and warnings, and why it waits."""
-    client = _client()
-    found = _watch(client, job_id) if watch else client.status(job_id)
+    client = new_client()
+    found = watch_job(client, job_id) if watch else client.status(job_id)
     if as_json:
         print_json(found)
     else:
@@ -148,7 +92,7 @@ def logs(
     ] = 100,
 ) -> None:
     """Show a job's events, steps and evaluations, from every worker that it ran on."""
-    lines = _client().logs(job_id, steps)
+    lines = new_client().logs(job_id, steps)
     texts = shorten_repeats(line.text for line in lines)
     for line, text in zip(lines, texts, strict=True):
         say(f"{_clock(line.time)}  {text}", console=results)
@@ -156,7 +100,7 @@ def logs(
 
 def pause(job_id: JobId) -> None:
     """Pause a job at a checkpoint, and free its workers. `rollq resume` continues it."""
-    _say_state(_client().pause(job_id))
+    _say_state(new_client().pause(job_id))
 
 
 def resume(
@@ -205,17 +149,17 @@ def resume(
         return
     if out:
         check_target(out)
-    client = _client()
+    client = new_client()
     _say_state(client.resume(job_id, steps, force=force))
     if wait or out:
-        exit_unless_succeeded(_watch(client, job_id))
+        exit_unless_succeeded(watch_job(client, job_id))
     if out:
         export(job_id, out)
 
 
 def cancel(job_id: JobId) -> None:
     """Cancel a job at once. It can still be resumed or exported."""
-    _say_state(_client().cancel(job_id))
+    _say_state(new_client().cancel(job_id))
 
 
 def priority(
@@ -230,7 +174,7 @@ def priority(
     ],
 ) -> None:
     """Change the priority of a job in the queue, whether it waits or runs."""
-    changed = _client().set_priority(job_id, number)
+    changed = new_client().set_priority(job_id, number)
     say(f"{changed.id} is {changed.state}, with priority {changed.priority}.")
 
 
@@ -249,7 +193,7 @@ def rm(
     ] = False,
 ) -> None:
     """Delete stopped jobs, with their weights and rollouts. Their MLflow runs stay."""
-    client = _client()
+    client = new_client()
     errors: list[RollqError] = []
     for each_id in dict.fromkeys(job_id):
         try:
@@ -260,13 +204,7 @@ def rm(
     raise_all(errors)
 
 
-COMMANDS = (submit, jobs, status, logs, pause, resume, cancel, priority, rm)
-
-
-def _client() -> "Client":
-    from rollq.api.client import Client
-
-    return Client()
+COMMANDS = (jobs, status, logs, pause, resume, cancel, priority, rm)
 
 
 def _show_sizes(client: "Client", statuses: list["JobStatus"], *, as_json: bool) -> None:
@@ -302,25 +240,6 @@ def _steps_in(override: str, job_id: str) -> int:
             f"else, branch: rollq submit --from {job_id}@STEP {override}"
         )
     return int(number)
-
-
-def _watch(client: "Client", job_id: str) -> "JobStatus":
-    """Shows a job's progress until it has stopped and freed its worker, and returns its status."""
-    from rollq.workers.faults import Outage
-
-    found = client.status(job_id)
-    with ProgressDisplay() as display:
-        while True:
-            display.show(found)
-            if not (found.is_active or found.worker):
-                return found
-            if found.waiting:
-                display.say_once(f"waiting: {found.waiting}")
-            time.sleep(WATCH_POLL_SECONDS)
-            try:
-                found = client.status(job_id)
-            except Outage as error:
-                display.say_once(f"waiting: {error}", "yellow")
 
 
 def _say_state(found: "JobStatus") -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import signal
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,10 +12,14 @@ import typer
 
 from rollq.cli.completion import job_ids, override_keys
 from rollq.local.console import say
+from rollq.local.progress import ProgressDisplay
 from rollq.schemas.errors import RollqError
 
 if TYPE_CHECKING:
+    from rollq.api.client import Client
     from rollq.api.status import JobStatus
+
+WATCH_POLL_SECONDS = 0.5
 
 Overrides = Annotated[
     list[str] | None,
@@ -73,6 +78,31 @@ Wait = Annotated[
         "it succeeded.",
     ),
 ]
+
+
+def new_client() -> "Client":
+    from rollq.api.client import Client
+
+    return Client()
+
+
+def watch_job(client: "Client", job_id: str) -> "JobStatus":
+    """Shows a job's progress until it has stopped and freed its worker, and returns its status."""
+    from rollq.workers.faults import Outage
+
+    found = client.status(job_id)
+    with ProgressDisplay() as display:
+        while True:
+            display.show(found)
+            if not (found.is_active or found.worker):
+                return found
+            if found.waiting:
+                display.say_once(f"waiting: {found.waiting}")
+            time.sleep(WATCH_POLL_SECONDS)
+            try:
+                found = client.status(job_id)
+            except Outage as error:
+                display.say_once(f"waiting: {error}", "yellow")
 
 
 def print_json(value: Any) -> None:

@@ -29,7 +29,7 @@ from rollq.workers.plan.units import Units
 from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
-from rollq.workers.tracking.mlflow_setup import run_link
+from rollq.workers.tracking.links import run_link
 from rollq.workers.tracking.outbox import Outbox
 from rollq.workers.tracking.usage import Usage
 

@@ -9,7 +9,7 @@ from rollq.local.console import results, say
 from rollq.local.stack import Stack
 from rollq.schemas.errors import InputError
 from rollq.workers.settings import Settings
-from rollq.workers.tracking.mlflow_setup import experiments_link, run_link
+from rollq.workers.tracking.links import experiments_link, run_link
 
 
 def serve_ui(job_id: str | None, port: int | None) -> None:

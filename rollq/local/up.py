@@ -22,7 +22,7 @@ from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.settings import LOCAL_REDIS_URL_FILE, Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
-from rollq.workers.tracking.mlflow_setup import experiments_link
+from rollq.workers.tracking.links import experiments_link
 
 # Deaths that are further apart than this are not those of a process that cannot start.
 HEALTHY_SECONDS = 120

@@ -17,6 +17,11 @@ def this_process() -> Owner:
     return Owner(host=socket.gethostname(), pid=process.pid, created=process.create_time())
 
 
+def this_user() -> str:
+    """Returns the login name of whoever runs this process."""
+    return psutil.Process().username()
+
+
 def is_here(owner: Owner) -> bool:
     """Says whether the owner is a process of this machine."""
     return owner.host == socket.gethostname()

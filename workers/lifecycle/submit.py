@@ -17,6 +17,7 @@ from rollq.schemas.plans import plan_of, why_separate
 from rollq.schemas.redaction import redact
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.chain import Chain
+from rollq.workers.lifecycle.owners import this_user
 from rollq.workers.plan.control import note
 from rollq.workers.plan.outbox.tracking import Tracking, Webhook
 from rollq.workers.plan.state import JobState, Owner
@@ -118,6 +119,7 @@ def _first_state(job: Job, job_id: str) -> JobState:
         id=job_id,
         name=job.name,
         submitted_at=time.time(),
+        submitted_by=this_user(),
         steps=job.train.steps,
         batches_per_step=job.batches_per_step,
         staleness=job.train.staleness,

@@ -101,6 +101,10 @@ class JobState(Stored):
     priority: int = 0
     submitted_at: float = 0.0
     owner: Owner | None = None
+    # The user who submitted it. None in a state that an earlier release wrote.
+    submitted_by: str | None = None
+    # The id that the jobs of one sweep have in common.
+    sweep: str | None = None
     # The KEY=VALUE arguments as typed at submit, for the name of its MLflow run.
     overrides: list[str] = []
     # The ID@STEP that a branch starts from, and that step.
