@@ -18,6 +18,17 @@ from rollq.schemas.sections.rewards import as_metric_name
 # Values by metric name. None where a step does not define one, such as the mean of no scores.
 Metrics = dict[str, float | None]
 
+LENGTH_PERCENTILES = (5, 50, 95)
+
+
+def _percentiles_of(part: str) -> dict[str, str]:
+    return {
+        f"generate/{part}_len_p{percent}": f"The {percent}th percentile of the {part} length in "
+        "tokens, over the step's rollouts. Between two lengths it is interpolated linearly."
+        for percent in LENGTH_PERCENTILES
+    }
+
+
 # Logged at every step of every job.
 ALWAYS = {
     "generate/prompt_len_mean": "Mean prompt length in tokens, over the step's rollouts.",
@@ -25,11 +36,13 @@ ALWAYS = {
     "step's rollouts.",
     "generate/prompt_len_min": "Minimum prompt length in tokens, over the step's rollouts.",
     "generate/prompt_len_max": "Maximum prompt length in tokens, over the step's rollouts.",
+    **_percentiles_of("prompt"),
     "generate/response_len_mean": "Mean response length in tokens, over the step's rollouts.",
     "generate/response_len_std": "Standard deviation of the response length in tokens, over the "
     "step's rollouts.",
     "generate/response_len_min": "Minimum response length in tokens, over the step's rollouts.",
     "generate/response_len_max": "Maximum response length in tokens, over the step's rollouts.",
+    **_percentiles_of("response"),
     "generate/truncated_fraction": "Share of the step's responses that were cut off unfinished at "
     "`generate.max_new_tokens`.",
     "generate/empty_fraction": "Share of the step's responses that have no text, or only white "
@@ -239,11 +252,20 @@ PER_VERSION = {
     "a full snapshot or as a delta.",
 }
 
-# The histograms in MLflow. Each shows the column of that name in a step's stored rollouts.
+# The histograms in a job's report. Each counts the column of that name in the stored rollouts.
 HISTOGRAMS = ("prompt_length", "response_length", "reward")
 
 # The first columns of MLflow's table of rollouts. Each reward's score follows them.
-ROLLOUT_TABLE_COLUMNS = ("step", "group", "prompt", "response", "reward", "finish_reason")
+ROLLOUT_TABLE_COLUMNS = (
+    "step",
+    "group",
+    "last_user_turn",
+    "response",
+    "reference_answer",
+    "reward",
+    "finish_reason",
+    "prompt",
+)
 
 
 def catalogue(job: Job) -> dict[str, str]:

@@ -19,7 +19,7 @@ from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.tracking.links import run_link
 from rollq.workers.tracking.mlflow_setup import set_environment
-from tests.processes.browser import chart_card, chart_sections, open_page
+from tests.processes.browser import chart_sections, open_page, report_in
 from tests.processes.pool import Pool
 from tests.processes.services import ROLLQ, fetch, running, wait_until
 from tests.tiny import make_model, write_job
@@ -74,20 +74,16 @@ def look_at_charts(pool: Pool, state: JobState) -> None:
         wait_until(lambda: fetch(link))
         with open_page(link) as page:
             marks = [time.perf_counter()]
-            sections = chart_sections(page)
-            sections.filter(has_text="Model metrics").scroll_into_view_if_needed()
-            card = chart_card(page, "response_length")
-            card.get_by_role("slider").wait_for()
+            chart_sections(page).first.wait_for()
             marks.append(time.perf_counter())
-            card.get_by_role("spinbutton").fill(str(state.step))
-            card.get_by_role("spinbutton").blur()
-            card.locator("img").first.wait_for(state="attached")
+            page.goto(link.replace("model-metrics", "artifacts/report.html"))
+            report_in(page).locator("#response_length").wait_for()
             marks.append(time.perf_counter())
             page.goto(link.replace("model-metrics", f"artifacts/samples/step-{state.step:06}.json"))
             page.get_by_role("columnheader", name="response").wait_for()
             marks.append(time.perf_counter())
-    charts, histogram, table = (after - before for before, after in itertools.pairwise(marks))
-    print(f"Chromium shows the charts in {charts:.1f} s, the last histogram in {histogram:.1f} s,")
+    charts, report, table = (after - before for before, after in itertools.pairwise(marks))
+    print(f"Chromium shows the charts in {charts:.1f} s, the report in {report:.1f} s,")
     print(f"and the last rollouts in {table:.1f} s.")
 
 

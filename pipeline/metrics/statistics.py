@@ -1,6 +1,7 @@
 """A step's statistics, computed from all its rollouts at once, so no split can change them."""
 
 import json
+import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 
 from rollq.pipeline.metrics.episodes import episode_metrics
 from rollq.pipeline.metrics.finite import FORWARD_COLUMNS, is_finite, only_finite
+from rollq.pipeline.metrics.histogram import Histogram, histogram_of
 from rollq.pipeline.metrics.sources import source_metrics
 from rollq.schemas.job import Job
-from rollq.schemas.metrics import Metrics
+from rollq.schemas.metrics import LENGTH_PERCENTILES, Metrics
 from rollq.schemas.report import Report, RewardFailures
 from rollq.schemas.rollouts import details_column, response_lengths, score_column
 from rollq.schemas.sections.rewards import as_metric_name
@@ -45,6 +47,22 @@ def rollout_metrics(rollouts: pa.Table, job: Job, reports: Sequence[Report]) -> 
         **_logprob_metrics(_with_finite_logprobs(rollouts)),
     }
     return only_finite(metrics)
+
+
+def histograms_of(rollouts: pa.Table) -> dict[str, Histogram]:
+    """Counts the rollouts' lengths, and their rewards unless none is scored.
+
+    In place of token ids the table may have the lengths, as a stored file gives them.
+    """
+    if "prompt_ids" in rollouts.column_names:
+        lengths = {part: array.tolist() for part, array in _lengths_by_part(rollouts).items()}
+    else:
+        lengths = {part: values_of(rollouts, f"{part}_length") for part in ("prompt", "response")}
+    histograms = {f"{part}_length": histogram_of(values) for part, values in lengths.items()}
+    rewards = [reward for reward in values_of(rollouts, "reward") if not math.isnan(reward)]
+    if rewards:
+        histograms["reward"] = histogram_of(rewards)
+    return histograms
 
 
 def details_of(rollouts: pa.Table, reward_name: str) -> dict[str, list[Any]]:
@@ -102,15 +120,21 @@ def failures_of(reports: Sequence[Report], reward_name: str) -> list[RewardFailu
     ]
 
 
+def _lengths_by_part(rollouts: pa.Table) -> dict[str, NDArray[np.int64]]:
+    return {"prompt": lengths_of(rollouts["prompt_ids"]), "response": response_lengths(rollouts)}
+
+
 def _generate_metrics(rollouts: pa.Table) -> Metrics:
     metrics: Metrics = {}
-    by_part = {"prompt": lengths_of(rollouts["prompt_ids"]), "response": response_lengths(rollouts)}
+    by_part = _lengths_by_part(rollouts)
     for part, array in by_part.items():
         lengths = array.tolist()
         prefix = f"generate/{part}_len_"
         metrics |= _mean_and_std(prefix, lengths)
         metrics[f"{prefix}min"] = min(lengths)
         metrics[f"{prefix}max"] = max(lengths)
+        for percent in LENGTH_PERCENTILES:
+            metrics[f"{prefix}p{percent}"] = float(np.percentile(array, percent))
     truncated = rollouts["finish_reason"].to_pylist().count("length")
     metrics["generate/truncated_fraction"] = truncated / len(rollouts)
     texts = pc.utf8_trim_whitespace(rollouts["response"])

@@ -1,4 +1,4 @@
-"""Headless Chromium, kept to this machine, and where MLflow's page has its charts."""
+"""Headless Chromium, kept to this machine, and where MLflow's page has its charts and a report."""
 
 import contextlib
 import shutil
@@ -28,6 +28,25 @@ def chart_sections(page):
     return page.get_by_test_id("experiment-view-compare-runs-section-header")
 
 
-def chart_card(page, title):
-    cards = page.get_by_test_id("experiment-view-compare-runs-card")
-    return cards.filter(has=page.get_by_role("heading", name=title))
+def report_in(page):
+    """Returns the frame in which MLflow shows an HTML artifact."""
+    return page.frame_locator("iframe.mlflow-html-iframe")
+
+
+def share_seen(element):
+    """Returns how much of an element is on the screen, from 0 to 1.
+
+    The browser clips it by every ancestor that scrolls or hides, every frame and the viewport.
+    """
+    return element.evaluate(
+        """element => new Promise(resolve => {
+            new IntersectionObserver(([seen]) => resolve(seen.intersectionRatio)).observe(element)
+        })"""
+    )
+
+
+def click_in_view(element):
+    """Clicks on what is wholly on the screen. Playwright's own click would scroll to it."""
+    element.wait_for()
+    assert share_seen(element) > 0.999
+    element.click()

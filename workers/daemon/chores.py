@@ -244,7 +244,7 @@ class Chores:
 
 def _who_logs(job: Listing, workers: list[Member]) -> list[str]:
     """Returns the names of the workers that are to log the job to MLflow."""
-    # Drawing histograms would delay a model, so a worker without one does it if there is any.
+    # Logging would delay a model, so a worker without one does it if there is any.
     able = [member for member in workers if not member.runs_policy] or workers
     # Only the first, which spares the others MLflow's memory, unless that one cannot reach it.
     chosen = able[:1]

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.metrics.finite import check_some_are_finite
-from rollq.pipeline.metrics.statistics import rollout_metrics
+from rollq.pipeline.metrics.statistics import histograms_of, rollout_metrics
 from rollq.pipeline.stages.unscored import check_failures, check_for_scores
 from rollq.pipeline.training.trainer import StartOver, Trainer
 from rollq.pipeline.versions import Save
@@ -81,6 +81,7 @@ class HeldOptimiser:
             fence=fence,
             rollouts=stored,
             metrics=metrics,
+            histograms=histograms_of(trained),
             planned_steps=state.steps,
             pass_rates=pass_rates,
         )

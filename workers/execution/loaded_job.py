@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.metrics.evaluation import check_pass_threshold, evaluation_metrics
+from rollq.pipeline.metrics.statistics import histograms_of
 from rollq.pipeline.metrics.symptoms import STEPS_TO_RISE
 from rollq.pipeline.stages.job_stages import JobStages
 from rollq.pipeline.stages.unscored import check_failures
@@ -63,5 +64,10 @@ class LoadedJob(JobStages):
             is_last = unit.step == state.steps
             report.warnings |= check_pass_threshold(rollouts, self.job, is_last=is_last)
         stored = self._job_store.write_rollouts(unit.step, fence, rollouts, self.rows)
-        metrics = evaluation_metrics(rollouts, self.job)
-        return Record(step=unit.step, fence=fence, rollouts=stored, metrics=metrics)
+        return Record(
+            step=unit.step,
+            fence=fence,
+            rollouts=stored,
+            metrics=evaluation_metrics(rollouts, self.job),
+            histograms=histograms_of(rollouts),
+        )

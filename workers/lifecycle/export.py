@@ -22,7 +22,7 @@ from rollq.workers.store.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
 
-PARTS = ("model", "adapter", "rollouts", "eval", "metrics.jsonl", "job.yaml")
+PARTS = ("model", "adapter", "rollouts", "eval", "metrics.jsonl", "job.yaml", "report.html")
 
 
 def check_target(folder: Path) -> None:
@@ -49,15 +49,19 @@ def export_job(
 ) -> int:
     """Writes the job's results as of a step into the folder, and returns that step.
 
-    Nothing appears in the folder unless all does.
+    Nothing appears in the folder unless all does. A job that only evaluates has no model to write.
     """
-    last = _chosen_step(state, step)
+    # Its libraries are slow to import, and every command imports this module.
+    from rollq.workers.lifecycle.report.page import render_report
+
+    last = chosen_step(state, step)
     check_target(folder)
     job = job_store.read_job(state)
     if adapter_only and not job.lora:
         raise InputError(f"{state.id} trained all weights, and has no adapter. Export it whole.")
     with _staging_in(folder) as scratch:
-        write_model(job_store, state, last, scratch, adapter_only=adapter_only)
+        if state.steps:
+            write_model(job_store, state, last, scratch, adapter_only=adapter_only)
         steps = range(state.first_step + 1, last + 1)
         records = [job_store.read_record(state, number) for number in steps]
         evaluations = [entry for entry in job_store.read_evaluations(state) if entry.step <= last]
@@ -65,6 +69,8 @@ def export_job(
         _export_rollouts(job_store, evaluations, scratch / "eval")
         _export_metrics([*records, *evaluations], scratch / "metrics.jsonl")
         (scratch / "job.yaml").write_text(dump_job(job), encoding="utf-8")
+        report = render_report(job_store, state, last)
+        (scratch / "report.html").write_text(report, encoding="utf-8")
         for part in list(scratch.iterdir()):
             part.rename(folder / part.name)
     if step == "best":
@@ -121,8 +127,10 @@ def _export_metrics(records: Sequence[Record], target: Path) -> None:
     target.write_text("".join(lines), encoding="utf-8")
 
 
-def _chosen_step(state: JobState, step: int | Literal["best"] | None) -> int:
+def chosen_step(state: JobState, step: int | Literal["best"] | None) -> int:
     """Returns the number of the step that the user asked for, if its version is kept."""
+    if state.steps == 0 and state.evaluations and step is None:
+        return 0
     if not state.kept_steps:
         raise InputError(f"{state.id} has finished no step, so there is nothing to export.")
     if step is None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import PurePath
 
 from rollq.schemas.errors import printable
@@ -21,7 +22,7 @@ SHOWN_METRICS = re.compile(
 def model_card(job_store: JobStore, state: JobState, step: int) -> str:
     """Returns the card of a step's version: facts about its job, and a table of metrics."""
     job = job_store.read_job(state)
-    facts = [f"- {label}: {text}" for label, text in _facts(job, state).items() if text]
+    facts = [f"- {label}: {text}" for label, text in facts_of(job, state, _code).items()]
     table = _table(_first_and_last_metrics(job_store, state, step))
     paragraphs = [
         _hub_header(job),
@@ -45,10 +46,23 @@ def _hub_header(job: Job) -> str:
     return "\n".join(["---", *lines, "---"])
 
 
-def _facts(job: Job, state: JobState) -> dict[str, str | None]:
-    """Describes the job, by label. A file goes by its name alone, as a card gets shared."""
+def facts_of(job: Job, state: JobState, quote: Callable[[str], str]) -> dict[str, str]:
+    """Describes the job, by label, with `quote` around each text that is the user's.
+
+    A file goes by its name alone, as a card or a report gets shared.
+    """
     model = job.model
     start = f"{model.path}@{model.revision}" if model.revision else PurePath(model.path).name
+    if state.steps:
+        facts = {"Starting model": quote(start), **_of_training(job, state, quote)}
+    else:
+        rewards = ", ".join(map(quote, job.reward_names))
+        facts = {"Model": quote(state.parent or start), "Rewards": rewards}
+    return {label: text for label, text in facts.items() if text}
+
+
+def _of_training(job: Job, state: JobState, quote: Callable[[str], str]) -> dict[str, str]:
+    model = job.model
     sources = job.data.train if isinstance(job.data.train, list) else [job.data.train]
     data = [_name_of(source) for source in sources]
     teacher = job.algorithm.taught_by
@@ -56,12 +70,11 @@ def _facts(job: Job, state: JobState) -> dict[str, str | None]:
     if model.quantize:
         weights += " over 4-bit weights"
     return {
-        "Starting model": _code(start),
-        "Starts from" if state.origin else "Branch of": state.parent and _code(state.parent),
-        "Algorithm": f"{_code(PurePath(job.algorithm.type).name)} on {weights}, in {model.dtype}",
-        "Teacher": _code(_name_of(teacher)) if teacher else None,
-        "Data": ", ".join(map(_code, data)),
-        "Rewards": ", ".join(map(_code, job.reward_names)),
+        "Starts from" if state.origin else "Branch of": quote(state.parent) if state.parent else "",
+        "Algorithm": f"{quote(PurePath(job.algorithm.type).name)} on {weights}, in {model.dtype}",
+        "Teacher": quote(_name_of(teacher)) if teacher else "",
+        "Data": ", ".join(map(quote, data)),
+        "Rewards": ", ".join(map(quote, job.reward_names)),
         "A step": f"{job.train.prompts_per_step} prompts with {job.generate.rollouts_per_prompt} "
         f"responses of up to {job.generate.max_new_tokens} tokens",
         "Learning rate": f"{job.train.learning_rate:g}, {job.train.schedule}",

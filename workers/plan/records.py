@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
+from rollq.pipeline.metrics.histogram import Histogram
 from rollq.schemas.errors import RollqError
 from rollq.schemas.metrics import Metrics
 from rollq.workers.faults import Corrupt
@@ -60,6 +61,8 @@ class Record(Stored, Fenced):
     ended_at: float = 0.0
     rollouts: Manifest
     metrics: Metrics
+    # So that a report need not read the rollouts. A record of an earlier release has none.
+    histograms: dict[str, Histogram] = Field(default_factory=dict)
 
 
 class Delta(BaseModel):

@@ -1,23 +1,23 @@
 """Makes each kind of artifact from the store, and uploads it to a job's run. Safe to repeat."""
 
+import functools
 import json
 import tempfile
 import threading
 from pathlib import Path, PurePosixPath
 from typing import assert_never
 
-from rollq.pipeline.metrics.statistics import values_of
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import dump_job
-from rollq.schemas.metrics import HISTOGRAMS
 from rollq.workers.lifecycle.model_card import model_card
+from rollq.workers.lifecycle.report.history import History
+from rollq.workers.lifecycle.report.page import render_report
 from rollq.workers.plan.outbox.points import TIMELINE_STEPS
 from rollq.workers.plan.outbox.uploads import Upload
 from rollq.workers.plan.records import Record
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
-from rollq.workers.tracking.histograms import draw_histogram
-from rollq.workers.tracking.mlflow_run import MlflowRun, timestamp_of
+from rollq.workers.tracking.mlflow_run import MlflowRun
 from rollq.workers.tracking.rollout_table import count_rollouts, read_shown, write_table
 from rollq.workers.tracking.timeline import draw_timeline
 
@@ -25,6 +25,9 @@ from rollq.workers.tracking.timeline import draw_timeline
 LATEST_TABLES = 60
 EARLIER_TABLES = 60
 EVALUATION_TABLE = "samples/eval.json"
+REPORT = "report.html"
+# For so many jobs a process remembers what it has read for their reports, in a few MB each.
+KEPT_HISTORIES = 64
 
 # matplotlib is not safe in several threads.
 _DRAWING = threading.Lock()
@@ -35,8 +38,8 @@ _EXPORTING = threading.Lock()
 def upload_artifact(run: MlflowRun, job_store: JobStore, state: JobState, upload: Upload) -> None:
     """Uploads one artifact: that of its step, or else as the job is now."""
     match upload.kind:
-        case "histograms":
-            log_histograms(run, job_store, job_store.read_record(state, upload.number))
+        case "report":
+            _log_report(run, job_store, state)
         case "tables":
             record = job_store.read_record(state, upload.number)
             job = job_store.read_job(state)
@@ -46,6 +49,8 @@ def upload_artifact(run: MlflowRun, job_store: JobStore, state: JobState, upload
         case "evaluation":
             latest = state.evaluations[state.evaluated_step]
             _log_table(run, job_store, latest, job_store.read_job(state), EVALUATION_TABLE)
+            if not state.steps:
+                _list_as_tables(run, [EVALUATION_TABLE])
         case "job_file":
             # Params cannot change, so a job that was extended has its new length only here.
             run.client.log_text(run.run_id, dump_job(job_store.read_job(state)), "job.yaml")
@@ -59,29 +64,16 @@ def upload_artifact(run: MlflowRun, job_store: JobStore, state: JobState, upload
             assert_never(upload.kind)
 
 
-def log_histograms(run: MlflowRun, job_store: JobStore, record: Record) -> None:
-    """Logs the histograms of all of a step's rollouts."""
-    with job_store.open_rollouts(record, in_part=True) as file:
-        rollouts = file.read(HISTOGRAMS)
-    timestamp = timestamp_of(record)
-    for name in HISTOGRAMS:
-        if name == "reward" and "reward/mean" not in record.metrics:
-            continue  # The job has no rewards.
-        with _DRAWING:
-            image = draw_histogram(values_of(rollouts, name), name.replace("_", " "))
-        # The names that `log_image(key=…)` makes, less the random part that duplicates a retry.
-        path = f"images/{name}+step+{record.step}+timestamp+{timestamp}+{record.fence}"
-        for suffix in (".png", "+compressed.webp"):
-            run.client.log_image(run.run_id, image, artifact_file=path + suffix)
-    run.set_tags({"mlflow.loggedImages": "True"})
-
-
 def log_step_table(run: MlflowRun, job_store: JobStore, record: Record, job: Job) -> None:
     """Logs the table of a step's rollouts, and lists it among those that show as tables."""
     _log_table(run, job_store, record, job, _table_path(record.step))
     paths = [_table_path(step) for step in listed_steps(record.step)]
     if job.eval:
         paths.append(EVALUATION_TABLE)
+    _list_as_tables(run, paths)
+
+
+def _list_as_tables(run: MlflowRun, paths: list[str]) -> None:
     tables = [{"path": path, "type": "table"} for path in paths]
     run.set_tags({"mlflow.loggedArtifacts": json.dumps(tables)})
 
@@ -118,12 +110,33 @@ def _log_timeline(run: MlflowRun, job_store: JobStore, state: JobState) -> None:
         run.client.log_image(run.run_id, image, artifact_file="timeline.png")
 
 
+def _log_report(run: MlflowRun, job_store: JobStore, state: JobState) -> None:
+    history, lock = _history_of(run.run_id)
+    # Two turns overlap if one of them has lost its lease.
+    with lock:
+        report = render_report(job_store, state, state.published_step, history)
+    run.client.log_text(run.run_id, report, REPORT)
+
+
+@functools.lru_cache(maxsize=KEPT_HISTORIES)
+def _history_of(_run_id: str) -> tuple[History, threading.Lock]:
+    """Keeps what a run's last report read, so that the next reads only the new records."""
+    return History(), threading.Lock()
+
+
 def _log_card(run: MlflowRun, job_store: JobStore, state: JobState) -> None:
-    """Logs the model card as the run's description, without the hub's block, and as a file."""
-    if not state.kept_steps:
+    """Logs the run's description: a link to the report, and a stopped job's model card."""
+    page = f"#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/{REPORT}"
+    description = (
+        f"**[Open the report]({page}?workflowType=machine_learning)** for histograms of lengths "
+        f"and rewards, and the best and worst groups. It is the artifact `{REPORT}`."
+    )
+    if state.is_active or not state.kept_steps:
+        run.set_tags({"mlflow.note.content": description})
         return
     card = model_card(job_store, state, state.published_step)
-    run.set_tags({"mlflow.note.content": card.partition("\n---\n")[2].strip()})
+    without_hub_header = card.partition("\n---\n")[2].strip()
+    run.set_tags({"mlflow.note.content": f"{description}\n\n{without_hub_header}"})
     run.client.log_text(run.run_id, card, "model-card.md")
 
 

@@ -1,5 +1,6 @@
 """Reads what MLflow shows of a step's rollouts, and writes them as its table."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,34 +9,46 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollq.pipeline.data.columns import text_of
+from rollq.pipeline.data.demonstration import prompt_of
+from rollq.pipeline.data.row_texts import last_user_turn, reference_answer
 from rollq.pipeline.metrics.statistics import details_of
+from rollq.schemas.episodes import EpisodeRecord
+from rollq.schemas.errors import valid_text
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import ROLLOUT_TABLE_COLUMNS
 from rollq.schemas.rollouts import details_column, score_column
 from rollq.workers.plan.records import Record
+from rollq.workers.store.groups import shortened
 from rollq.workers.store.job_store import JobStore
 
 # A browser loads a table whole, and a step of 8,192 long rollouts has hundreds of megabytes.
 MAX_TABLE_BYTES = 5_000_000
 # Of that, what is kept free for the last row, which says what is left out.
 NOTICE_BYTES = 1000
-# A prompt or a response that is longer loses its middle, and so does a reward's detail.
+# One of TEXTS that is longer loses its middle, and so does a reward's detail.
 MAX_TEXT_LENGTH = 100_000
 MAX_DETAIL_LENGTH = 10_000
 ROLLOUTS_AT_ONCE = 8
+# The columns that no stored rollout has, and all those whose text may be long.
+DERIVED = ("last_user_turn", "reference_answer")
+TEXTS = ("prompt", "response", *DERIVED)
 
 
 def read_shown(job_store: JobStore, record: Record, job: Job) -> pa.Table:
     """Reads the table's columns, of little more than the first rollouts that it has room for."""
-    wanted = {*_table_columns(job), *map(details_column, job.reward_names)}
+    details = set(map(details_column, job.reward_names))
+    stored = {*_table_columns(job), *details, "data"} - set(DERIVED)
+    if job.episodes:
+        stored |= {"messages", "episode"}
     parts = []
     size = 0
     with job_store.open_rollouts(record, in_part=True) as file:
         # The earliest files have no details.
-        lacking = set(map(details_column, job.reward_names)) - set(file.columns)
-        for part in file.parts(sorted(wanted - lacking)):
+        lacking = details - set(file.columns)
+        for stored_part in file.parts(sorted(stored - lacking)):
+            part = _with_derived(stored_part, job)
             parts.append(part)
-            for name in ("prompt", "response"):
+            for name in TEXTS:
                 lengths = pc.min_element_wise(pc.binary_length(part[name]), MAX_TEXT_LENGTH)
                 size += pc.sum(lengths, min_count=0).as_py()
             if size > MAX_TABLE_BYTES:
@@ -65,8 +78,8 @@ def write_table(rollouts: pa.Table, job: Job, file: Path, total: int | None = No
     rows = (row for batch in batches for row in batch.to_pylist())
     lines: list[str] = []
     for index, row in enumerate(rows):
-        for name in ("prompt", "response"):
-            row[name] = _shortened(row[name], MAX_TEXT_LENGTH)
+        for name in TEXTS:
+            row[name] = shortened(row[name], MAX_TEXT_LENGTH)
         texts = _as_texts([values[index] for values in details.values()])
         line = json.dumps([*row.values(), *texts])
         room -= len(line) + len(",\n")
@@ -76,10 +89,36 @@ def write_table(rollouts: pa.Table, job: Job, file: Path, total: int | None = No
     left_out = (total or len(rollouts)) - len(lines)
     if left_out:
         notice = f"[{left_out:,} more rollouts are left out here. `rollq rollouts` shows them.]"
-        lines.append(
-            json.dumps([notice if name == "prompt" else "" for name in [*columns, *details]])
-        )
+        cells = {"last_user_turn": notice, "prompt": notice}
+        lines.append(json.dumps([cells.get(name, "") for name in [*columns, *details]]))
     file.write_text(head + ",\n".join(lines) + "\n]}\n", encoding="utf-8")
+
+
+def _with_derived(rollouts: pa.Table, job: Job) -> pa.Table:
+    """Replaces the rollouts' rows and episodes with the columns that the table takes from them."""
+    turns: list[str] = []
+    answers = []
+    start = 0
+    for _, members in itertools.groupby(rollouts["group"].to_pylist()):
+        group = rollouts.slice(start, len(list(members)))
+        start += len(group)
+        row = json.loads(group["data"][0].as_py())
+        answers += [reference_answer(job, row) or ""] * len(group)
+        if job.episodes:
+            turns += map(_last_user_turn_of, group.select(["messages", "episode"]).to_pylist())
+        else:
+            turns += [last_user_turn(prompt_of(job, row).messages)] * len(group)
+    shown = rollouts.drop_columns(["data", "messages", "episode"] if job.episodes else ["data"])
+    for name, texts in zip(DERIVED, (turns, answers), strict=True):
+        shown = shown.append_column(name, pa.array(map(valid_text, texts), pa.string()))
+    return shown
+
+
+def _last_user_turn_of(rollout: dict[str, str]) -> str:
+    """Returns what the user last said before an episode's last turn, which is its `response`."""
+    turns = EpisodeRecord.model_validate_json(rollout["episode"]).turns
+    end = turns[-1].message if turns else None
+    return last_user_turn(json.loads(rollout["messages"])[:end])
 
 
 def _table_columns(job: Job) -> list[str]:
@@ -90,14 +129,5 @@ def _table_columns(job: Job) -> list[str]:
 def _as_texts(values: Sequence[object]) -> list[str]:
     """Turns details into text, as MLflow would take an object for a picture to load."""
     return [
-        "" if value is None else _shortened(text_of(value), MAX_DETAIL_LENGTH) for value in values
+        "" if value is None else shortened(text_of(value), MAX_DETAIL_LENGTH) for value in values
     ]
-
-
-def _shortened(text: str, length: int) -> str:
-    excess = len(text) - length
-    if excess <= 0:
-        return text
-    half = length // 2
-    notice = f"\n[{excess:,} characters are left out here. `rollq rollouts` shows them.]\n"
-    return text[:half] + notice + text[-half:]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from PIL import Image
 
 from rollq.workers.plan.units import Span, Unit
-from rollq.workers.tracking.histograms import as_image
 
 COLOURS = {
     "generate": "#0072b2",
@@ -38,7 +39,10 @@ def draw_timeline(spans: Sequence[Span]) -> Image.Image:
     axes.spines[["top", "right"]].set_visible(False)
     patches = [Patch(color=colour, label=name) for name, colour in COLOURS.items()]
     figure.legend(handles=patches, loc="outside upper center", ncols=len(patches), frameon=False)
-    return as_image(figure)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()  # type: ignore[no-untyped-call]
+    pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+    return Image.fromarray(pixels).convert("RGB")
 
 
 def _draw_row(axes: Axes, row: int, spans: Sequence[Span], start: float, duration: float) -> None:

@@ -1,3 +1,5 @@
+import statistics
+
 import numpy as np
 import pytest
 
@@ -37,6 +39,8 @@ def test_statistics_are_those_of_the_stored_rollouts(tmp_path, model):
             "min": min(lengths),
             "max": max(lengths),
         }
+        twentieths = statistics.quantiles(lengths.tolist(), n=20, method="inclusive")
+        summaries |= {"p5": twentieths[0], "p50": twentieths[9], "p95": twentieths[18]}
         expected |= {f"generate/{part}_len_{name}": value for name, value in summaries.items()}
     assert metrics["logprob/kl"] > 0
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)

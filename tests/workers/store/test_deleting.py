@@ -125,4 +125,5 @@ def test_an_export_clears_up_after_a_killed_one(tmp_path, model):
         "rollouts",
         "metrics.jsonl",
         "job.yaml",
+        "report.html",
     }

@@ -1,15 +1,16 @@
 """What a job's run in MLflow shows."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import mlflow
-import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 import rollq
+from rollq.cli.sync import sync
 from rollq.schemas.job_file import load_job
 from rollq.schemas.metrics import catalogue
 from rollq.workers.plan.state import JobState
@@ -17,12 +18,12 @@ from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.tracking import mlflow_model
-from rollq.workers.tracking.histograms import bin_edges, draw_histogram
-from rollq.workers.tracking.mlflow_artifacts import listed_steps, log_histograms, log_step_table
+from rollq.workers.tracking.mlflow_artifacts import listed_steps, log_step_table
 from rollq.workers.tracking.mlflow_run import MlflowRun
 from rollq.workers.tracking.mlflow_setup import connect
 from rollq.workers.tracking.run_name import run_name
 from tests.drivers import Finished
+from tests.report_page import Page
 from tests.tiny import CHAT_TEMPLATE, make_model, python_reward, write_job
 
 
@@ -53,7 +54,6 @@ def test_every_step_logs_every_metric_histogram_and_rollout_once(tmp_path, model
     finished = logged.finished
     again = MlflowRun.find(logged.settings, finished.state)
     again.log_metrics(finished.records[0])
-    log_histograms(again, finished.job_store, finished.records[0])
 
     assert logged.run.info.status == "FINISHED"
     stepped = {name for name in logged.run.data.metrics if not name.startswith("system/")}
@@ -69,30 +69,35 @@ def test_every_step_logs_every_metric_histogram_and_rollout_once(tmp_path, model
     assert [table["path"] for table in tables] == [f"samples/step-00000{n}.json" for n in (1, 2, 3)]
     for step in (1, 2, 3):
         rows = finished.rollouts(step)
-        pictured = {
-            "prompt_length": [len(row["prompt_ids"]) for row in rows],
-            "response_length": [len(row["response_ids"]) for row in rows],
-            "reward": [row["reward"] for row in rows],
-        }
-        for name, values in pictured.items():
-            (file,) = logged.artifacts.glob(f"images/{name}+step+{step}+*.png")
-            expected = draw_histogram(values, name.replace("_", " "))
-            assert Image.open(file).tobytes() == expected.tobytes()
         columns = ("prompt", "response", "reward", "score_pass_at_1")
         for column in columns:
             assert [row[column] for row in logged.table(step)] == [row[column] for row in rows]
+    report = Page((logged.artifacts / "report.html").read_text())
+    assert "step 3 of 3 succeeded" in report.header
+    rows = finished.rollouts()
+    assert report.bars("prompt_length") == Counter(len(row["prompt_ids"]) for row in rows)
+    assert report.bars("response_length") == Counter(len(row["response_ids"]) for row in rows)
+    assert report.bars("reward") == Counter(row["reward"] for row in rows)
 
 
-def test_pictures_are_named_as_mlflows_step_slider_names_its_own(tmp_path, model):
+def test_sync_gives_a_run_that_has_no_report_one_and_a_description(tmp_path, model):
     logged = Logged(write_job(tmp_path, model), "train.steps=1")
-    logged.client.log_image(logged.run_id, np.zeros((2, 2)), key="theirs", step=1)
-
-    def forms(key):
-        names = [file.name.split("+") for file in logged.artifacts.glob(f"images/{key}+*")]
-        return sorted([*parts[1:4], len(parts), parts[-1].rpartition(".")[2]] for parts in names)
-
-    assert forms("reward") == forms("theirs") != []
+    (logged.artifacts / "report.html").unlink()
+    logged.client.delete_tag(logged.run_id, "mlflow.note.content")
+    state = logged.finished.state
+    state.tracking.reported_at = None
+    logged.finished.job_store.write_state(state)
+    sync(state.id)
+    assert "step 1 of 1" in Page((logged.artifacts / "report.html").read_text()).header
     assert logged.client.get_run(logged.run_id).data.tags == logged.run.data.tags
+
+
+def test_the_description_of_a_job_that_only_evaluates_leads_to_its_report(tmp_path, model):
+    logged = Logged(write_job(tmp_path, model, data={"eval": "train.jsonl"}), "train.steps=0")
+    assert f"{logged.run_id}/artifacts/report.html" in logged.run.data.tags["mlflow.note.content"]
+    assert "evaluation-groups" in Page((logged.artifacts / "report.html").read_text()).sections
+    tables = json.loads(logged.run.data.tags["mlflow.loggedArtifacts"])
+    assert tables == [{"path": "samples/eval.json", "type": "table"}]
 
 
 def test_the_overlong_filter_changes_the_loss_and_no_logged_rollout_or_reward(tmp_path, model):
@@ -129,7 +134,9 @@ def test_a_run_has_the_jobs_names_a_card_a_timeline_and_a_model_that_mlflow_load
     card = (logged.artifacts / "model-card.md").read_text()
     first, last = logged.finished.metric("reward/mean")
     assert f"| `reward/mean` | {first:.4g} | {last:.4g} |" in card
-    assert tags["mlflow.note.content"].startswith("# `a b <img src=x>`\n")
+    link, _, rest = tags["mlflow.note.content"].partition("\n\n")
+    assert f"/runs/{logged.run_id}/artifacts/report.html" in link
+    assert rest.startswith("# `a b <img src=x>`\n")
     assert str(tmp_path) not in card
 
     def loaded(version):
@@ -197,7 +204,8 @@ def test_mlflow_keeps_the_whole_list_of_a_long_runs_tables(tmp_path, model):
     (record,) = logged.finished.records
     run = MlflowRun.find(logged.settings, logged.finished.state)
     late = record.model_copy(update={"step": 1000})
-    log_step_table(run, logged.finished.job_store, late, load_job(job))
+    job_store = logged.finished.job_store
+    log_step_table(run, job_store, late, job_store.read_job(logged.finished.state))
 
     tag = logged.client.get_run(logged.run_id).data.tags["mlflow.loggedArtifacts"]
     assert json.loads(tag)[-1] == {"path": "samples/step-001000.json", "type": "table"}
@@ -209,11 +217,3 @@ def test_the_list_of_tables_always_fits_its_tag(step):
     assert (listed[0], listed[-1], len(set(listed))) == (1, step, len(listed))
     tag = json.dumps([{"path": "samples/step-000000.json", "type": "table"}] * len(listed))
     assert len(tag) < 8000
-
-
-@pytest.mark.parametrize(
-    "values", [[], [7], [0.35] * 8, [3, 4, 4, 200], [-1.5, 0.0, 1e9], [0.3, 0.1 + 0.2], [1e300]]
-)
-def test_a_histogram_counts_every_value(values):
-    assert np.histogram(values, bin_edges(values))[0].sum() == len(values)
-    assert draw_histogram(values, "reward").size == (400, 400)

@@ -1,5 +1,7 @@
 """The transitions by which workers take turns at a job's outbox."""
 
+import json
+
 import pytest
 
 from rollq.workers.plan.outbox import points, turns, uploads
@@ -87,12 +89,49 @@ def test_an_upload_to_a_run_that_was_replaced_does_not_count(state):
     assert (state.tracking.step, state.tracking.backlogs) == (0, {})
 
 
-def test_a_file_that_changes_during_its_upload_is_uploaded_again(state):
+@pytest.mark.parametrize("kind", ["evaluation", "report"])
+def test_a_file_that_changes_during_its_upload_is_uploaded_again(state, kind):
     points.mark_evaluation(state, 0, 0)
+    state.tracking.backlogs = {kind: state.tracking.backlogs[kind]}
     under_way = uploads.next_upload(state, 0)
     points.mark_evaluation(state, 0, 5)
     uploads.mark_uploaded(state, 0, under_way)
-    assert uploads.next_upload(state, 0).kind == "evaluation"
+    assert kind in upload_all_due(state, 100)
+
+
+def upload_all_due(state, now):
+    kinds = []
+    while upload := uploads.next_upload(state, now):
+        uploads.mark_uploaded(state, now, upload)
+        kinds.append(upload.kind)
+    return kinds
+
+
+def test_a_running_jobs_report_takes_turns_with_its_tables_and_a_stopped_ones_does_not_wait(state):
+    uploaded = {}
+    for now in range(1, 14):
+        points.mark_step(state, now, now)
+        uploaded[now] = upload_all_due(state, now)
+    assert [now for now, kinds in uploaded.items() if "report" in kinds] == [1, 11]
+    assert all("tables" in kinds for kinds in uploaded.values())
+    assert not take(state, 14, "a", "uploads")
+    state.state = "paused"
+    assert take(state, 14, "a", "uploads")
+    assert upload_all_due(state, 14) == ["report"]
+
+
+def test_a_job_that_owes_an_earlier_releases_histograms_gets_a_report_in_their_place(state):
+    document = json.loads(state.model_dump_json())
+    owed = {"first": 4, "last": 5}
+    document["tracking"] = {"step": 5, "changes": 1, "skipped": {"histograms": 2}}
+    document["tracking"]["backlogs"] = {"histograms": owed, "tables": owed}
+    document["warnings"] = {"histograms_not_logged": "It was too large."}
+    state = JobState.parse(json.dumps(document), "a test")
+    assert take(state, 0, "a", "points")
+    points.mark_state(state, 0, 1, state.tracking.checks_asked, model=False)
+    assert upload_all_due(state, 0) == ["report", "card", "tables", "tables"]
+    points.mark_state(state, 0, 1, state.tracking.checks_asked, model=False)
+    assert (state.is_logged, state.warnings) == (True, {})
 
 
 def test_failing_uploads_wait_ever_longer_hold_up_no_other_kind_and_are_left_out_in_the_end(state):

@@ -1,15 +1,62 @@
-"""The table of a step's rollouts has a limit, and says what it leaves out."""
+"""The table of a step's rollouts: what it takes from their rows, and what it leaves out."""
 
 import json
 
 import pyarrow as pa
 
-from rollq.schemas.job_file import load_job
 from rollq.workers.store import rollout_file
 from rollq.workers.tracking import rollout_table
 from rollq.workers.tracking.rollout_table import count_rollouts, read_shown, write_table
 from tests.drivers import train
-from tests.tiny import write_job
+from tests.pipeline.episodes.rig import episode_job, make_caller
+from tests.tiny import CHAT_TEMPLATE, make_model, write_job
+
+COUNTER = """
+class Counter:
+    def reset(self, **row):
+        self.count = 0
+
+    def step(self, text):
+        self.count += 1
+        return f"turn {self.count + 1}", 1.0, False
+"""
+
+
+def table_of(finished, file):
+    job = finished.job_store.read_job(finished.state)
+    write_table(read_shown(finished.job_store, finished.records[0], job), job, file)
+    table = json.loads(file.read_text())
+    return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+
+
+def test_each_rollout_has_the_last_user_turn_and_the_answer_that_its_reward_reads(tmp_path):
+    def chat(question):
+        turns = [("system", "0"), ("user", "bb"), ("assistant", "cc"), ("user", question)]
+        return [{"role": role, "content": content} for role, content in turns]
+
+    rows = [
+        {"prompt": chat(question), "kind": kind, "answer": "unread", "x": "e", "y": ["f", "g"]}
+        for question, kind in (("d", "x"), ("dd", "y"), ("h", "x"), ("hh", "y"))
+    ]
+    rewards = [{"type": "exact", "answer_column": kind, "when": {"kind": kind}} for kind in "xy"]
+    model = make_model(tmp_path / "model", chat_template=CHAT_TEMPLATE)
+    finished = train(write_job(tmp_path, model, rows, rewards=rewards), "train.steps=1")
+    table = table_of(finished, tmp_path / "table.json")
+    expected = [("d", "e"), ("dd", '["f", "g"]'), ("h", "e"), ("hh", '["f", "g"]')]
+    for shown, rollout in zip(table, finished.rollouts(), strict=True):
+        assert (shown["last_user_turn"], shown["reference_answer"]) == expected[rollout["row"]]
+        assert shown["prompt"] == rollout["prompt"] != shown["last_user_turn"]
+
+
+def test_an_episode_has_what_the_environment_said_before_its_last_turn(tmp_path):
+    environment = {"class": "rewards.py:Counter", "max_turns": 2}
+    job = episode_job(tmp_path, make_caller(tmp_path / "model"), COUNTER, None, environment)
+    finished = train(job, "generate.rollouts_per_prompt=2")
+    table = table_of(finished, tmp_path / "table.json")
+    assert [rollout["turns"] for rollout in finished.rollouts()] == [2] * 4
+    assert [(row["last_user_turn"], row["reference_answer"]) for row in table] == [
+        ("turn 2", "")
+    ] * 4
 
 
 def test_a_large_step_has_its_first_rollouts_in_the_table_and_no_more_are_read(
@@ -18,7 +65,7 @@ def test_a_large_step_has_its_first_rollouts_in_the_table_and_no_more_are_read(
     monkeypatch.setattr(rollout_file, "PART_TOKENS", 1)  # Each group of 4 is a part of the file.
     job_file = write_job(tmp_path, model, train={"steps": 1})
     finished = train(job_file)
-    job = load_job(job_file)
+    job = finished.job_store.read_job(finished.state)
     (record,) = finished.records
     with monkeypatch.context() as patch:
         patch.setattr(rollout_table, "MAX_TABLE_BYTES", 1)

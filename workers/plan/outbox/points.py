@@ -4,7 +4,12 @@ Each also asks for the artifacts that go with what it records.
 """
 
 from rollq.workers.plan.control import note
-from rollq.workers.plan.outbox.uploads import ask_for, ask_for_steps, forget_uploads
+from rollq.workers.plan.outbox.uploads import (
+    ask_for,
+    ask_for_steps,
+    forget_uploads,
+    was_never_reported,
+)
 from rollq.workers.plan.state import JobState
 
 # How many steps the timeline shows, and how often it is drawn again.
@@ -30,7 +35,7 @@ def mark_step(state: JobState, now: float, step: int) -> None:
     tracking = state.tracking
     if step <= tracking.step:
         return
-    ask_for_steps(state, "histograms", tracking.step + 1, step)
+    ask_for(state, "report")
     ask_for_steps(state, "tables", tracking.step + 1, step)
     if step // TIMELINE_STEPS > tracking.step // TIMELINE_STEPS:
         ask_for(state, "timeline")
@@ -40,6 +45,7 @@ def mark_step(state: JobState, now: float, step: int) -> None:
 def mark_evaluation(state: JobState, now: float, step: int) -> None:
     """Records that MLflow has the metrics of every evaluation up to that of this step."""
     if step > state.tracking.evaluated_step:
+        ask_for(state, "report")
         ask_for(state, "evaluation")
         state.tracking.evaluated_step = step
 
@@ -47,10 +53,13 @@ def mark_evaluation(state: JobState, now: float, step: int) -> None:
 def mark_state(state: JobState, now: float, changes: int, checks: int, *, model: bool) -> None:
     """Records that MLflow shows the job's state as it was after that many changes and checks."""
     tracking = state.tracking
+    # A run of an earlier release gets its report at the first check, as by `rollq sync`.
+    if changes != tracking.changes or was_never_reported(state):
+        ask_for(state, "report")
+        ask_for(state, "card")
     if changes != tracking.changes:
         ask_for(state, "job_file")
         if not state.is_active:
-            ask_for(state, "card")
             ask_for(state, "timeline")
         if model:
             ask_for(state, "model")

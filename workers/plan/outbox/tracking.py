@@ -1,8 +1,8 @@
 """The part of a job's state that says how far its outbox has got."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rollq.workers.plan.leases import Lease
 
@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 Lane = Literal["points", "uploads", "notices"]
 MLFLOW_LANES: tuple[Lane, ...] = ("points", "uploads")
-Artifact = Literal["job_file", "card", "timeline", "evaluation", "model", "histograms", "tables"]
+Artifact = Literal["job_file", "report", "card", "timeline", "evaluation", "model", "tables"]
+# The least time between two uploads of a running job's report. Other artifacts go in between.
+REPORT_SECONDS = 10.0
 
 
 class Retries(BaseModel):
@@ -75,10 +77,25 @@ class Tracking(BaseModel):
     backlogs: dict[Artifact, Backlog] = {}
     # For each kind, the first artifact that was left out.
     skipped: dict[Artifact, int] = {}
+    # When the run's report was last uploaded. None if it has none.
+    reported_at: float | None = None
     webhook: Webhook | None = None
     leases: dict[Lane, Lease] = {}
     # When a reading of the workers' system metrics was last logged.
     usage_logged_at: float = Field(0.0, alias="sampled_at")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_histograms(cls, fields: Any) -> Any:
+        """Drops the pictures that an earlier release still owed. The report has taken their place.
+
+        The check that this asks for finds that the run has no report.
+        """
+        for name in ("backlogs", "skipped"):
+            if isinstance(fields, dict) and "histograms" in fields.get(name, ()):
+                others = {kind: one for kind, one in fields[name].items() if kind != "histograms"}
+                fields = fields | {name: others, "checks_asked": fields.get("checks_asked", 0) + 1}
+        return fields
 
     @property
     def has_error(self) -> bool:
@@ -94,6 +111,16 @@ def lanes_with_work(state: "JobState") -> list[Lane]:
         "uploads": bool(state.tracking.backlogs),
     }
     return [lane for lane, is_due in has_work.items() if is_due]
+
+
+def due_uploads(state: "JobState", now: float) -> dict[Artifact, Backlog]:
+    """Returns the backlogs that wait neither for another try, nor for the report's next turn."""
+    tracking = state.tracking
+    due = {kind: one for kind, one in tracking.backlogs.items() if one.retries.due_at <= now}
+    is_fresh = tracking.reported_at is not None and now < tracking.reported_at + REPORT_SECONDS
+    if is_fresh and state.state == "running":
+        due.pop("report", None)
+    return due
 
 
 def is_held_up(state: "JobState") -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rollq.workers.plan.leases import Lease, is_free
-from rollq.workers.plan.outbox.tracking import Lane, Retries, lanes_with_work
+from rollq.workers.plan.outbox.tracking import Lane, Retries, due_uploads, lanes_with_work
 from rollq.workers.plan.state import JobState
 
 # A turn may come this share of its interval after the last, as the workers' timers are not exact.
@@ -100,9 +100,8 @@ def _is_due(state: JobState, now: float, lane: Lane) -> bool:
     if lane not in lanes_with_work(state):
         return False
     if lane == "uploads":
-        has_waited = any(backlog.retries.due_at <= now for backlog in tracking.backlogs.values())
         # While MLflow is away, no artifact uses up its tries.
-        return has_waited and not tracking.error
+        return bool(due_uploads(state, now)) and not tracking.error
     if lane == "notices" and tracking.webhook:
         return tracking.webhook.retries.due_at <= now
     return True

@@ -3,21 +3,23 @@
 from typing import NamedTuple
 
 from rollq.workers.plan.control import note
-from rollq.workers.plan.outbox.tracking import Artifact, Backlog, Retries
+from rollq.workers.plan.outbox.tracking import Artifact, Backlog, Retries, due_uploads
 from rollq.workers.plan.outbox.turns import Patience, after_failure
 from rollq.workers.plan.state import JobState
 
 # The kinds that have an artifact for each step. Any other has one, which is replaced.
-STEPWISE: tuple[Artifact, ...] = ("histograms", "tables")
+STEPWISE: tuple[Artifact, ...] = ("tables",)
 NAMES: dict[Artifact, str] = {
     "job_file": "The artifact job.yaml",
+    "report": "The report",
     "card": "The model card",
     "timeline": "The timeline",
     "evaluation": "The table of the evaluation's rollouts",
     "model": "The model",
-    "histograms": "A step's set of histograms",
     "tables": "A step's table or traces of rollouts",
 }
+# An earlier release's warning about the pictures that the report now has.
+OF_OLD_HISTOGRAMS = "histograms_not_logged"
 
 
 class Upload(NamedTuple):
@@ -44,8 +46,7 @@ def next_upload(state: JobState, now: float) -> Upload | None:
     """Chooses among what is due: first the kinds that have one artifact, then the oldest step."""
     due = [
         Upload(kind, backlog.first if kind in STEPWISE else backlog.last)
-        for kind, backlog in state.tracking.backlogs.items()
-        if backlog.retries.due_at <= now
+        for kind, backlog in due_uploads(state, now).items()
     ]
     return min(due, key=lambda upload: (upload.kind in STEPWISE, upload.number), default=None)
 
@@ -58,6 +59,10 @@ def mark_uploaded(state: JobState, now: float, upload: Upload) -> None:
         _move_past(state, upload)
     if upload.kind not in STEPWISE:
         _withdraw_warning(state, upload.kind)
+    if upload.kind == "report":
+        state.tracking.reported_at = now
+        if state.warnings.pop(OF_OLD_HISTOGRAMS, None):
+            ask_for_check(state, now)
 
 
 def mark_refused(state: JobState, now: float, upload: Upload, error: str) -> None:
@@ -121,6 +126,7 @@ def ask_again(state: JobState, now: float) -> None:
 def forget_uploads(state: JobState) -> None:
     """Drops all that is known of a run's artifacts, as another run takes its place."""
     state.tracking.backlogs = {}
+    state.tracking.reported_at = None
     # What is being uploaded goes to the old run, and must not count.
     state.tracking.leases.pop("uploads", None)
     for kind in NAMES:
@@ -129,7 +135,14 @@ def forget_uploads(state: JobState) -> None:
 
 def refusals(state: JobState) -> list[str]:
     """Returns the job's warnings about artifacts that were left out."""
-    return [state.warnings[key] for key in map(_warning_key, NAMES) if key in state.warnings]
+    keys = [*map(_warning_key, NAMES), OF_OLD_HISTOGRAMS]
+    return [state.warnings[key] for key in keys if key in state.warnings]
+
+
+def was_never_reported(state: JobState) -> bool:
+    """Says whether the run has no report, and none is owed or was left out."""
+    tracking = state.tracking
+    return tracking.reported_at is None and "report" not in {*tracking.backlogs, *tracking.skipped}
 
 
 def lacks_model(state: JobState) -> bool:

@@ -1,0 +1,36 @@
+"""Picks from a data row what a reader wants beside a response: the question, and its answer."""
+
+import contextlib
+from collections.abc import Sequence
+
+from rollq.pipeline.data.columns import (
+    REFERENCE_ANSWER,
+    NoColumn,
+    Row,
+    find_column,
+    matches,
+    text_of,
+    value_at,
+)
+from rollq.pipeline.data.turns import Message
+from rollq.schemas.job import Job
+
+
+def last_user_turn(messages: Sequence[Message]) -> str:
+    """Returns the text of the last message from the user, which is empty if there is none."""
+    turns = [message for message in messages if message["role"] == "user"]
+    return text_of(turns[-1].get("content") or "") if turns else ""
+
+
+def reference_answer(job: Job, row: Row) -> str | None:
+    """Returns the reference answer of the first of the row's rewards that reads one.
+
+    Without such a reward it goes by the usual names, as a function may take any column.
+    """
+    rewards = [reward for reward in job.rewards if matches(row, reward.when)]
+    columns = (getattr(reward, "answer_column", None) for reward in rewards)
+    column = next(filter(None, columns), None)
+    with contextlib.suppress(NoColumn):
+        answer = value_at(row, column or find_column(row, REFERENCE_ANSWER))
+        return None if answer is None else text_of(answer)
+    return None
