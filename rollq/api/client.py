@@ -1,46 +1,43 @@
 """The client of the queue: it submits jobs to workers, controls them, and reads their results."""
 
 import contextlib
-import logging
-import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 
 from rollq.api.draining import drain_workers
 from rollq.api.job_source import JobSource, Overrides, as_overrides, reading
-from rollq.api.leftovers import is_killed_submit
 from rollq.api.lookup import Found, Lookup, one_at_a_time
 from rollq.api.removing import remove_job
+from rollq.api.results.comparing import compare_jobs
+from rollq.api.results.exporting import export
+from rollq.api.results.linking import link_to
+from rollq.api.results.listing import filter_jobs, list_jobs, named_jobs
 from rollq.api.resuming import requeue, steps_to_resume
-from rollq.api.status import JobStatus, LogLine, WorkerStatus, status_of, worker_status
+from rollq.api.status import JobStatus, LogLine, WorkerStatus, worker_status
 from rollq.api.submitting import submit_job
 from rollq.api.summaries import summarise, summarise_evaluation
-from rollq.pipeline.system.parallel import in_parallel
 from rollq.pipeline.system.user_code import refuse_while_importing
 from rollq.schemas.errors import InputError, RollqError
-from rollq.workers.faults import Corrupt, Outage
+from rollq.workers.faults import Outage
 from rollq.workers.ledger.ledger import Ledger
-from rollq.workers.ledger.redis_keys import ALL
 from rollq.workers.lifecycle.archive import archive
-from rollq.workers.lifecycle.export import export_job
+from rollq.workers.lifecycle.owners import this_user
 from rollq.workers.lifecycle.submit import check_priority
 from rollq.workers.plan import control
 from rollq.workers.settings import Settings
 
-logger = logging.getLogger(__name__)
-
 POLL_SECONDS = 0.25
-EXPORT_TRIES = 5
 
 
 class Client:
     """A connection to a queue of jobs.
 
     `redis_url` defaults to ROLLQ_REDIS_URL or else the Redis of `rollq up`, and `store` to
-    ROLLQ_STORE.
+    ROLLQ_STORE. Wherever a method takes a job's id, a prefix that only that job has will do.
     """
 
     def __init__(self, redis_url: str | None = None, store: str | None = None) -> None:
@@ -76,17 +73,44 @@ class Client:
         """Returns where the job stands."""
         return self._lookup.find(job_id).status()
 
-    def jobs(self) -> list[JobStatus]:
-        """Lists every job in the ledger or the store, oldest first."""
-        lookup = self._lookup
-        states = lookup.ledger.jobs(ALL) if lookup.settings.redis_url else []
-        workers = lookup.ledger.live_workers() if states else []
-        statuses = [status_of(state, workers) for state in states]
-        only_in_store = set(lookup.store.names_in("jobs")) - {state.id for state in states}
-        for status in in_parallel(self._status_if_readable, only_in_store):
-            if status is not None:
-                statuses.append(status)
-        return sorted(statuses, key=lambda status: status.submitted_at)
+    def jobs(
+        self,
+        *,
+        state: str | Sequence[str] | None = None,
+        owner: str | None = None,
+        mine: bool = False,
+        name: str | None = None,
+        sweep: str | None = None,
+        last: int | None = None,
+    ) -> list[JobStatus]:
+        """Lists the jobs in the ledger or the store that pass every filter given, oldest first.
+
+        `state` is one or several, `name` may have wildcards, and `last` keeps only so many.
+        """
+        if mine and owner is not None:
+            raise InputError("--mine and --owner each name a user. Choose one.")
+        return filter_jobs(
+            list_jobs(self._lookup),
+            states=[state] if isinstance(state, str) else state or [],
+            owner=this_user() if mine else owner,
+            name=name,
+            sweep=sweep,
+            last=last,
+        )
+
+    def compare(self, *ids: str) -> list[dict[str, Any]]:
+        """Returns a row for each job, best first, with its result and the settings that differ.
+
+        The ids are of jobs or sweeps, by default the latest sweep. pandas takes the rows as is.
+        """
+        return compare_jobs(self._lookup, ids).as_rows()
+
+    def link(self, *job_ids: str) -> str | None:
+        """Returns the link to a job's charts, or to those of several jobs or a sweep side by side.
+
+        It is good before the jobs start too. It is None if no MLflow UI is known to have them.
+        """
+        return link_to(self._lookup, named_jobs(self._lookup, job_ids))
 
     def workers(self) -> list[WorkerStatus]:
         """Lists the live workers of the queue."""
@@ -117,6 +141,7 @@ class Client:
 
         Its worker first finishes any update that it is on.
         """
+        job_id = self._lookup.resolve(job_id)
         with self._lookup.job(job_id) as found:
             _check_can_stop(found, "paused")
             if found.ledger is None:
@@ -135,6 +160,7 @@ class Client:
 
     def resume(self, job_id: str, steps: int | None = None, *, force: bool = False) -> JobStatus:
         """Queues a job again where it stopped, to run to `steps` in all if that is given."""
+        job_id = self._lookup.resolve(job_id)
         with one_at_a_time(job_id), self._lookup.job(job_id) as found:
             ledger = self._lookup.ledger
             requeue(found, ledger, steps_to_resume(found, steps, force=force))
@@ -143,6 +169,7 @@ class Client:
     def set_priority(self, job_id: str, priority: int) -> JobStatus:
         """Gives a job of the queue another priority, from -100 to 100."""
         check_priority(priority)
+        job_id = self._lookup.resolve(job_id)
         with self._lookup.job(job_id) as found:
             if found.is_in_a_run:
                 raise InputError(f"{job_id} has its `rollq run` to itself, and waits for no job.")
@@ -154,6 +181,7 @@ class Client:
 
     def cancel(self, job_id: str) -> JobStatus:
         """Stops the job at once. It can still be resumed or exported."""
+        job_id = self._lookup.resolve(job_id)
         with self._lookup.job(job_id) as found:
             _check_can_stop(found, "cancelled")
             if found.ledger:
@@ -166,12 +194,15 @@ class Client:
                 self._lookup.settings.require_redis_url()
             return self._archive_and_get_status(found)
 
-    def remove(self, job_id: str, *, force: bool = False) -> None:
-        """Deletes the job from the ledger and the store, but not its run from MLflow.
+    def remove(self, job_id: str, *, force: bool = False) -> str:
+        """Deletes the job from the ledger and the store, but not from MLflow, and returns its id.
 
-        It first waits until MLflow has all of the job, unless `force` is given.
+        It first waits until MLflow has all of the job, unless `force` is given. A prefix may lack
+        only the id's last four characters.
         """
+        job_id = self._lookup.resolve(job_id, to_delete=True)
         remove_job(self._lookup, job_id, force=force)
+        return job_id
 
     def size(self, job_id: str) -> int:
         """Returns how many bytes the job takes in the store."""
@@ -180,29 +211,27 @@ class Client:
     def export(
         self,
         job_id: str,
-        folder: str | Path,
+        folder: str | Path | None = None,
         *,
         step: int | Literal["best"] | None = None,
         adapter_only: bool = False,
+        push_to_hub: str | None = None,
+        public: bool = False,
     ) -> int:
         """Writes model/, rollouts/, metrics.jsonl and job.yaml as of a step, and returns that.
 
-        The step is the last by default, and "best" is the one with the best evaluation.
+        The step is the last by default, and "best" is the one with the best evaluation. The model
+        alone also goes to any repository in `push_to_hub`, which is private unless `public`.
         """
-        tries = 0
-        while True:
-            tries += 1
-            with self._lookup.job(job_id, needs_redis=False) as found:
-                state = found.state
-                try:
-                    return export_job(
-                        found.job_store, state, Path(folder), adapter_only=adapter_only, step=step
-                    )
-                except (Corrupt, FileNotFoundError, shutil.Error):
-                    # A running job may have moved on, and deleted that version.
-                    kept_now = self._lookup.find(job_id, needs_redis=False).state.kept_steps
-                    if kept_now == state.kept_steps or tries == EXPORT_TRIES:
-                        raise
+        return export(
+            self._lookup,
+            job_id,
+            None if folder is None else Path(folder),
+            step=step,
+            adapter_only=adapter_only,
+            push_to_hub=push_to_hub,
+            public=public,
+        ).step
 
     def rollouts(
         self, job_id: str, step: int | None = None, *, evaluation: bool = False
@@ -218,17 +247,6 @@ class Client:
             with contextlib.suppress(RollqError, OSError):
                 archive(found.ledger, found.job_store, found.state.id)
         return self.status(found.state.id)
-
-    def _status_if_readable(self, job_id: str) -> JobStatus | None:
-        """Returns the job's status, or None if it is still being submitted or cannot be read."""
-        try:
-            return self.status(job_id)
-        except RollqError as error:
-            if "state.json" in self._lookup.store.names_in(f"jobs/{job_id}"):
-                logger.warning("%s", error)
-            elif is_killed_submit(self._lookup, job_id):
-                logger.warning("The submit of %s was killed. `rollq prune` frees its room.", job_id)
-            return None
 
 
 def _check_can_stop(found: Found, outcome: str) -> None:

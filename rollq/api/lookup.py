@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from rollq.workers.ledger.ledger import UnknownJob
 from rollq.workers.ledger.redis_ledger import RedisLedger
 from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.lifecycle.owners import is_gone, is_here
+from rollq.workers.lifecycle.submit import is_made_like_an_id
 from rollq.workers.plan.records import Record
 from rollq.workers.plan.restoring import is_ahead
 from rollq.workers.plan.state import JobState, Owner
@@ -25,6 +26,10 @@ from rollq.workers.settings import Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.store.submissions import Submissions
+
+MAX_LISTED_MATCHES = 10
+# A prefix of a job that is to be deleted may lack this many characters of the random ending.
+SPARE_CHARACTERS = 4
 
 
 @dataclass(frozen=True)
@@ -95,19 +100,39 @@ class Lookup:
         """The ledger in the shared Redis. Asking for it raises if the settings name none."""
         return RedisLedger(self.settings.require_redis_url())
 
-    def job_store(self, job_id: str) -> JobStore:
-        """Returns a job's part of the store, or raises if there is no such job."""
-        job_store = JobStore(self.store, job_id)
-        if _is_well_formed(job_id) and (job_store.exists() or self.state_in_ledger(job_id)):
-            return job_store
+    def resolve(self, prefix: str, *, to_delete: bool = False) -> str:
+        """Returns the id of the one job whose id is or starts with `prefix`, or raises.
+
+        A short prefix may mean another job tomorrow. So one `to_delete` by must reach well into
+        the random ending.
+        """
+        if not isinstance(prefix, str):
+            raise InputError(f"a job's id is text, not a {type(prefix).__name__}. Pass its id.")
+        if _is_well_formed(prefix) and JobStore(self.store, prefix).exists():
+            return prefix
         known = self.store.names_in("jobs")
-        fix = suggest(job_id, known) if known else "Check ROLLQ_HOME and ROLLQ_STORE."
-        raise InputError(f"there is no job '{job_id}' in the store. {fix}")
+        job_id = complete(prefix, known)
+        if job_id is None:
+            if _is_well_formed(prefix) and self.state_in_ledger(prefix):
+                return prefix
+            fix = suggest(prefix, known) if known else "Check ROLLQ_HOME and ROLLQ_STORE."
+            raise InputError(f"there is no job '{prefix}' in the store. {fix}")
+        is_specific = is_made_like_an_id(job_id) and len(job_id) - len(prefix) <= SPARE_CHARACTERS
+        if to_delete and not is_specific:
+            raise InputError(
+                f"'{prefix}' is too short to delete a job by. If you mean {job_id}, write that."
+            )
+        return job_id
+
+    def job_store(self, job_id: str) -> JobStore:
+        """Returns a job's part of the store, by its id or a prefix, or raises if there is none."""
+        return JobStore(self.store, self.resolve(job_id))
 
     @contextlib.contextmanager
     def job(self, job_id: str, *, needs_redis: bool = True) -> Iterator[Found]:
         """Yields what `find` finds, and says so if the block fails because the job is removed."""
         found = self.find(job_id, needs_redis=needs_redis)
+        job_id = found.state.id
         try:
             yield found
         except UnknownJob:
@@ -123,6 +148,7 @@ class Lookup:
         Without `needs_redis`, the store's copy will do if Redis does not answer.
         """
         job_store = self.job_store(job_id)
+        job_id = job_store.job_id
         try:
             stored = job_store.read_state()
         except (Corrupt, Outage):
@@ -169,9 +195,30 @@ class Lookup:
         return False
 
 
+def complete(prefix: str, ids: Collection[str]) -> str | None:
+    """Returns the id that is or starts with `prefix`, or None. It raises if there are several."""
+    if prefix in ids:
+        return prefix
+    matches = _matches(prefix, ids)
+    if len(matches) > 1:
+        listed = ", ".join(matches[:MAX_LISTED_MATCHES])
+        unlisted = len(matches) - MAX_LISTED_MATCHES
+        more = f" and {unlisted:,} more" if unlisted > 0 else ""
+        raise InputError(f"'{prefix}' could be {listed}{more}. Write more of the id.")
+    return matches[0] if matches else None
+
+
+def _matches(prefix: str, ids: Collection[str]) -> list[str]:
+    """Lists the ids that a prefix may stand for."""
+    # The whole id of a job that was removed must not come to mean a job that was named after it.
+    if not prefix or is_made_like_an_id(prefix):
+        return []
+    return sorted(each for each in ids if each.startswith(prefix))
+
+
 @contextlib.contextmanager
 def one_at_a_time(job_id: str) -> Iterator[None]:
-    """Makes this machine's commands take turns to resume or remove a job."""
+    """Makes this machine's commands take turns to resume or remove a job, by its whole id."""
     name = job_id if _is_well_formed(job_id) else "none"
     with FileLock(Path(tempfile.gettempdir(), f"rollq-job-{name}-{os.getuid()}.lock")):
         yield

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rollq.api.bottleneck import advice, limiting_stage
 from rollq.pipeline.system.sandbox.availability import SANDBOX
-from rollq.schemas.job import STAGES, Stage
+from rollq.schemas.job import REWARD_RANKING, STAGES, Stage
 from rollq.schemas.metrics import Metrics
 from rollq.schemas.plans import Plan, describe_plan
 from rollq.workers.lifecycle.owners import RUN_KILLED, is_gone
@@ -58,6 +58,15 @@ class JobStatus:
     plan_reason: str = ""
     # The id of the job in `model: job:ID`. None for a branch.
     source_job: str | None = None
+    # The KEY=VALUE arguments that it was submitted with.
+    overrides: list[str] = field(default_factory=list)
+    # The user who submitted it. None for a job of an earlier release.
+    owner: str | None = None
+    # The id of the sweep that it is part of.
+    sweep: str | None = None
+    # The metric that its evaluations are ranked by, and the best value of that.
+    ranking_metric: str = REWARD_RANKING
+    best_value: float | None = None
 
     @property
     def is_active(self) -> bool:
@@ -118,6 +127,7 @@ def status_of(
     has_finished_a_step = state.step > state.first_step
     metrics = state.records[state.step].metrics if has_finished_a_step else {}
     evaluation = state.evaluations.get(state.evaluated_step)
+    _best_step, best_value = state.best_evaluation or (None, None)
     return JobStatus(
         id=state.id,
         name=state.name,
@@ -145,6 +155,11 @@ def status_of(
             state.plan, state.why_separate, "generate" in state.loading_stages
         ),
         source_job=state.origin.job_id if state.origin else None,
+        overrides=list(state.overrides),
+        owner=state.submitted_by,
+        sweep=state.sweep,
+        ranking_metric=state.ranking_metric,
+        best_value=best_value,
     )
 
 

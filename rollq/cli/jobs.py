@@ -1,13 +1,11 @@
 """The commands that show and control jobs."""
 
-import dataclasses
-import datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.filesize import decimal
 
 from rollq.cli.completion import job_ids
+from rollq.cli.listing import jobs
 from rollq.cli.results import export
 from rollq.cli.shared import (
     AsJson,
@@ -25,45 +23,12 @@ from rollq.cli.shared import (
     treat_termination_as_interrupt,
     watch_job,
 )
-from rollq.cli.terminal import shorten_repeats, show_status, show_table
+from rollq.cli.terminal import clock, shorten_repeats, show_status
 from rollq.local.console import results, say
 from rollq.schemas.errors import InputError, RollqError
 
 if TYPE_CHECKING:
-    from rollq.api.client import Client
     from rollq.api.status import JobStatus
-
-
-def jobs(
-    as_json: AsJson = False,
-    sizes: Annotated[
-        bool,
-        typer.Option(
-            "--sizes", help="Also show the room that each job takes, which walks the whole store."
-        ),
-    ] = False,
-) -> None:
-    """List every job with its state and progress, oldest first."""
-    client = new_client()
-    statuses = client.jobs()
-    if sizes:
-        _show_sizes(client, statuses, as_json=as_json)
-        return
-    if as_json:
-        print_json(statuses)
-        return
-    rows = [
-        (
-            job.id,
-            job.state,
-            f"{job.step}/{job.steps}",
-            job.priority,
-            _clock(job.submitted_at),
-            job.waiting or job.error,
-        )
-        for job in statuses
-    ]
-    show_table(("id", "state", "step", "priority", "submitted", "note"), rows, "There are no jobs.")
 
 
 def status(
@@ -78,11 +43,13 @@ def status(
 ) -> None:
     """Show a job's state, progress, error and warnings, and why it waits."""
     client = new_client()
-    found = watch_job(client, job_id) if watch else client.status(job_id)
+    found = client.status(job_id)
+    if watch:
+        found = watch_job(client, found.id)
     if as_json:
         print_json(found)
     else:
-        show_status(found)
+        show_status(found, client.link(found.id))
 
 
 def logs(
@@ -95,7 +62,7 @@ def logs(
     lines = new_client().logs(job_id, steps)
     texts = shorten_repeats(line.text for line in lines)
     for line, text in zip(lines, texts, strict=True):
-        say(f"{_clock(line.time)}  {text}", console=results)
+        say(f"{clock(line.time)}  {text}", console=results)
 
 
 def pause(job_id: JobId) -> None:
@@ -134,13 +101,16 @@ def resume(
     ] = False,
 ) -> None:
     """Continue a job from where it stopped: in the queue if there is one, else on this machine."""
+    from rollq.api.lookup import Lookup
     from rollq.local import one_job
     from rollq.workers.lifecycle.export import check_target
     from rollq.workers.settings import Settings
 
     if length:
         steps = _steps_in(length, job_id)
-    if inline or not Settings.from_environment().redis_url:
+    settings = Settings.from_environment()
+    job_id = Lookup(settings).resolve(job_id)
+    if inline or not settings.redis_url:
         treat_termination_as_interrupt()
         ended = one_job.resume(
             job_id, steps, out=out, inline=inline, ui=not no_ui, threads=threads, force=force
@@ -183,7 +153,8 @@ def rm(
         list[str],
         typer.Argument(
             metavar="ID...",
-            help="The ids of the jobs, as `rollq jobs` lists them.",
+            help="The ids of the jobs, as `rollq jobs` lists them. The last four characters of "
+            "each may be left out.",
             autocompletion=job_ids,
         ),
     ],
@@ -197,38 +168,13 @@ def rm(
     errors: list[RollqError] = []
     for each_id in dict.fromkeys(job_id):
         try:
-            client.remove(each_id, force=force)
-            say(f"Removed {each_id}.")
+            say(f"Removed {client.remove(each_id, force=force)}.")
         except RollqError as error:
             errors.append(error)
     raise_all(errors)
 
 
 COMMANDS = (jobs, status, logs, pause, resume, cancel, priority, rm)
-
-
-def _show_sizes(client: "Client", statuses: list["JobStatus"], *, as_json: bool) -> None:
-    """Prints the jobs with the room that each takes in the store."""
-    from rollq.pipeline.system.parallel import in_parallel
-
-    def size_of(job: "JobStatus") -> int:
-        try:
-            return client.size(job.id)
-        except InputError:
-            return 0  # It has just been removed.
-
-    sizes = in_parallel(size_of, statuses)
-    sized = list(zip(statuses, sizes, strict=True))
-    if as_json:
-        print_json([dataclasses.asdict(job) | {"bytes": size} for job, size in sized])
-        return
-    rows = [
-        (job.id, job.state, f"{job.step}/{job.steps}", _clock(job.submitted_at), decimal(size))
-        for job, size in sized
-    ]
-    show_table(("id", "state", "step", "submitted", "size"), rows, "There are no jobs.")
-    if rows:
-        say(f"Together they take {decimal(sum(sizes))}.")
 
 
 def _steps_in(override: str, job_id: str) -> int:
@@ -244,8 +190,3 @@ def _steps_in(override: str, job_id: str) -> int:
 
 def _say_state(found: "JobStatus") -> None:
     say(f"{found.id} is {found.state}, at step {found.step} of {found.steps}.")
-
-
-def _clock(seconds: float) -> str:
-    """Formats seconds since 1970 as the local date and time."""
-    return datetime.datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")

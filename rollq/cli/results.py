@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from rollq.cli.compare import compare
 from rollq.cli.shared import AsJson, JobId, print_json, treat_termination_as_interrupt
 from rollq.local.console import say
 from rollq.schemas.errors import InputError
@@ -65,7 +66,12 @@ def rollouts(
 
 def export(
     job_id: JobId,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to export the job to.")],
+    folder: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="DIR", help="The folder to export the job to. --push-to-hub needs none."
+        ),
+    ] = None,
     step: Annotated[
         int | None,
         typer.Option(
@@ -87,19 +93,46 @@ def export(
             "--adapter-only", help="For a LoRA job, export the adapter without the merged model."
         ),
     ] = False,
+    push_to_hub: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REPO",
+            help="Upload the model with its tokenizer and card, but no rollouts, to this "
+            "repository on the Hugging Face hub, which is created if need be.",
+        ),
+    ] = None,
+    public: Annotated[
+        bool,
+        typer.Option(
+            "--public",
+            help="Make the repository of --push-to-hub public. By default it is private.",
+        ),
+    ] = False,
 ) -> None:
-    """Write a job's trained model, rollouts, metrics and job file to a folder."""
-    from rollq.api.client import Client
+    """Write a job's trained model, rollouts, metrics and job file to a folder, or publish it."""
+    from rollq.api.lookup import Lookup
+    from rollq.api.results import exporting
+    from rollq.workers.settings import Settings
 
     if best and step is not None:
         raise InputError("--best and --step each name a step. Choose one.")
     treat_termination_as_interrupt()
-    exported_step = Client().export(
-        job_id, folder, step="best" if best else step, adapter_only=adapter_only
+    exported = exporting.export(
+        Lookup(Settings.from_environment()),
+        job_id,
+        folder,
+        step="best" if best else step,
+        adapter_only=adapter_only,
+        push_to_hub=push_to_hub,
+        public=public,
     )
     for part in ("model", "adapter"):
-        if (folder / part).exists():
-            say(f"The {part} of step {exported_step} is in {folder / part}")
+        if folder and (folder / part).exists():
+            say(f"The {part} of step {exported.step} is in {folder / part}")
+    if exported.url:
+        part = "adapter" if adapter_only else "model"
+        visibility = "public" if public else "private"
+        say(f"The {part} of step {exported.step} is on the hub, as {visibility}: {exported.url}")
 
 
-COMMANDS = (rollouts, export)
+COMMANDS = (compare, rollouts, export)

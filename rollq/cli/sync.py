@@ -13,7 +13,9 @@ def sync(job_id: JobId) -> None:
     from rollq.workers.plan.outbox.uploads import refusals
     from rollq.workers.settings import Settings
 
-    state = syncing.sync(Lookup(Settings.from_environment()), job_id)
+    lookup = Lookup(Settings.from_environment())
+    job_id = lookup.resolve(job_id)
+    state = syncing.sync(lookup, job_id)
     if state.is_active or state.holder:
         say(f"{job_id} is {state.state}, and its workers will log what is missing.")
         return

@@ -1,7 +1,11 @@
 """Prints a job's status, and tables, as the commands show them."""
 
+import datetime
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+import sys
+import textwrap
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rollq.api.summaries import summarise, summarise_evaluation
@@ -13,13 +17,21 @@ if TYPE_CHECKING:
     from rollq.api.status import JobStatus
 
 MAX_CELL_WIDTH = 80
+MAX_FOLDABLE_WIDTH = 300
+GAP = "  "
+INDENT = "    "
+# For a cell without a value, so that scripts find the later ones in their places.
+NOTHING = "-"
 FAILURE = re.compile(r"(?P<summary>\S+ failed on [^\n]*)\n(?P<trace>.+)", re.DOTALL)
 
 
-def show_status(status: "JobStatus") -> None:
+def show_status(status: "JobStatus", link: str | None = None) -> None:
     """Prints a job's status, with a labelled line for each part that it has."""
     lines = [
         ("job", status.id),
+        ("owner", status.owner),
+        ("sweep", status.sweep),
+        ("overrides", " ".join(status.overrides)),
         ("state", status.state),
         ("step", f"{status.step} of {status.steps}"),
         ("model from" if status.source_job else "branch of", status.parent),
@@ -36,28 +48,63 @@ def show_status(status: "JobStatus") -> None:
         ("error", status.error),
         *(("warning", warning) for warning in status.warnings),
         ("mlflow run", status.mlflow_run_id),
+        ("charts", link),
     ]
     for label, text in lines:
         if text:
             say(f"{label:<11}{text}", console=results)
 
 
-def show_table(header: Sequence[str], rows: Sequence[Sequence[object]], if_empty: str) -> None:
+def show_table(
+    header: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    if_empty: str,
+    *,
+    foldable: Collection[str] = (),
+    stressed: Collection[int] = (),
+) -> None:
     """Prints a table, or the message `if_empty` if it has no rows.
 
     The lines are plain text, which stays quick for thousands of rows and can be given to grep.
+    Only a terminal shows the `stressed` rows in colour. If it is too narrow, those last columns
+    that are `foldable` go under their rows.
     """
     if not rows:
         say(if_empty)
         return
     titles = [name.upper() for name in header]
-    table = [[_cell_text(cell) for cell in row] for row in (titles, *rows)]
+    limits = [MAX_FOLDABLE_WIDTH if name in foldable else MAX_CELL_WIDTH for name in header]
+    table = [list(map(_cell_text, row, limits)) for row in (titles, *rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    room = terminal_width()
+    while room and sum(widths) + len(GAP) * (len(widths) - 1) > room:
+        if header[len(widths) - 1] not in foldable:
+            break
+        widths.pop()
+    kept = len(widths)
     lines = []
-    for row in table:
-        padded = [text.ljust(width) for text, width in zip(row, widths, strict=True)]
-        lines.append("  ".join(padded).rstrip())
-    print(printable(redact("\n".join(lines))))
+    for index, row in enumerate(table):
+        lines.append(GAP.join(map(str.ljust, row, widths)).rstrip())
+        for title, text in zip(header[kept:], row[kept:], strict=True):
+            if room and index and text:
+                lines[-1] += "\n" + textwrap.fill(
+                    f"{title}: {text}", room, initial_indent=INDENT, subsequent_indent=INDENT
+                )
+    if room and stressed:
+        for index, line in enumerate(lines, start=-1):
+            say(line, "bold green" if index in stressed else "", results)
+    else:
+        print(printable(redact("\n".join(lines))))
+
+
+def terminal_width() -> int | None:
+    """Returns the columns of the terminal that shows results, or None if they go to a script."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def clock(seconds: float) -> str:
+    """Formats seconds since 1970 as the local date and time."""
+    return datetime.datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")
 
 
 def shorten_repeats(texts: Iterable[str]) -> Iterator[str]:
@@ -77,9 +124,9 @@ def shorten_repeats(texts: Iterable[str]) -> Iterator[str]:
             yield text
 
 
-def _cell_text(cell: object) -> str:
+def _cell_text(cell: object, limit: int) -> str:
     """Returns a value as one line that fits a cell."""
     if cell is None:
         return ""
     one_line = " ".join(str(cell).split())
-    return one_line[:MAX_CELL_WIDTH]
+    return one_line if len(one_line) <= limit else one_line[: limit - 1] + "…"

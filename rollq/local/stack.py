@@ -15,6 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from rollq.api.results.served_ui import announcing_ui, ui_address
 from rollq.local.console import say
 from rollq.local.log_files import ROTATION_SECONDS, last_line, rotate
 from rollq.local.placement import Place
@@ -187,7 +188,9 @@ class Stack(contextlib.ExitStack):
             on_parent_death=signal.SIGTERM,
         )
         self._start(self._ui)
-        return f"http://127.0.0.1:{self._ui_port}"
+        assert self._ui.process
+        self.enter_context(announcing_ui(self._settings, self._ui_port, self._ui.process.pid))
+        return ui_address(self._ui_port)
 
     def ui_is_up(self) -> bool:
         """Says whether the UI that was started answers yet, and raises if it has stopped."""

@@ -3,21 +3,26 @@
 import contextlib
 import time
 
-from rollq.api.client import Client
-from rollq.api.status import JobStatus
+from rollq.api.lookup import Lookup
+from rollq.api.results.linking import link_to
+from rollq.api.results.listing import latest_jobs, named_jobs
 from rollq.local.console import results, say
 from rollq.local.stack import Stack
 from rollq.schemas.errors import InputError
+from rollq.workers.faults import Outage
 from rollq.workers.settings import Settings
-from rollq.workers.tracking.links import experiments_link, run_link
 
 
 def serve_ui(job_id: str | None, port: int | None) -> None:
-    """Links to the user's own MLflow server, or else runs the local one until Ctrl-C."""
+    """Links to the user's own MLflow server, or else runs the local one until Ctrl-C.
+
+    The link is to a job or a sweep, and by default to the jobs that `rollq compare` shows.
+    """
     settings = Settings.from_environment()
-    status = Client().status(job_id) if job_id else None
+    lookup = Lookup(settings)
+    job_ids = named_jobs(lookup, [job_id]) if job_id else _latest_if_known(lookup)
     if settings.tracking_page:
-        _show_link(settings.tracking_page.rstrip("/"), status)
+        _show_link(lookup, job_ids, settings.tracking_page.rstrip("/"))
         return
     if settings.tracking_uri:
         raise InputError(
@@ -29,16 +34,19 @@ def serve_ui(job_id: str | None, port: int | None) -> None:
         say("Starting MLflow. Ctrl-C stops it.")
         while not stack.ui_is_up():
             time.sleep(0.2)
-        _show_link(base_url, status)
+        _show_link(lookup, job_ids, base_url)
         while True:
             time.sleep(1)
             stack.ui_is_up()  # Raises if the server has stopped.
 
 
-def _show_link(base_url: str, status: JobStatus | None) -> None:
-    """Prints the link to the job's run, or to all experiments if there is no run."""
-    if status and status.mlflow_experiment_id and status.mlflow_run_id:
-        link = run_link(base_url, status.mlflow_experiment_id, status.mlflow_run_id)
-    else:
-        link = experiments_link(base_url)
-    say(link, console=results)
+def _latest_if_known(lookup: Lookup) -> list[str]:
+    """Returns the ids of the latest jobs, or none if Redis or the store is away."""
+    try:
+        return latest_jobs(lookup)
+    except Outage:
+        return []
+
+
+def _show_link(lookup: Lookup, job_ids: list[str], base_url: str) -> None:
+    say(link_to(lookup, job_ids, base_url) or base_url, console=results)

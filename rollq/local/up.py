@@ -22,7 +22,8 @@ from rollq.workers.lifecycle.archive import reconcile
 from rollq.workers.settings import LOCAL_REDIS_URL_FILE, Settings
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
-from rollq.workers.tracking.links import experiments_link
+from rollq.workers.tracking.links import experiments_link, run_link, runs_link
+from rollq.workers.tracking.mlflow_setup import server_name
 
 # Deaths that are further apart than this are not those of a process that cannot start.
 HEALTHY_SECONDS = 120
@@ -30,20 +31,37 @@ POLL_SECONDS = 0.5
 
 
 class JobNews:
-    """Tells of each job that ends or pauses from now on."""
+    """Tells of each job that starts, ends or pauses from now on."""
 
-    def __init__(self, census: Census) -> None:
-        self._census = census
-        self._known = census.read()
+    def __init__(self, ledger: RedisLedger, charts_url: str | None) -> None:
+        self._ledger = ledger
+        self._charts_url = charts_url
+        self._census = Census(ledger)
+        self._known = self._census.read()
+        # The jobs whose link has been printed, or that had stopped before.
+        self._linked = {job_id for job_id, job in self._known.items() if not job.is_active}
 
     def tell(self) -> None:
-        """Prints a line for each job that has stopped since the last call."""
+        """Prints a line for each job that has got its run or has stopped since the last call."""
         latest = self._census.read()
         for job_id, job in latest.items():
-            if not job.is_active and job != self._known.get(job_id):
+            has_stopped = not job.is_active and job != self._known.get(job_id)
+            if has_stopped or job.state == "running":
+                self._link_once(job_id)
+            if has_stopped:
                 text = f"{job_id} {job.state} at step {job.step} of {job.steps}. {job.error or ''}"
                 say(text.strip(), "green" if job.state == "succeeded" else "yellow")
         self._known = latest
+
+    def _link_once(self, job_id: str) -> None:
+        if job_id in self._linked or not self._charts_url:
+            return
+        with contextlib.suppress(UnknownJob):
+            tracking = self._ledger.read(job_id).tracking
+            if tracking.experiment_id and tracking.run_id:
+                link = run_link(self._charts_url, tracking.experiment_id, tracking.run_id)
+                say(f"charts of {job_id}: {link}")
+                self._linked.add(job_id)
 
 
 def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> None:
@@ -64,15 +82,16 @@ def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> Non
         url_file.write_text(url, encoding="utf-8")
         cleanup.callback(url_file.unlink, missing_ok=True)
         _catch_up(url, Store(settings.store_url))
-        news = JobNews(Census(RedisLedger(url)))
         places = place_workers([gpu.name for gpu in visible_gpus()], gpus_per_sampler)
-        stack.start_workers(url, places, threads, logs="up")
         serves_ui = ui and not settings.tracking_uri
         charts_url = stack.start_ui() if serves_ui else settings.tracking_page
+        ledger = RedisLedger(url)
+        news = JobNews(ledger, charts_url)
+        stack.start_workers(url, places, threads, logs="up")
         say("The queue is up. In another terminal: rollq submit JOB. Ctrl-C stops it.", "bold")
         say(f"logs: {settings.home / 'logs' / 'up'}")
         if charts_url:
-            say(f"charts: {experiments_link(charts_url)}")
+            say(f"charts: {_first_link(settings, ledger, charts_url)}")
         try:
             _supervise(stack, news)
         except KeyboardInterrupt:
@@ -81,6 +100,15 @@ def serve_queue(ui: bool, threads: int | None, gpus_per_sampler: int = 1) -> Non
             say("Writing a checkpoint, if a job is running. Ctrl-C again skips it.")
             with contextlib.suppress(KeyboardInterrupt):
                 stack.stop_workers(gracefully=True)
+
+
+def _first_link(settings: Settings, ledger: RedisLedger, charts_url: str) -> str:
+    """Links to the runs of the latest job's experiment, where the next are likely to appear too."""
+    for state in sorted(ledger.jobs(ALL), key=lambda state: -state.submitted_at):
+        tracking = state.tracking
+        if tracking.experiment_id and tracking.server == server_name(settings):
+            return runs_link(charts_url, [tracking.experiment_id])
+    return experiments_link(charts_url.rstrip("/"))
 
 
 @contextlib.contextmanager

@@ -3,11 +3,12 @@
 # Pydantic copies mutable defaults, but ruff cannot see that `Stored` is one of its models.
 # ruff: noqa: RUF012
 
+import math
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
-from rollq.pipeline.metrics.symptoms import History
+from rollq.pipeline.metrics.symptoms import REWARD, History
 from rollq.schemas.job import REWARD_RANKING, Stage
 from rollq.schemas.metrics import LOADING_STAGES
 from rollq.schemas.plans import Plan, served_as
@@ -23,6 +24,9 @@ from rollq.workers.plan.upgrading import upgraded
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 State = Literal["queued", "running", "paused", Ending]
+
+# The training reward is smoothed over this many steps, all of which `history` keeps.
+RECENT_STEPS = 10
 
 
 class Runtime(BaseModel):
@@ -231,6 +235,24 @@ class JobState(Stored):
             return None
         step, _mean = self.best
         return step
+
+    @property
+    def best_evaluation(self) -> tuple[int, float] | None:
+        """The step and the value that the job is ranked by. One without steps has only step 0."""
+        if self.steps:
+            return self.best
+        record = self.evaluations.get(self.evaluated_step)
+        value = record.metrics.get(self.ranking_metric) if record else None
+        return None if value is None else (self.evaluated_step, value)
+
+    @property
+    def recent_reward(self) -> float | None:
+        """The mean training reward of the last RECENT_STEPS, or of the later half of fewer."""
+        rewards = self.history.get(REWARD)
+        if not rewards:
+            return None
+        count = min(RECENT_STEPS, math.ceil(len(rewards) / 2))
+        return sum(rewards[-count:]) / count
 
     @property
     def marked_steps(self) -> set[int]:

@@ -1,6 +1,7 @@
 """Finds or creates an MLflow experiment by its name."""
 
 import itertools
+from collections.abc import Iterator
 
 from rollq.workers.settings import Settings
 from rollq.workers.tracking.mlflow_setup import connect, local_folder
@@ -12,18 +13,32 @@ CURRENT_USER = "/api/2.0/preview/scim/v2/Me"
 def find_or_create_experiment(settings: Settings, name: str) -> str:
     """Returns the id of the active experiment of that name."""
     client = connect(settings)
-    wanted = _full_name(settings, name)
-    # The name of a deleted experiment cannot be used again, so the next one gets a number.
-    numbered = (f"{wanted} {number}" for number in itertools.count(2))
-    for candidate in itertools.chain([wanted], numbered):
+    for candidate in candidate_names(_full_name(settings, name)):
         experiment = client.get_experiment_by_name(candidate)
         if experiment is None:
             break
         if experiment.lifecycle_stage == "active":
             return str(experiment.experiment_id)
-    local_artifacts = local_folder(settings) / "artifacts"
-    location = None if settings.tracking_uri else local_artifacts.as_uri()
-    return client.create_experiment(candidate, location)
+    try:
+        return client.create_experiment(candidate, artifact_location(settings))
+    except Exception:
+        # Another worker, or a submit that prints a link, may have created it meanwhile.
+        experiment = client.get_experiment_by_name(candidate)
+        if experiment is None:
+            raise
+        return str(experiment.experiment_id)
+
+
+def candidate_names(name: str) -> Iterator[str]:
+    """Yields the name and then the same with numbers, as a deleted experiment keeps its name."""
+    yield name
+    for number in itertools.count(2):
+        yield f"{name} {number}"
+
+
+def artifact_location(settings: Settings) -> str | None:
+    """Returns where a new experiment keeps artifacts, or None if the user's MLflow decides."""
+    return None if settings.tracking_uri else (local_folder(settings) / "artifacts").as_uri()
 
 
 def _full_name(settings: Settings, name: str) -> str:

@@ -24,6 +24,11 @@ STATUS = {"running": "RUNNING", "succeeded": "FINISHED", "failed": "FAILED", "ca
 MAX_VALUE_LENGTH = 5000
 MAX_TAG_LENGTH = 8000
 WARNING_TAGS = "rollq.warning."
+# The metrics by which the runs of a sweep are sorted.
+BEST_EVALUATION = "sweep/best_evaluation"
+RECENT_REWARD = "sweep/recent_reward"
+# For the runs of a sweep, in turn. MLflow picks by chance, and often the same for two of four.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#6a3d9a", "#777777")
 
 
 class MlflowRun:
@@ -74,8 +79,10 @@ class MlflowRun:
         if found:
             run = found[0]
         else:
-            own_tags = {name: _as_value(value) for name, value in job.mlflow.tags.items()}
-            tags = {**own_tags, "rollq.job_id": state.id, "mlflow.source.name": "rollq"}
+            tags = _first_tags(job, state)
+            if state.sweep:
+                earlier = client.search_runs([experiment_id], sweep_search(state.sweep))
+                tags.setdefault("mlflow.runColor", COLOURS[len(earlier) % len(COLOURS)])
             run = client.create_run(experiment_id, run_name=run_name(job, state), tags=tags)
         missing = [
             Param(key, _as_value(value))
@@ -98,6 +105,22 @@ class MlflowRun:
             Metric(name, value, timestamp, record.step)
             for name, value in record.metrics.items()
             if value is not None and record.step > self._last_steps.get(name, -1)
+        ]
+        self.client.log_batch(self.run_id, metrics=points, synchronous=True)
+
+    def log_standing(self, state: JobState) -> None:
+        """Logs what `rollq compare` ranks the job by, as MLflow can sort only by latest values."""
+        from mlflow.entities import Metric
+
+        standing = {}
+        if state.best_evaluation:
+            standing[BEST_EVALUATION] = state.best_evaluation
+        if state.recent_reward is not None:
+            standing[RECENT_REWARD] = state.published_step, state.recent_reward
+        points = [
+            Metric(name, value, int(state.progressed_at * 1000), step)
+            for name, (step, value) in standing.items()
+            if step > self._last_steps.get(name, -1)
         ]
         self.client.log_batch(self.run_id, metrics=points, synchronous=True)
 
@@ -167,6 +190,22 @@ def timestamp_of(record: Record) -> int:
     It is not the present, as MLflow drops a repeated point only if its timestamp is the same too.
     """
     return int(record.ended_at * 1000)
+
+
+def sweep_search(sweep: str) -> str:
+    """Writes the search that finds the runs of a sweep."""
+    return f"tags.`rollq.sweep` = '{sweep}'"
+
+
+def _first_tags(job: Job, state: JobState) -> dict[str, str]:
+    """Returns the tags that a run is created with, which say whose it is."""
+    tags = {name: _as_value(value) for name, value in job.mlflow.tags.items()}
+    tags |= {"rollq.job_id": state.id, "mlflow.source.name": "rollq"}
+    if state.submitted_by:
+        tags.setdefault("mlflow.user", state.submitted_by)
+    if state.sweep:
+        tags["rollq.sweep"] = state.sweep
+    return tags
 
 
 def _as_value(value: object) -> str:

@@ -1,6 +1,8 @@
 """Names a job's MLflow run so that the runs of a sweep can be told apart in a narrow column."""
 
+import re
 from collections import Counter
+from collections.abc import Collection
 from pathlib import PurePath
 
 from rollq.schemas.job import Job
@@ -13,20 +15,39 @@ MAX_NAME_LENGTH = 250
 UNSHOWN_SECTIONS = ("name", "mlflow", "notify")
 # Last parts of keys that mean little by themselves.
 VAGUE_ENDINGS = {"type", "path", "train", "eval", "every", "rank", "weight", "function", "model"}
+VAGUE_ENDINGS |= {"checksum"}
 
 
 def run_name(job: Job, state: JobState) -> str:
     """Names a run by `mlflow.run_name` and the job's overrides, or else by the job's id."""
-    overrides = _shown_overrides(state.overrides)
-    ending_counts = Counter(_ending(key) for key in overrides)
-    parts = [job.mlflow.run_name] if job.mlflow.run_name else []
-    for key, value in overrides.items():
-        ending = _ending(key)
-        is_vague = ending in VAGUE_ENDINGS or ending.isdecimal()
-        label = key if is_vague or ending_counts[ending] > 1 else ending
-        parts.append(f"{label}={_shortened(value)}")
+    parts = [job.mlflow.run_name or "", *_short_pairs(state.overrides)]
+    if state.sweep:
+        # Its swept values come last, and beside its charts MLflow shows some 20 characters.
+        parts = [re.sub(r"^learning_rate=", "lr=", part) for part in reversed(parts)]
     one_line = " ".join(" ".join(parts).split())
     return one_line[:MAX_NAME_LENGTH] or state.id
+
+
+def short_overrides(overrides: list[str]) -> str:
+    """Writes the overrides that say how a job trains, as briefly as keeps them clear."""
+    return " ".join(_short_pairs(overrides))
+
+
+def short_keys(keys: Collection[str]) -> dict[str, str]:
+    """Gives each dotted key a label: its last part, unless that is vague or another key's too."""
+    ending_counts = Counter(map(_ending, keys))
+    labels = {}
+    for key in keys:
+        ending = _ending(key)
+        is_vague = ending in VAGUE_ENDINGS or ending.isdecimal()
+        labels[key] = key if is_vague or ending_counts[ending] > 1 else ending
+    return labels
+
+
+def _short_pairs(overrides: list[str]) -> list[str]:
+    shown = _shown_overrides(overrides)
+    labels = short_keys(shown)
+    return [f"{labels[key]}={_shortened(value)}" for key, value in shown.items()]
 
 
 def _shown_overrides(overrides: list[str]) -> dict[str, str]:

@@ -1,11 +1,14 @@
-"""`priority`, `rm`, `jobs --sizes` and `logs`."""
+"""`priority`, `rm`, `jobs` and `logs`."""
 
 import json
 
 import pytest
+from typer.testing import CliRunner
 
 from rollq import InputError
+from rollq.cli import app, listing, terminal
 from rollq.workers.ledger.redis_keys import QUEUED
+from rollq.workers.lifecycle.owners import this_user
 from rollq.workers.plan import control
 from tests.front_door.queues import files_in
 from tests.processes.forking import forked_rollq
@@ -39,6 +42,67 @@ def test_a_jobs_size_is_that_of_its_files(queue):
     (listed,) = json.loads(forked_rollq("jobs", "--sizes", "--json").stdout)
     assert (listed["id"], listed["bytes"]) == (queue.id, sum(files_in(queue.folder).values()))
     assert forked_rollq("jobs", "--sizes").stdout.endswith("B\n")
+
+
+def test_jobs_are_filtered_alike_in_every_form(queue, monkeypatch):
+    monkeypatch.setenv("ROLLQ_USER", "me")
+    queue.add_copy("a", submitted_at=1, submitted_by="me", sweep="rates-1", state="failed")
+    queue.add_copy("b", submitted_at=2, submitted_by="you", sweep="rates-1", name="b[1]")
+    queue.add_copy("c", submitted_at=3, submitted_by="me", sweep="seeds-2", state="paused")
+    queue.ledger.delete("a")
+    cases = {
+        "--mine": ["a", "c"],
+        "--mine --last 1": ["c"],
+        "--owner you": ["b"],
+        "--state failed --state paused": ["a", "c"],
+        "--name b[1]": ["b"],
+        "--name t* --sweep rat": ["a"],
+    }
+    for filters, expected in cases.items():
+        for form in ([], ["--sizes"]):
+            command = ["jobs", *filters.split(), *form]
+            lines = CliRunner().invoke(app, command).stdout.splitlines()[1:]
+            listed = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
+            assert [line.split()[0] for line in lines] == [job["id"] for job in listed] == expected
+    mistakes = {
+        "Did you mean 'failed'": {"state": "faild"},
+        "no sweep 'x'": {"sweep": "x"},
+        "Choose one": {"mine": True, "owner": "you"},
+        "1 or more": {"last": 0},
+    }
+    for message, filters in mistakes.items():
+        with pytest.raises(InputError, match=message):
+            queue.client.jobs(**filters)
+
+
+def test_jobs_keep_their_first_columns_for_scripts_and_fit_a_terminal(queue, monkeypatch):
+    overrides = ["train.learning_rate=1e-5", "data.system_prompt=[red]\x1b[2J", "seed=1"]
+    job_id = queue.add_copy("arithmetic-0123abcd", overrides=overrides, error="no room " * 20)
+    job = queue.client.status(job_id)
+    results = [f"{value:.3f}" for value in (job.metrics["reward/mean"], job.best_value)]
+    assert job.best_value == queue.ledger.read(job_id).best[1]
+    short = "learning_rate=1e-5 system_prompt=[red]\\x1b[2J seed=1"
+
+    (line,) = (line for line in forked_rollq("jobs").stdout.splitlines() if job_id in line)
+    cells = line.split()
+    assert cells[:4] + cells[6:9] == [job_id, "succeeded", "3/3", "0", this_user(), *results]
+    assert short in line
+
+    for module in (listing, terminal):
+        monkeypatch.setattr(module, "terminal_width", lambda: 80)
+    shown = CliRunner().invoke(app, ["jobs"]).stdout
+    assert max(map(len, shown.splitlines())) <= 80
+    assert all(text in shown for text in [*results, f"overrides: {short}"])
+    assert shown.count("room") == 20
+
+
+def test_the_owner_is_the_person_behind_a_shared_account(monkeypatch):
+    for name in ("ROLLQ_USER", "JUPYTERHUB_USER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SUDO_USER", "behind-sudo")
+    assert this_user() == "behind-sudo"
+    monkeypatch.setenv("ROLLQ_USER", " as\nchosen ")
+    assert this_user() == "as chosen"
 
 
 def test_logs_show_a_repeated_traceback_once(queue):

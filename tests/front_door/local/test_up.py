@@ -12,7 +12,9 @@ import redis
 from rollq import Client
 from rollq.local import log_files
 from rollq.local.stack import Stack, find_redis_server
+from rollq.local.up import JobNews
 from rollq.workers.ledger.redis_ledger import RedisLedger
+from rollq.workers.plan.outbox import points
 from rollq.workers.settings import Settings
 from tests.processes.services import ROLLQ, command_of, running, wait_until
 from tests.tiny import write_job
@@ -51,6 +53,18 @@ def test_the_stack_waits_while_its_redis_loads_a_large_ledger(tmp_path, monkeypa
         url = stack.start_redis(find_redis_server(), logs="up", data=tmp_path)
         RedisLedger(url)
         assert redis.from_url(url).get("count") == b"300000"
+
+
+def test_up_links_to_each_jobs_charts_once_it_has_a_run(queue, capsys):
+    news = JobNews(queue.ledger, "http://127.0.0.1:9")
+    job_id = queue.add_copy("started", state="running")
+    news.tell()
+    assert not capsys.readouterr().err
+    queue.ledger.change(job_id, points.mark_run, "server", "7", "r1")
+    news.tell()
+    news.tell()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("charts of started: http://127.0.0.1:9/#/experiments/7/runs/r1/model-")
 
 
 @pytest.mark.faults

@@ -52,6 +52,8 @@ def _log(turn: Turn, state: JobState) -> None:
     for evaluation in job_store.read_evaluations(state, after=tracking.evaluated_step):
         run.log_metrics(evaluation)
         turn.mark(points.mark_evaluation, evaluation.step)
+    if state.sweep:
+        run.log_standing(state)
     run.log_warnings(state.warnings)
     # A run must not look finished while points are still to come.
     if state.is_active or last_step == state.published_step:

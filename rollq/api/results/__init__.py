@@ -1,0 +1,1 @@
+"""What came of jobs: lists, comparisons, links to their charts, and exports."""
