@@ -13,6 +13,7 @@ from rollq.schemas.sections.lora import DEFAULT_RANK
 
 ADAPTER_CONFIG = "adapter_config.json"
 MODEL_CONFIG = "config.json"
+TRAIN_FILE = "data/train.arrow"
 # The start of the kind of each warning that is advice on a job's settings.
 ADVICE = "advice_"
 
@@ -65,7 +66,7 @@ class Inputs:
 
     @property
     def train_file(self) -> Path:
-        return self.folder / "data" / "train.arrow"
+        return self.folder / TRAIN_FILE
 
     @property
     def eval_file(self) -> Path:

@@ -21,6 +21,7 @@ from ops.benchmark import (
     ranks,
     recipes,
     rounding,
+    sweep,
 )
 from ops.benchmark.against_trl import learning, same_rollouts, speed
 from rollq.pipeline.system.vllm_setup import has_vllm
@@ -57,6 +58,7 @@ def main(
         "large-step": large_step.main,
         "ranks": ranks.main,
         "large-data": large_data.main,
+        "sweep": lambda *given: sweep.main(*given, gsm8k),
         "distill": lambda *given: recipes.distill(*given, gsm8k),
         "skip-solved": recipes.skip_solved,
         "slow-tools": episodes.slow_tools,

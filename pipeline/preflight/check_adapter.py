@@ -95,8 +95,9 @@ def _move_into_wrapper(inputs: Inputs, model: Any) -> None:
     inside = f"{PEFT_PREFIX}{name_of(model.get_decoder(), model)}."
     if not any(name.startswith(f"{alone}layers.") for name in weights):
         return
-    # Copies, as the file is about to be written over.
+    # Copies, as the file is about to be replaced.
     weights = {name.replace(alone, inside, 1): tensor.clone() for name, tensor in weights.items()}
+    (folder / WEIGHTS_FILE).unlink()  # It may be a link to a file that other jobs have too.
     save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     adapted = {name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in weights}
     modules = text_modules(model)

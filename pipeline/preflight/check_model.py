@@ -1,6 +1,7 @@
 """Checks that transformers can use a job's models and tokenizers, without loading the weights."""
 
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -14,6 +15,7 @@ from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.settling import settled
+from rollq.pipeline.preflight.sharing import ALONE, Checks
 from rollq.pipeline.rewards.interface import made_up_rollout
 from rollq.pipeline.system.process_group import ProcessGroup
 from rollq.pipeline.system.processes import PYTHON, spawn
@@ -31,7 +33,9 @@ class Review(NamedTuple):
     runs_on_this_cpu: bool = False
 
 
-def check_model(inputs: Inputs, is_branch: bool = False, review: Review | None = None) -> None:
+def check_model(
+    inputs: Inputs, is_branch: bool = False, review: Review | None = None, checks: Checks = ALONE
+) -> None:
     """Raises InputError if the job's models, prompts or own algorithm cannot be used.
 
     A branch's checkpoint is not examined again, as it must be loaded the way its parent's was.
@@ -40,8 +44,8 @@ def check_model(inputs: Inputs, is_branch: bool = False, review: Review | None =
     # Torch is half a gigabyte that `rollq run` would keep for the whole job, and never use.
     has_torch = "torch" in sys.modules
     runs_user_code = isinstance(inputs.job.algorithm, OwnConfig)
-    if has_torch and not runs_user_code:
-        problem = _find_problem(inputs, is_branch, review)
+    if (has_torch or checks.are_shared) and not runs_user_code:
+        problem = _find_problem(inputs, is_branch, review, checks)
     else:
         problem = _find_problem_in_child(inputs, is_branch, review)
     if problem:
@@ -69,18 +73,17 @@ def _ending(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace")
 
 
-def _find_problem(inputs: Inputs, is_branch: bool, review: Review | None) -> str | None:
+def _find_problem(
+    inputs: Inputs, is_branch: bool, review: Review | None, checks: Checks = ALONE
+) -> str | None:
     """Returns the message of the first check that fails, or None."""
     job = inputs.job
-    first_row = Dataset(inputs.train_file)[0]
     try:
         with _as_input_error("model", job.model.path):
-            inputs = _check_policy(inputs, is_branch)
-        if job.algorithm.taught_by:
-            _check_teacher(inputs, job.algorithm.taught_by)
-        for index, reward in enumerate(job.rewards):
-            if reward.type == "model":
-                _check_reward_model(inputs, index, reward.model, first_row)
+            checks.run("rows", _check_rows, inputs)
+            inputs = Inputs(settled(inputs), inputs.folder)
+            checks.run("policy", functools.partial(_check_policy, is_branch=is_branch), inputs)
+        checks.run("other models", _check_other_models, inputs)
         if isinstance(job.algorithm, OwnConfig):
             from rollq.pipeline.algorithms.registry import load_algorithm
 
@@ -88,17 +91,17 @@ def _find_problem(inputs: Inputs, is_branch: bool, review: Review | None) -> str
         if review:
             from rollq.pipeline.preflight.dry_run.review import review_job
 
-            review_job(inputs, review)
+            review_job(inputs, review, checks)
     except InputError as error:
         return str(error)
     return None
 
 
-def _check_policy(inputs: Inputs, is_branch: bool) -> Inputs:
-    """Checks the policy with the job's rows, and returns the inputs with the lengths settled."""
+def _check_rows(inputs: Inputs) -> None:
+    """Checks the policy's tokenizer and chat template with the job's rows."""
     from rollq.pipeline.preflight.check_demonstrations import check_demonstrations
     from rollq.pipeline.preflight.check_episodes import check_episodes
-    from rollq.pipeline.preflight.check_weights import check_language_model, check_weights
+    from rollq.pipeline.preflight.check_weights import check_language_model
     from rollq.pipeline.preflight.prompt_check import check_prompts
     from rollq.pipeline.preflight.tokenizer_files import mend_tokenizer
 
@@ -110,14 +113,28 @@ def _check_policy(inputs: Inputs, is_branch: bool) -> Inputs:
         check_demonstrations(inputs)
     if job.episodes:
         check_episodes(inputs)
-    inputs = Inputs(settled(inputs), inputs.folder)
+
+
+def _check_policy(inputs: Inputs, is_branch: bool) -> None:
+    """Checks the policy's weights and its adapter."""
+    from rollq.pipeline.preflight.check_weights import check_weights
+
     if not is_branch:
         check_weights(inputs)
-    if job.lora:
+    if inputs.job.lora:
         from rollq.pipeline.preflight.check_adapter import check_adapter
 
         check_adapter(inputs)
-    return inputs
+
+
+def _check_other_models(inputs: Inputs) -> None:
+    """Checks the job's teacher and its reward models."""
+    job = inputs.job
+    if job.algorithm.taught_by:
+        _check_teacher(inputs, job.algorithm.taught_by)
+    for index, reward in enumerate(job.rewards):
+        if reward.type == "model":
+            _check_reward_model(inputs, index, reward.model, Dataset(inputs.train_file)[0])
 
 
 def _check_teacher(inputs: Inputs, teacher: Teacher) -> None:

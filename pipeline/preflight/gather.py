@@ -1,6 +1,7 @@
 """Checks a job against its files, and copies them, so that later edits cannot change it."""
 
 import contextlib
+import functools
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +15,15 @@ from rollq.pipeline.preflight.copy_model import copy_adapter, copy_model
 from rollq.pipeline.preflight.gather_environment import gather_environment
 from rollq.pipeline.preflight.rows.ingest import ingest
 from rollq.pipeline.preflight.settling import settled, without_sampling
+from rollq.pipeline.preflight.sharing import ALONE, Checks, link_or_copy
+from rollq.pipeline.preflight.tuning import tuned_like
 from rollq.pipeline.rewards.interface import Needs
 from rollq.pipeline.rewards.process import LoadInterrupted, RewardProcess
 from rollq.pipeline.system.code_copy import copy_code
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.limits import MAX_JOB_FILE_BYTES
+from rollq.schemas.metrics import check_stop_rules
 from rollq.schemas.sections.algorithms.own import OwnConfig
 from rollq.schemas.sections.algorithms.teacher import TeacherModel
 from rollq.schemas.sections.remote_rewards import JUDGE_FIELDS
@@ -38,6 +42,7 @@ def gather_inputs(
     link_models: bool = False,
     review: Review | None = None,
     copy_source_files: Callable[[Path], None] | None = None,
+    checks: Checks = ALONE,
 ) -> Job:
     """Copies a job's inputs into `folder`, and returns the job with all that it left open fixed.
 
@@ -46,7 +51,27 @@ def gather_inputs(
     For a `job:ID`, `copy_source_files` writes all of that job's model but its weights to a folder.
     """
     check_sizes(job)
-    inputs = Inputs(job, folder)
+    copy = functools.partial(
+        _copy_inputs,
+        policy_from=policy_from,
+        link_models=link_models or checks.are_shared,
+        copy_source_files=copy_source_files,
+    )
+    job = tuned_like(job, checks.run("copy", copy, Inputs(job, folder)))
+    if job.environment:
+        check_stop_rules(job, is_environment_known=True)
+    is_branch = policy_from is not None
+    return check_and_resolve(Inputs(job, folder), is_branch=is_branch, review=review, checks=checks)
+
+
+def _copy_inputs(
+    inputs: Inputs,
+    policy_from: Inputs | None,
+    link_models: bool,
+    copy_source_files: Callable[[Path], None] | None,
+) -> Job:
+    """Copies a job's code, rows and models, and returns it with what was found out from them."""
+    job, folder = inputs.job, inputs.folder
     needs = [_find_needs(inputs, index) for index in range(len(job.rewards))]
     inputs = Inputs(gather_environment(inputs, needs), folder)
     # The environment's own reward reads nothing of a row.
@@ -86,11 +111,12 @@ def gather_inputs(
                 store_weights=reward.store_weights,
                 link=link_models,
             )
-    copied = Inputs(Job.model_validate(fields), folder)
-    return check_and_resolve(copied, is_branch=policy_from is not None, review=review)
+    return Job.model_validate(fields)
 
 
-def check_and_resolve(inputs: Inputs, *, is_branch: bool, review: Review | None = None) -> Job:
+def check_and_resolve(
+    inputs: Inputs, *, is_branch: bool, review: Review | None = None, checks: Checks = ALONE
+) -> Job:
     """Checks a job whose inputs have been copied, and returns it with its last settings fixed."""
     check_sizes(inputs.job)  # A branch that keeps its parent's files starts here.
     job = without_sampling(inputs)
@@ -99,7 +125,7 @@ def check_and_resolve(inputs: Inputs, *, is_branch: bool, review: Review | None 
     if template_file:
         job = job.replace(data={"chat_template": _read_chat_template(Path(template_file))})
     inputs = Inputs(job, inputs.folder)
-    check_model(inputs, is_branch, review)
+    check_model(inputs, is_branch, review, checks)
     job = settled(inputs)
     if inputs.read_findings().template_ending is None:
         # Only a chat template takes the other parts. A note has named them.
@@ -116,7 +142,8 @@ def _copy_policy(inputs: Inputs, source: Inputs | None, *, link: bool) -> str | 
     """Copies the policy and any adapter that it starts from, and returns its revision."""
     job = inputs.job
     if source:
-        shutil.copytree(source.model_folder, inputs.model_folder, copy_function=shutil.copyfile)
+        copy = link_or_copy if link else shutil.copyfile
+        shutil.copytree(source.model_folder, inputs.model_folder, copy_function=copy)
         if source.has_adapter:
             copy_adapter(str(source.adapter_folder), inputs.adapter_folder)
         _inherit_model_findings(inputs, source)

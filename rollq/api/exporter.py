@@ -20,6 +20,7 @@ from rollq.schemas.errors import InputError, RollqError, describe
 from rollq.schemas.job import STAGES
 from rollq.workers.background import Repeating
 from rollq.workers.plan.state import State
+from rollq.workers.store import shared_inputs
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 
@@ -67,7 +68,9 @@ class StoreCollector(Collector):
         store = self._store
         try:
             job_stores = [JobStore(store, job_id) for job_id in store.names_in("jobs")]
-            used = sum(in_parallel(JobStore.size, job_stores))
+            used = sum(in_parallel(JobStore.own_size, job_stores)) + store.size(
+                shared_inputs.FOLDER
+            )
             folder = store.local_folder
             free = shutil.disk_usage(folder).free if folder and folder.exists() else None
         except (RollqError, OSError) as error:

@@ -8,6 +8,7 @@ from rollq.schemas.errors import RollqError
 from rollq.workers.lifecycle.owners import is_gone, is_here
 from rollq.workers.lifecycle.submit import is_made_like_an_id
 from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.shared_inputs import SharedInputs
 from rollq.workers.store.submissions import note_path
 
 # A process of another machine counts as dead once it has written nothing for so long.
@@ -32,9 +33,12 @@ def is_leftover(lookup: Lookup, job_id: str) -> bool:
 
 
 def delete_leftover(lookup: Lookup, job_id: str) -> None:
+    submission = lookup.submissions.read(job_id)
     # The note goes last, so that the rest is still known as a leftover if this is cut short.
     JobStore(lookup.store, job_id).delete()
     lookup.submissions.delete(job_id)
+    if submission and submission.sweep:
+        SharedInputs(lookup.store, submission.sweep).delete_unused()
 
 
 def delete_killed_submits(lookup: Lookup) -> None:

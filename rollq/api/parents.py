@@ -37,8 +37,8 @@ def find_chain(lookup: Lookup, job: Job) -> Chain | None:
     status = found.status()
     # One that nothing is left to run has failed, although its state does not say so.
     state = found.state.model_copy(update={"state": status.state, "error": status.error})
-    pin_step = functools.partial(_pin, lookup, wanted.job_id) if _can_change(found) else None
-    return Chain(wanted, found.job_store, state, pin_step)
+    keep_step = functools.partial(pin_step, lookup, wanted.job_id) if _can_change(found) else None
+    return Chain(wanted, found.job_store, state, keep_step)
 
 
 def _can_change(found: Found) -> bool:
@@ -47,7 +47,7 @@ def _can_change(found: Found) -> bool:
     return found.ledger is not None or is_only_stored
 
 
-def _pin(lookup: Lookup, job_id: str, step: int) -> Outlook:
+def pin_step(lookup: Lookup, job_id: str, step: int) -> Outlook:
     """Has a job keep a step. It is looked up again, as a submit takes a while."""
     with one_at_a_time(job_id), lookup.job(job_id) as found:
         if found.ledger:

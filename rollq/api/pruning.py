@@ -19,6 +19,7 @@ from rollq.workers.plan.state import JobState
 from rollq.workers.settings import cache_folder
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.scratch import delete_if_unused, own_part, unused_in
+from rollq.workers.store.shared_inputs import sweeps_in
 from rollq.workers.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,12 @@ def find_waste(lookup: Lookup, ended_days: float | None = None) -> list[Waste]:
             return []
 
     in_store = [waste for of_job in in_parallel(waste_of, job_ids) for waste in of_job]
-    return [*in_store, *_in_cache(), *_in_logs(lookup, job_ids)]
+    return [
+        *in_store,
+        *_in_sweeps(lookup, job_ids, in_store),
+        *_in_cache(),
+        *_in_logs(lookup, job_ids),
+    ]
 
 
 def _in_job(lookup: Lookup, job_id: str, ended_before: float | None) -> Iterator[Waste]:
@@ -66,7 +72,7 @@ def _in_job(lookup: Lookup, job_id: str, ended_before: float | None) -> Iterator
     place = f"jobs/{job_id}"
     if is_leftover(lookup, job_id):
         delete = functools.partial(delete_leftover, lookup, job_id)
-        yield Waste("killed submit or rm", place, job_store.size(), delete)
+        yield Waste("killed submit or rm", place, job_store.own_size(), delete)
         return
     if "state.json" not in job_store.names():
         return
@@ -81,7 +87,7 @@ def _in_job(lookup: Lookup, job_id: str, ended_before: float | None) -> Iterator
     if ended_before is not None and _has_ended_before(found.state, ended_before):
         if found.state.is_logged:
             delete = functools.partial(remove_job, lookup, job_id)
-            yield Waste("old job", place, job_store.size(), delete)
+            yield Waste("old job", place, job_store.own_size(), delete)
             return
         logger.warning("%s is kept, as MLflow does not have all of it yet.", job_id)
     if not _is_known_to_be_stopped(found):
@@ -90,7 +96,7 @@ def _in_job(lookup: Lookup, job_id: str, ended_before: float | None) -> Iterator
     needed = _weights_of(found.state) | _weights_of(job_store.read_state())
     for folder in sorted((weights.keys() - needed) | _uncommitted_rollouts(found, rollouts)):
         delete = functools.partial(job_store.delete, folder)
-        yield Waste("unused folder", f"{place}/{folder}", job_store.size(folder), delete)
+        yield Waste("unused folder", f"{place}/{folder}", job_store.own_size(folder), delete)
 
 
 def _is_known_to_be_stopped(found: Found) -> bool:
@@ -133,6 +139,23 @@ def _uncommitted_rollouts(found: Found, step_of_folder: dict[str, int]) -> set[s
             records.append(found.job_store.read_record(state, step))
     committed = {record.rollouts.folder for record in records}
     return {folder for folder, step in step_of_folder.items() if step in doubtful_steps} - committed
+
+
+def _in_sweeps(lookup: Lookup, job_ids: list[str], in_jobs: list[Waste]) -> Iterator[Waste]:
+    """Yields the inputs of sweeps that no job needs, once the jobs that are waste are gone."""
+    places = {waste.place for waste in in_jobs}
+    going = {job_id for job_id in job_ids if f"jobs/{job_id}" in places}
+    for shared in sweeps_in(lookup.store):
+        try:
+            unused = shared.unused(without=going)
+        except Outage:
+            raise
+        except RollqError as error:
+            logger.warning("%s is left alone: %s", shared.folder, describe(error))
+            continue
+        if unused:
+            # This looks again, and so spares the files of a job that could not be removed.
+            yield Waste("unused inputs", shared.folder, sum(unused.values()), shared.delete_unused)
 
 
 def _in_cache() -> Iterator[Waste]:

@@ -26,6 +26,7 @@ def remove_job(lookup: Lookup, job_id: str, *, force: bool = False) -> None:
             _refuse_if_needed(ledger, job_id)
         if status and not force:
             log_before_removal(lookup, job_id)
+        shared = job_store.shared_inputs()
         try:
             # Without its note a submit gives up, and without job.json a resume does.
             lookup.submissions.delete(job_id)
@@ -37,6 +38,8 @@ def remove_job(lookup: Lookup, job_id: str, *, force: bool = False) -> None:
         # From here on it is listed no more, however long the rest takes.
         job_store.delete("state.json")
         job_store.delete()
+        if shared:
+            shared.delete_unused()
     shutil.rmtree(lookup.settings.home / "logs" / job_id, ignore_errors=True)
 
 

@@ -1,14 +1,16 @@
 """Starts a job from another's checkpoint. It gets its own copy, so the other may be removed."""
 
-import filecmp
+import contextlib
 import functools
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.inputs import TRAIN_FILE, Inputs
 from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.preflight.gather import check_and_resolve, gather_inputs
+from rollq.pipeline.preflight.sharing import ALONE, Checks, link_or_copy
 from rollq.schemas.errors import InputError
 from rollq.schemas.job import Job
 from rollq.schemas.sections.algorithms.own import OwnConfig
@@ -54,13 +56,29 @@ class Branch:
         self._step = step
         self._new_files = new_files
         self._checkpoint = parent.checkpoints.get(step)
-        # Whether its rows have the numbers that they have in the parent.
-        self._has_same_rows = not new_files
+        self._open_inputs: Inputs | None = None
         self.parent_id = parent.id
         self.parent_job = parent_store.read_job(parent)
 
-    def gather(self, job: Job, folder: Path, review: Review | None = None) -> Job:
-        """Checks the new job, writes its inputs into the folder, and returns it resolved."""
+    @contextlib.contextmanager
+    def inherited(self) -> Iterator[Inputs]:
+        """Yields the parent's inputs, which are fetched only once for all jobs within the block."""
+        if self._open_inputs:
+            yield self._open_inputs
+            return
+        with self._parent_store.inputs(self._parent) as self._open_inputs:
+            try:
+                yield self._open_inputs
+            finally:
+                self._open_inputs = None
+
+    def gather(
+        self, job: Job, folder: Path, review: Review | None = None, checks: Checks = ALONE
+    ) -> Job:
+        """Checks the new job, writes its inputs into the folder, and returns it resolved.
+
+        With shared checks, the folder gets links to what is `inherited`.
+        """
         parent = self.parent_job
         if self._new_files:
             job = with_settings_of(parent, job)
@@ -69,16 +87,17 @@ class Branch:
         gap = self._step * (parent.train.prompts_per_step - job.train.prompts_per_step)
         model = parent.model.model_dump(exclude={"head_dtype"})
         job = job.replace(model=model, data={"offset": parent.data.offset + gap})
-        with self._parent_store.inputs(self._parent) as inherited:
+        with self.inherited() as inherited:
             if self._new_files:
-                job = gather_inputs(job, folder, policy_from=inherited, review=review)
-                own_rows = Inputs(job, folder).train_file
-                self._has_same_rows = filecmp.cmp(own_rows, inherited.train_file, shallow=False)
-            else:
-                shutil.copytree(
-                    inherited.folder, folder, copy_function=shutil.copyfile, dirs_exist_ok=True
+                job = gather_inputs(
+                    job, folder, policy_from=inherited, review=review, checks=checks
                 )
-                job = check_and_resolve(Inputs(job, folder), is_branch=True, review=review)
+            else:
+                copy = link_or_copy if checks.are_shared else shutil.copyfile
+                shutil.copytree(inherited.folder, folder, copy_function=copy, dirs_exist_ok=True)
+                job = check_and_resolve(
+                    Inputs(job, folder), is_branch=True, review=review, checks=checks
+                )
         self._check_length(job)
         return job
 
@@ -143,12 +162,19 @@ class Branch:
         for step in range(snapshot_step, self._step + 1):
             record = self._parent_store.read_record(self._parent, step)
             job_store.copy_folder(self._parent_store, record.stored_version)
-            if record.pass_rates and self._has_same_rows:
+            if record.pass_rates and self._has_same_rows(job_store):
                 job_store.copy_folder(self._parent_store, record.pass_rates)
             else:
                 record = record.model_copy(update={"pass_rates": None})
             state.records[step] = record
             job_store.write_record(record)
+
+    def _has_same_rows(self, job_store: JobStore) -> bool:
+        """Says whether the new job's rows have the numbers that they have in the parent."""
+        if not self._new_files:
+            return True
+        own, parents = job_store.read_input_checksums(), self._parent_store.read_input_checksums()
+        return own[TRAIN_FILE] == parents[TRAIN_FILE]
 
     @property
     def _most_staleness(self) -> int:

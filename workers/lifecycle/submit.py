@@ -1,14 +1,16 @@
 """Checks a job and puts it in the store, ready for a ledger."""
 
+import contextlib
 import re
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rollq.pipeline.inputs import ADVICE, Inputs
 from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.preflight.gather import gather_inputs
+from rollq.pipeline.preflight.sharing import ALONE, Checks
 from rollq.pipeline.system.sandbox.availability import SANDBOX, bubblewrap_stages
 from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job, Stage
@@ -48,53 +50,87 @@ def store_job(
     note names it meanwhile, as `submitter` or `owner` describes it.
     """
     check_priority(priority)
-    job_id = _new_id(job.name)
-    job_store = JobStore(store, job_id)
-    submissions = Submissions(store)
-    parent = branch or chain
-    submission = Submission(
-        process=submitter or owner, parent_id=parent.parent_id if parent else None
-    )
-    warnings: dict[str, str] = {}
+    draft = Draft(job, store, overrides, branch, chain)
+    submission = Submission(process=submitter or owner, parent_id=draft.parent_id)
+    noting = Submissions(store).noting(draft.id, submission)
+    with explaining_disk_errors(), noting, draft.job_store.creating():
+        draft.job_store.write_job(lambda folder: draft.gather(folder, review))
+        state = draft.start(priority)
+        state.owner = owner
+        draft.write_state(state)
+        enqueue(state)
+    return state
 
-    def gather(folder: Path) -> Job:
-        if branch:
-            resolved = branch.gather(job, folder, review)
+
+class Draft:
+    """A job on its way into the store: it is gathered, then started, and then has a state."""
+
+    def __init__(
+        self,
+        job: Job,
+        store: Store,
+        overrides: Sequence[str] = (),
+        branch: Branch | None = None,
+        chain: Chain | None = None,
+    ) -> None:
+        # Resolved, once it is gathered.
+        self.job = job
+        self.id = new_id(job.name)
+        self.job_store = JobStore(store, self.id)
+        parent = branch or chain
+        self.parent_id = parent.parent_id if parent else None
+        self._submissions = Submissions(store)
+        self._overrides = overrides
+        self._branch = branch
+        self._chain = chain
+        self._warnings: dict[str, str] = {}
+
+    def gather(self, folder: Path, review: Review | None, checks: Checks = ALONE) -> Job:
+        """Checks the job, writes its inputs into the folder, and returns it resolved."""
+        if self._branch:
+            self.job = self._branch.gather(self.job, folder, review, checks)
         else:
-            copy_files = chain.copy_files if chain else None
-            resolved = gather_inputs(job, folder, review=review, copy_source_files=copy_files)
-        warnings.update(Inputs(resolved, folder).read_findings().warnings)
-        return resolved
+            copy_files = self._chain.copy_files if self._chain else None
+            self.job = gather_inputs(
+                self.job, folder, review=review, copy_source_files=copy_files, checks=checks
+            )
+        self._warnings = Inputs(self.job, folder).read_findings().warnings
+        return self.job
 
+    def start(self, priority: int) -> JobState:
+        """Returns the job's first state, and copies or pins what it needs of its parent."""
+        state = _first_state(self.job, self.id)
+        state.priority = priority
+        state.warnings = self._warnings
+        if state.tracking.webhook:
+            # Whoever submits the job has just been shown these.
+            advice = [kind for kind in state.warnings if kind.startswith(ADVICE)]
+            state.tracking.webhook.warnings = advice
+        state.overrides = [redact(override)[:MAX_OVERRIDE_LENGTH] for override in self._overrides]
+        if self._branch:
+            self._branch.start(state, self.job_store)
+        origin = f", as a branch of {state.parent}" if self._branch else ""
+        note(state, state.submitted_at, f"Submitted{origin}.")
+        if self._chain:
+            self._chain.start(state)
+        return state
+
+    def write_state(self, state: JobState) -> None:
+        """Makes it a job of the store, unless `rm` has taken its note meanwhile."""
+        if not self._submissions.read(self.id):
+            raise RollqError(f"{self.id} was removed while it was submitted. Submit it again.")
+        self.job_store.write_state(state)
+
+
+@contextlib.contextmanager
+def explaining_disk_errors() -> Iterator[None]:
     try:
-        with submissions.noting(job_id, submission), job_store.creating():
-            resolved = job_store.write_job(gather)
-            state = _first_state(resolved, job_id)
-            state.owner = owner
-            state.priority = priority
-            state.warnings = warnings
-            if state.tracking.webhook:
-                # Whoever submits the job has just been shown these.
-                state.tracking.webhook.warnings = [
-                    kind for kind in warnings if kind.startswith(ADVICE)
-                ]
-            state.overrides = [redact(override)[:MAX_OVERRIDE_LENGTH] for override in overrides]
-            if branch:
-                branch.start(state, job_store)
-            origin = f", as a branch of {state.parent}" if branch else ""
-            note(state, state.submitted_at, f"Submitted{origin}.")
-            if chain:
-                chain.start(state)
-            if not submissions.read(job_id):
-                raise RollqError(f"{job_id} was removed while it was submitted. Submit it again.")
-            job_store.write_state(state)
-            enqueue(state)
+        yield
     except OSError as error:
         raise InputError(
             f"cannot copy the job into the store: {error}. Check the permissions and the free "
             "space, or set ROLLQ_STORE or ROLLQ_CACHE to another place."
         ) from None
-    return state
 
 
 def check_priority(priority: int) -> None:
@@ -106,8 +142,8 @@ def is_made_like_an_id(name: str) -> bool:
     return re.fullmatch(r"[a-z0-9-]+-[0-9a-f]{8}", name) is not None
 
 
-def _new_id(name: str) -> str:
-    """Makes a job's id from the words of its name and a random ending."""
+def new_id(name: str) -> str:
+    """Makes the id of a job or a sweep from the words of its name and a random ending."""
     words = re.findall(r"[a-z0-9]+", name.lower())
     slug = "-".join(words)[:MAX_SLUG_LENGTH] or "job"
     return f"{slug}-{secrets.token_hex(4)}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
+from pydantic import BaseModel
 
 from rollq.pipeline.data.job_rows import JobRows
 from rollq.pipeline.inputs import Inputs
@@ -21,6 +22,7 @@ from rollq.workers.plan.state import JobState
 from rollq.workers.store.manifests import find_damage, manifest_of
 from rollq.workers.store.rollout_file import RolloutFile, write_rollout_file
 from rollq.workers.store.scratch import overlaid
+from rollq.workers.store.shared_inputs import SharedInputs
 from rollq.workers.store.store import CannotDelete, Store
 
 logger = logging.getLogger(__name__)
@@ -33,8 +35,18 @@ Document = TypeVar("Document", bound=Stored)
 class StoredJob(Stored):
     """The content of job.json: the resolved job, and the checksums of its inputs."""
 
+    # A job that has its own inputs is still written in format 1, which every release reads.
+    format: int = 2
     job: Job
     inputs: Manifest
+    # The sweep that keeps the files of its inputs, if the job does not. Format 2 added this.
+    sweep: str | None = None
+
+
+class _OfSweep(BaseModel):
+    """The part of job.json that is needed to measure or remove a job, whatever the rest is."""
+
+    sweep: str | None = None
 
 
 def folder_name(kind: str, step: int, fence: str) -> str:
@@ -67,8 +79,22 @@ class JobStore:
             job = gather(folder)
             manifest = manifest_of("inputs", folder)
         self.flush(manifest.folder)
-        self._write("job.json", StoredJob(job=job, inputs=manifest))
+        self._write("job.json", StoredJob(format=1, job=job, inputs=manifest))
         return job
+
+    def write_job_of_sweep(self, job: Job, inputs: Manifest, sweep_id: str) -> None:
+        """Stores a job whose inputs are among the `SharedInputs` of a sweep."""
+        self._write("job.json", StoredJob(job=job, inputs=inputs, sweep=sweep_id))
+
+    def read_input_checksums(self) -> dict[str, str]:
+        return self._read(StoredJob, "job.json").inputs.files
+
+    def shared_inputs(self) -> SharedInputs | None:
+        """Returns the inputs of the job's sweep, if it has one and its job.json can be read."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            sweep_id = _OfSweep.model_validate_json(self._store.read(self._path("job.json"))).sweep
+            return SharedInputs(self._store, sweep_id) if sweep_id else None
+        return None
 
     def beside(self, job_id: str) -> "JobStore":
         """Returns another job's part of the same store."""
@@ -81,8 +107,13 @@ class JobStore:
         """Lists the job's documents and kinds of folder, such as job.json and versions."""
         return self._store.names_in(self._root)
 
-    def size(self, part: str = "") -> int:
-        """Adds up the bytes of the job's files, or of a part of them."""
+    def size(self) -> int:
+        """Adds up the bytes of the job's files, with its share of those that a sweep keeps."""
+        shared = self.shared_inputs()
+        return self.own_size() + (shared.share_of(self.job_id) if shared else 0)
+
+    def own_size(self, part: str = "") -> int:
+        """Adds up the bytes in the job's folder, or in a part of it."""
         return self._store.size(self._path(part))
 
     def modified_at(self) -> float:
@@ -122,13 +153,15 @@ class JobStore:
         """
         if weights and state.lacks_model:
             raise Outage(f"the store does not have the starting model of {self.job_id} yet.")
-        manifests = [self._read(StoredJob, "job.json").inputs]
+        stored = self._read(StoredJob, "job.json")
+        manifests = [stored.inputs]
         if state.origin and state.origin.model:
             manifests.append(state.origin.model)
         if not weights:
             manifests = list(map(_without_weights, manifests))
         with contextlib.ExitStack() as stack:
-            folder, *later = (stack.enter_context(self.open(manifest)) for manifest in manifests)
+            folder = stack.enter_context(self._open_inputs(manifests[0], stored.sweep))
+            later = [stack.enter_context(self.open(manifest)) for manifest in manifests[1:]]
             if later:
                 folder = stack.enter_context(overlaid(folder, *later))
             yield Inputs(self.read_job(state), folder)
@@ -262,10 +295,22 @@ class JobStore:
         """Raises `Corrupt` unless the folder on this disk is what the manifest says."""
         damage = find_damage(manifest, folder)
         if damage:
-            raise Corrupt(
-                f"{self._root}/{manifest.folder}/{damage.name} in the store is {damage.problem}. "
-                "Restore it from a backup."
-            )
+            raise _corrupt(f"{self._root}/{manifest.folder}/{damage.name}", damage.problem)
+
+    @contextlib.contextmanager
+    def _open_inputs(self, manifest: Manifest, sweep_id: str | None) -> Iterator[Path]:
+        """Does what `open` does, for inputs that are the job's own or those of its sweep."""
+        if sweep_id is None:
+            with self.open(manifest) as folder:
+                yield folder
+            return
+        shared = SharedInputs(self._store, sweep_id)
+        with shared.reading(manifest) as folder:
+            damage = find_damage(manifest, folder)
+            if damage:
+                path = shared.path_of(manifest.files[damage.name])
+                raise _corrupt(f"{path} ({damage.name} of {self.job_id})", damage.problem)
+            yield folder
 
     @contextlib.contextmanager
     def _verifying_on_error(self, manifest: Manifest) -> Iterator[None]:
@@ -282,11 +327,19 @@ class JobStore:
         return f"{self._root}/{part}" if part else self._root
 
     def _read_input(self, name: str, start: int, end: int) -> bytes:
-        path = f"{self._root}/inputs/{name}"
+        path = self._shared_paths.get(name, f"{self._root}/inputs/{name}")
         try:
             return self._store.read(path, start, end)
         except FileNotFoundError:
-            raise Corrupt(f"{path} in the store is missing. Restore it from a backup.") from None
+            raise _corrupt(path, "missing") from None
+
+    @functools.cached_property
+    def _shared_paths(self) -> dict[str, str]:
+        """The path of each of the job's inputs that a sweep keeps, by its name."""
+        shared = self.shared_inputs()
+        if shared is None:
+            return {}
+        return {name: shared.path_of(file) for name, file in self.read_input_checksums().items()}
 
     def _write(self, name: str, document: Stored) -> None:
         self._store.write(f"{self._root}/{name}", document.model_dump_json().encode())
@@ -303,6 +356,10 @@ class JobStore:
                 f"there is no {origin}. Give every worker and client the same ROLLQ_STORE."
             ) from None
         return schema.parse(text, origin)
+
+
+def _corrupt(path: str, problem: str) -> Corrupt:
+    return Corrupt(f"{path} in the store is {problem}. Restore it from a backup.")
 
 
 def _without_weights(manifest: Manifest) -> Manifest:

@@ -103,6 +103,10 @@ class Store:
         """Adds up the bytes of a file, or of every file in a folder. It walks the whole folder."""
         return sum(self._files(path).values())
 
+    def sizes_in(self, folder: str) -> dict[str, int]:
+        """Returns the bytes of each file in a folder that has no folders in it, by its name."""
+        return {path.rpartition("/")[2]: size for path, size in self._files(folder).items()}
+
     def modified_at(self, path: str) -> float:
         """Returns when a file, or any in a folder, was last written, in seconds since 1970.
 
@@ -158,16 +162,14 @@ class Store:
         """
 
         def put(file: Path) -> None:
-            target = self._full(f"{folder}/{file.relative_to(source)}")
-            if not self._is_local:
-                with self._reaching(writes=True):
-                    self._fs.put_file(str(file), target)
-                return
-            Path(target).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(file, target)
-            except OSError:
-                shutil.copyfile(file, target)
+            path = f"{folder}/{file.relative_to(source)}"
+            if self._is_local:
+                target = Path(self._full(path))
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(OSError):
+                    os.link(file, target)
+                    return
+            self.put(file, path)
 
         with self._creating(folder):
             in_parallel(put, filter(Path.is_file, source.rglob("*")))
@@ -177,10 +179,25 @@ class Store:
 
         def get(name: str) -> None:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError), self._reaching():
-                self._fs.get_file(self._full(f"{folder}/{name}"), str(target / name))
+            with contextlib.suppress(FileNotFoundError):
+                self.get(f"{folder}/{name}", target / name)
 
         in_parallel(get, names)
+
+    def put(self, file: Path, path: str) -> None:
+        """Copies a file on this disk into the store."""
+        target = self._full(path)
+        if self._is_local:
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+            return
+        with self._reaching(writes=True):
+            self._fs.put_file(str(file), target)
+
+    def get(self, path: str, file: Path) -> None:
+        """Copies a file of the store to this disk."""
+        with self._reaching():
+            self._fs.get_file(self._full(path), str(file))
 
     def _try_to_delete(self, path: str) -> str | None:
         """Deletes a file or a folder, and returns why if it is still there."""

@@ -19,6 +19,8 @@ class Submission(Stored):
     process: Owner | None = None
     # The job that a branch or a chained job copies from.
     parent_id: str | None = None
+    # The sweep among whose inputs the job's are.
+    sweep: str | None = None
 
 
 class Submissions:
@@ -30,12 +32,15 @@ class Submissions:
     @contextlib.contextmanager
     def noting(self, job_id: str, submission: Submission) -> Iterator[None]:
         """Keeps a note in the store during the block."""
-        self._store.write(note_path(job_id), submission.model_dump_json().encode())
+        self.write(job_id, submission)
         try:
             yield
         finally:
             with contextlib.suppress(RollqError, OSError):
                 self.delete(job_id)
+
+    def write(self, job_id: str, submission: Submission) -> None:
+        self._store.write(note_path(job_id), submission.model_dump_json().encode())
 
     def job_ids(self) -> list[str]:
         return self._store.names_in(FOLDER)

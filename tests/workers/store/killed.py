@@ -9,6 +9,7 @@ from rollq.cli import main
 from rollq.pipeline.preflight import check_model
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.scratch import scratch_folder
+from rollq.workers.store.shared_inputs import SharedInputs
 
 
 def die_while_staging(parent=None):
@@ -32,4 +33,18 @@ def submit_until_copied(number, *arguments):
         mock.patch.object(JobStore, "write_job", write_and_signal),
         mock.patch.object(check_model, "_find_problem_in_child", return_value=None),
     ):
+        main()
+
+
+def sweep_until_copied(number, *arguments):
+    """Runs `rollq submit --sweep`, which gets a signal once the shared inputs are in the store."""
+    write = SharedInputs.write
+
+    def write_and_signal(self, folders):
+        manifests = write(self, folders)
+        signal.raise_signal(number)
+        return manifests
+
+    sys.argv = ["rollq", "submit", *map(str, arguments)]
+    with mock.patch.object(SharedInputs, "write", write_and_signal):
         main()
