@@ -255,15 +255,16 @@ PER_VERSION = {
 # The histograms in a job's report. Each counts the column of that name in the stored rollouts.
 HISTOGRAMS = ("prompt_length", "response_length", "reward")
 
-# The first columns of MLflow's table of rollouts. Each reward's score follows them.
+# The first columns of MLflow's table of rollouts, of which a laptop shows three without scrolling.
+# Each reward's score follows them.
 ROLLOUT_TABLE_COLUMNS = (
-    "step",
-    "group",
     "last_user_turn",
     "response",
     "reference_answer",
     "reward",
     "finish_reason",
+    "step",
+    "group",
     "prompt",
 )
 

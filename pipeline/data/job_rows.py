@@ -11,6 +11,7 @@ import pyarrow as pa
 from rollq.pipeline.data.columns import Row
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.data.demonstration import prompt_of
+from rollq.pipeline.data.row_texts import texts_of
 from rollq.pipeline.inputs import Inputs
 from rollq.schemas.rollouts import is_held_out
 
@@ -52,9 +53,11 @@ class JobRows:
     def training_row(self, number: int) -> Row:
         return self._find(number, held_out=False).parse()
 
-    def prompt_text(self, row: StoredRow) -> str:
-        """Returns a row's prompt as text to read."""
-        return prompt_of(self._inputs.job, row.parse()).text
+    def texts(self, row: StoredRow) -> dict[str, str]:
+        """Returns a row's prompt, last user turn and reference answer as text, by their columns."""
+        job = self._inputs.job
+        parsed = row.parse()
+        return {"prompt": prompt_of(job, parsed).text, **texts_of(job, parsed)}
 
     def _find(self, number: int, held_out: bool) -> StoredRow:
         inputs = self._inputs

@@ -12,8 +12,19 @@ from rollq.pipeline.data.columns import (
     text_of,
     value_at,
 )
+from rollq.pipeline.data.demonstration import prompt_of
 from rollq.pipeline.data.turns import Message
+from rollq.schemas.errors import valid_text
 from rollq.schemas.job import Job
+
+ROW_TEXTS = ("last_user_turn", "reference_answer")
+
+
+def texts_of(job: Job, row: Row) -> dict[str, str]:
+    """Returns a row's text for each of the columns in ROW_TEXTS. One that it lacks is empty."""
+    turn = last_user_turn(prompt_of(job, row).messages)
+    answer = reference_answer(job, row) or ""
+    return dict(zip(ROW_TEXTS, map(valid_text, (turn, answer)), strict=True))
 
 
 def last_user_turn(messages: Sequence[Message]) -> str:

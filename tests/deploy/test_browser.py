@@ -46,6 +46,8 @@ def test_the_link_has_each_stages_charts_and_is_two_clicks_from_a_histogram(tmp_
             page.goto(address)
             expect(report_in(page).locator("#response_length")).to_be_visible()
 
+            # Within that tab, MLflow takes no notice of another address.
+            page.get_by_role("tab", name="Overview").click()
             page.goto(link.replace("model-metrics", "artifacts/samples/step-000001.json"))
             for name in ("last_user_turn", "response", "reference_answer"):
                 expect(page.get_by_role("columnheader", name=name)).to_be_visible()
@@ -74,6 +76,8 @@ def _check_histogram(page):
     expect(histogram.locator(".label")).to_have_text(["response length (tokens)", "rollouts"])
     for axis in ("across", "up"):
         assert histogram.locator(f".tick.{axis}").count() >= 2
+    # The page may still be laying itself out.
+    wait_until(lambda: share_seen(histogram) > 0.999)
     assert histogram.bounding_box()["width"] >= 300
-    for part in (histogram, *histogram.locator("text, rect").all()):
+    for part in histogram.locator("text, rect").all():
         assert share_seen(part) > 0.999, part.evaluate("part => part.outerHTML")

@@ -5,6 +5,8 @@ import shutil
 
 from playwright.sync_api import sync_playwright
 
+from tests.processes.services import wait_until
+
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 FLAGS += ["--disable-component-update", "--disable-sync"]
 FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1"]
@@ -46,7 +48,8 @@ def share_seen(element):
 
 
 def click_in_view(element):
-    """Clicks on what is wholly on the screen. Playwright's own click would scroll to it."""
+    """Clicks on what is on the screen. Playwright's own click would scroll to it."""
     element.wait_for()
-    assert share_seen(element) > 0.999
+    # MLflow itself hides the edge of a tab.
+    wait_until(lambda: share_seen(element) > 0.9)
     element.click()

@@ -3,6 +3,9 @@
 A row group has whole groups of rollouts. Only the first rollout of a group has its `prompt`, and
 in `data` the place and checksum of its row among the job's inputs. Format 1 had both as text in
 every rollout, in one row group without checksums.
+
+The first rollout also has the columns of ROW_TEXTS, so that a reader of those need not fetch a row,
+which may be large. They are not exported, and a file of an earlier release lacks them.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -15,6 +18,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from rollq.pipeline.data.job_rows import JobRows, StoredRow
+from rollq.pipeline.data.row_texts import ROW_TEXTS
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.pipeline.system.progress import note_progress
 from rollq.schemas.errors import RollqError
@@ -78,7 +82,8 @@ class RolloutFile:
             )
         self.has_checksums = stored_format == FORMAT
         # The columns of an export.
-        self.columns = [name for name in schema.names if name not in LENGTHS]
+        self.columns = [name for name in schema.names if name not in {*LENGTHS, *ROW_TEXTS}]
+        self.has_row_texts = set(ROW_TEXTS) <= set(schema.names)
 
     def close(self) -> None:
         self._file.close()
@@ -112,8 +117,8 @@ class RolloutFile:
             if "data" in names:
                 places = part["data"].drop_null().to_pylist()
                 part = _with_texts(part, "data", in_parallel(self._read_row, places))
-            if "prompt" in names:
-                part = _with_texts(part, "prompt", part["prompt"].drop_null().to_pylist())
+            for name in {"prompt", *ROW_TEXTS}.intersection(names):
+                part = _with_texts(part, name, part[name].drop_null().to_pylist())
             yield part
 
     def _old_parts(self, names: list[str], groups: Collection[int] | None) -> Iterator[pa.Table]:
@@ -139,12 +144,12 @@ def _parts_to_store(rollouts: pa.Table, rows: JobRows) -> Iterator[pa.Table]:
     """Cuts the rollouts into row groups, with the columns that only the file has."""
     rollouts = _with_lengths(rollouts, LENGTHS)
     places: list[dict[str, Any] | None] = []
-    prompts: list[str | None] = []
+    texts: list[dict[str, str] | None] = []
     start = tokens = row_bytes = 0
     for group, row in rows.by_group(rollouts):
         others = [None] * (len(group) - 1)
         places += [_place_of(row), *others]
-        prompts += [rows.prompt_text(row), *others]
+        texts += [rows.texts(row), *others]
         tokens += sum(int(lengths_of(group[name]).sum()) for name in LENGTHS.values())
         row_bytes += len(row.encoded)
         end = start + len(places)
@@ -152,9 +157,12 @@ def _parts_to_store(rollouts: pa.Table, rows: JobRows) -> Iterator[pa.Table]:
             part = rollouts.slice(start, len(places))
             after_row = part.schema.get_field_index("row") + 1
             part = part.add_column(after_row, "data", pa.array(places, ROW_PLACE))
-            yield part.add_column(after_row + 1, "prompt", pa.array(prompts, pa.string()))
+            for place, name in enumerate(("prompt", *ROW_TEXTS), start=after_row + 1):
+                column = pa.array([one and one[name] for one in texts], pa.string())
+                part = part.add_column(place, name, column)
+            yield part
             places = []
-            prompts = []
+            texts = []
             start = end
             tokens = row_bytes = 0
 

@@ -1,6 +1,5 @@
 """Reads what MLflow shows of a step's rollouts, and writes them as its table."""
 
-import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollq.pipeline.data.columns import text_of
-from rollq.pipeline.data.demonstration import prompt_of
-from rollq.pipeline.data.row_texts import last_user_turn, reference_answer
+from rollq.pipeline.data.row_texts import ROW_TEXTS, last_user_turn, texts_of
 from rollq.pipeline.metrics.statistics import details_of
 from rollq.schemas.episodes import EpisodeRecord
 from rollq.schemas.errors import valid_text
@@ -29,24 +27,25 @@ NOTICE_BYTES = 1000
 MAX_TEXT_LENGTH = 100_000
 MAX_DETAIL_LENGTH = 10_000
 ROLLOUTS_AT_ONCE = 8
-# The columns that no stored rollout has, and all those whose text may be long.
-DERIVED = ("last_user_turn", "reference_answer")
-TEXTS = ("prompt", "response", *DERIVED)
+# The columns whose text may be long.
+TEXTS = ("prompt", "response", *ROW_TEXTS)
+OF_EPISODES = ["messages", "episode"]
 
 
 def read_shown(job_store: JobStore, record: Record, job: Job) -> pa.Table:
     """Reads the table's columns, of little more than the first rollouts that it has room for."""
     details = set(map(details_column, job.reward_names))
-    stored = {*_table_columns(job), *details, "data"} - set(DERIVED)
-    if job.episodes:
-        stored |= {"messages", "episode"}
+    wanted = {*_table_columns(job), *details, *(OF_EPISODES if job.episodes else [])}
     parts = []
     size = 0
     with job_store.open_rollouts(record, in_part=True) as file:
         # The earliest files have no details.
-        lacking = details - set(file.columns)
-        for stored_part in file.parts(sorted(stored - lacking)):
-            part = _with_derived(stored_part, job)
+        wanted -= details - set(file.columns)
+        if not file.has_row_texts:
+            wanted = {*wanted, "data"} - set(ROW_TEXTS)
+        for stored in file.parts(sorted(wanted)):
+            part = stored if file.has_row_texts else _with_row_texts(stored, job)
+            part = _with_own_turns(part) if job.episodes else part
             parts.append(part)
             for name in TEXTS:
                 lengths = pc.min_element_wise(pc.binary_length(part[name]), MAX_TEXT_LENGTH)
@@ -94,24 +93,19 @@ def write_table(rollouts: pa.Table, job: Job, file: Path, total: int | None = No
     file.write_text(head + ",\n".join(lines) + "\n]}\n", encoding="utf-8")
 
 
-def _with_derived(rollouts: pa.Table, job: Job) -> pa.Table:
-    """Replaces the rollouts' rows and episodes with the columns that the table takes from them."""
-    turns: list[str] = []
-    answers = []
-    start = 0
-    for _, members in itertools.groupby(rollouts["group"].to_pylist()):
-        group = rollouts.slice(start, len(list(members)))
-        start += len(group)
-        row = json.loads(group["data"][0].as_py())
-        answers += [reference_answer(job, row) or ""] * len(group)
-        if job.episodes:
-            turns += map(_last_user_turn_of, group.select(["messages", "episode"]).to_pylist())
-        else:
-            turns += [last_user_turn(prompt_of(job, row).messages)] * len(group)
-    shown = rollouts.drop_columns(["data", "messages", "episode"] if job.episodes else ["data"])
-    for name, texts in zip(DERIVED, (turns, answers), strict=True):
-        shown = shown.append_column(name, pa.array(map(valid_text, texts), pa.string()))
-    return shown
+def _with_row_texts(rollouts: pa.Table, job: Job) -> pa.Table:
+    """Replaces the rollouts' rows with what a file of an earlier release lacks of them."""
+    texts = [texts_of(job, json.loads(row.as_py())) for row in rollouts["data"]]
+    for name in ROW_TEXTS:
+        rollouts = rollouts.append_column(name, pa.array([one[name] for one in texts], pa.string()))
+    return rollouts.drop_columns(["data"])
+
+
+def _with_own_turns(rollouts: pa.Table) -> pa.Table:
+    """Gives each episode its own last user turn in place of its row's, and drops its messages."""
+    turns = map(_last_user_turn_of, rollouts.select(OF_EPISODES).to_pylist())
+    rest = rollouts.drop_columns([*OF_EPISODES, "last_user_turn"])
+    return rest.append_column("last_user_turn", pa.array(map(valid_text, turns), pa.string()))
 
 
 def _last_user_turn_of(rollout: dict[str, str]) -> str:

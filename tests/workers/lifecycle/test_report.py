@@ -320,6 +320,6 @@ def test_any_rewards_lie_within_axes_that_can_be_read(finished, values):
     bars = list(svg.iter("rect"))
     assert sum(int(re.search(r": (\d+)", bar[0].text)[1]) for bar in bars) == 2 * len(values)
     for bar in bars:
-        assert 58 <= float(bar.get("x")) < float(bar.get("x")) + float(bar.get("width")) <= 348
+        assert 58 <= float(bar.get("x")) < float(bar.get("x")) + float(bar.get("width")) <= 344
     labels = [tick.text for tick in svg.findall("text[@class='tick across']")]
     assert len(set(labels)) == len(labels) > 1

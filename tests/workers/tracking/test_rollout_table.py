@@ -1,13 +1,17 @@
 """The table of a step's rollouts: what it takes from their rows, and what it leaves out."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pyarrow as pa
 
 from rollq.workers.store import rollout_file
+from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.store import Store
 from rollq.workers.tracking import rollout_table
 from rollq.workers.tracking.rollout_table import count_rollouts, read_shown, write_table
-from tests.drivers import train
+from tests.drivers import Finished, train
 from tests.pipeline.episodes.rig import episode_job, make_caller
 from tests.tiny import CHAT_TEMPLATE, make_model, write_job
 
@@ -46,6 +50,15 @@ def test_each_rollout_has_the_last_user_turn_and_the_answer_that_its_reward_read
     for shown, rollout in zip(table, finished.rollouts(), strict=True):
         assert (shown["last_user_turn"], shown["reference_answer"]) == expected[rollout["row"]]
         assert shown["prompt"] == rollout["prompt"] != shown["last_user_turn"]
+
+
+def test_the_rollouts_of_an_earlier_release_get_those_from_their_rows(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path / "store")
+    (folder,) = (tmp_path / "store/jobs").iterdir()
+    job_store = JobStore(Store(str(tmp_path / "store")), folder.name)
+    old = Finished(job_store.read_state(), job_store)
+    turns = [row["last_user_turn"] for row in table_of(old, tmp_path / "table.json")]
+    assert turns == [json.loads(rollout["data"])["prompt"] for rollout in old.rollouts(1)]
 
 
 def test_an_episode_has_what_the_environment_said_before_its_last_turn(tmp_path):

@@ -1,7 +1,7 @@
 """The geometry of a picture: its two axes, and where a value lies on each.
 
-The templates write the SVG. That takes a hundredth of the time that matplotlib needs to draw it,
-which a worker would spend at every step, and all text gets the same escaping.
+The templates write the SVG. That takes milliseconds, where matplotlib would hold up a worker for a
+dozen figures at every step, and all text gets the same escaping.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 # The size of a picture, and the edges of the area within its axes.
 WIDTH, HEIGHT = 360, 210
-LEFT, RIGHT, TOP, BOTTOM = 58, 346, 8, 170
+LEFT, RIGHT, TOP, BOTTOM = 58, 342, 8, 170
 # A range that is less than this share of its values is only their rounding.
 NARROWEST = 1e-9
 
@@ -37,7 +37,8 @@ class Axis:
     def __post_init__(self) -> None:
         if self.high - self.low <= NARROWEST * abs(self.high):
             margin = max(1.0 if self.is_of_integers else 0.5, abs(self.high) / 10)
-            self.low -= margin
+            # A share or a length that stays at 0 gets no negative labels.
+            self.low -= margin / 20 if self.low == 0 else margin
             self.high += margin
 
     def share(self, value: float) -> float:
@@ -47,13 +48,15 @@ class Axis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         """Round values on the axis, each with its label."""
-        locator = MaxNLocator(5, steps=[1, 2, 5, 10], integer=self.is_of_integers, min_n_ticks=1)
-        if not self.is_of_integers:
-            locator.set_params(min_n_ticks=3)
+        fewest = 1 if self.is_of_integers else 3
+        locator = MaxNLocator(
+            5, steps=[1, 2, 5, 10], integer=self.is_of_integers, min_n_ticks=fewest
+        )
         values = map(float, locator.tick_values(self.low, self.high))
         shown = [value for value in values if -NARROWEST <= self.share(value) <= 1 + NARROWEST]
-        for digits in range(3, 12):
-            labels = [_short(value, digits) for value in shown]
+        unit, suffix = _unit_for(max(abs(self.low), abs(self.high)))
+        for digits in range(4, 13):
+            labels = [f"{value / unit:.{digits}g}{suffix}" if value else "0" for value in shown]
             if len(set(labels)) == len(labels):
                 break
         return list(zip(shown, labels, strict=True))
@@ -91,9 +94,8 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0.0:.4g}"
 
 
-def _short(value: float, digits: int) -> str:
-    """Writes a tick's label, for which there is room for about six characters."""
-    for unit, suffix in ((1e6, "M"), (1e3, "k")):
-        if 10 * unit <= abs(value) < 1e10:
-            return f"{value / unit:.{digits + 1}g}{suffix}"
-    return f"{value + 0.0:.{digits + 1}g}"
+def _unit_for(largest: float) -> tuple[float, str]:
+    """Chooses the unit of an axis's labels and its suffix, as there is room for six characters."""
+    if 1e4 <= largest < 1e10:
+        return (1e3, "k") if largest < 1e6 else (1e6, "M")
+    return 1.0, ""
