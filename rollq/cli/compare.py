@@ -15,6 +15,7 @@ from rollq.local.console import say
 
 if TYPE_CHECKING:
     from rollq.api.results.comparing import Result
+    from rollq.workers.plan.state import JobState
 
 # With more, the settings share one column, which a narrow terminal can put on a line of its own.
 MAX_SETTING_COLUMNS = 4
@@ -58,11 +59,21 @@ def compare(
     for caveat in comparison.caveats:
         say(caveat, "yellow", stdout)
     best = results[0]
-    if best.is_best and best.entry.state.kept_steps:
-        option = " --best" if best.entry.state.best else ""
-        say(f"To get the best model: rollq export {best.id} DIR{option}")
+    export = _export_command(best.entry.state)
+    if best.is_best and export:
+        say(f"To get the best model: {export}")
     link = link_to(lookup, [result.id for result in results])
-    say(f"charts: {link}" if link else f"To see the charts: rollq ui {sweep or best.id}")
+    ui_command = f"rollq ui {sweep or best.id}" if ids else "rollq ui"
+    say(f"charts: {link}" if link else f"To see the charts: {ui_command}")
+
+
+def _export_command(state: "JobState") -> str | None:
+    """Writes the command that exports the model that a job was ranked by, if rollq trained it."""
+    if state.kept_steps:
+        return f"rollq export {state.id} DIR{' --best' if state.best else ''}"
+    if state.origin and state.origin.step:
+        return f"rollq export {state.origin.job_id} DIR --step {state.origin.step}"
+    return None
 
 
 def _heading(results: list["Result"], sweep: str | None) -> str:

@@ -75,6 +75,9 @@ def _show_jobs(statuses: list["JobStatus"], if_empty: str) -> None:
     from rollq.workers.lifecycle.owners import this_user
     from rollq.workers.tracking.run_name import short_overrides
 
+    is_narrow = (terminal_width() or WIDE) < WIDE
+    shared = _shared_overrides(statuses) if is_narrow else []
+    own_overrides = [[text for text in job.overrides if text not in shared] for job in statuses]
     columns: dict[str, list[str]] = {
         "id": [job.id for job in statuses],
         "state": [job.state for job in statuses],
@@ -84,10 +87,10 @@ def _show_jobs(statuses: list["JobStatus"], if_empty: str) -> None:
         "owner": [job.owner or NOTHING for job in statuses],
         "reward": [_latest_reward(job) for job in statuses],
         "best eval": [_best_evaluation(job) for job in statuses],
-        "overrides": [short_overrides(job.overrides) for job in statuses],
-        "note": [job.waiting or job.error or "" for job in statuses],
+        "overrides": list(map(short_overrides, own_overrides)),
+        "note": [job.waiting or job.error or _subject(job) for job in statuses],
     }
-    if (terminal_width() or WIDE) < WIDE:
+    if is_narrow:
         columns["submitted"] = [_short_clock(job.submitted_at) for job in statuses]
         telling_nothing = {"priority": {"0"}, "owner": {this_user(), NOTHING}}
         for title, cells in list(columns.items()):
@@ -95,6 +98,21 @@ def _show_jobs(statuses: list["JobStatus"], if_empty: str) -> None:
                 del columns[title]
     rows = list(zip(*columns.values(), strict=True))
     show_table(list(columns), rows, if_empty, foldable=("overrides", "note"))
+    if short_overrides(shared):
+        say(f"All have {short_overrides(shared)}")
+
+
+def _shared_overrides(statuses: list["JobStatus"]) -> list[str]:
+    """Returns the overrides that each of several jobs has."""
+    if len(statuses) < 2:
+        return []
+    first, *others = statuses
+    return [text for text in first.overrides if all(text in job.overrides for job in others)]
+
+
+def _subject(job: "JobStatus") -> str:
+    """Names the step of another job that a job without steps evaluates."""
+    return f"evaluates {job.parent}" if job.parent and not job.steps else ""
 
 
 def _latest_reward(job: "JobStatus") -> str:

@@ -19,7 +19,7 @@ from tests.processes.forking import forked_rollq
 from tests.processes.services import fetch, wait_until
 from tests.tiny import write_job
 
-SWEEP = ["--sweep", "train.learning_rate=1e-3,1e-2", "--sweep", "algorithm.beta=0.5,0"]
+SWEEP = ["--sweep", "train.learning_rate=1e-3,1e-2", "--sweep", "algorithm.beta=0,0.5"]
 
 
 @pytest.mark.deploy
@@ -48,7 +48,7 @@ def test_the_best_of_four_runs_is_on_screen_with_its_settings_and_no_click(
         rows = Client().compare()
         runs = [connect(settings).get_run(Client().status(row["id"]).mlflow_run_id) for row in rows]
         # Neither the order of the submit nor its reverse would pass.
-        assert [row["id"] for row in rows] not in (job_ids, job_ids[::-1])
+        assert rows[0]["id"] in job_ids[1:-1]
         assert {(run.info.user_id, run.data.tags["mlflow.user"]) for run in runs} == {
             ("tester", "tester")
         }
@@ -63,17 +63,17 @@ def test_the_best_of_four_runs_is_on_screen_with_its_settings_and_no_click(
 
 def _check_page(page, rows):
     names = page.get_by_role("link", name="lr=")
-    rates = {1e-3: "1e-3", 1e-2: "1e-2"}
-    swept = [
-        f"beta={row['algorithm.beta']:g} lr={rates[row['train.learning_rate']]}" for row in rows
-    ]
-    expect(names).to_have_text([re.compile(f"^{text} ") for text in swept])
+    expect(names).to_have_count(4)
+    by_settings = {(row["algorithm.beta"], row["train.learning_rate"]): row for row in rows}
+    listed = [re.match(r"beta=(\S+) lr=(\S+)", text).groups() for text in names.all_inner_texts()]
+    ranks = [by_settings[float(beta), float(rate)]["rank"] for beta, rate in listed]
+    assert ranks == [row["rank"] for row in rows]
     cards = page.get_by_test_id("experiment-view-compare-runs-card")
     bars = cards.first.locator(".bartext")
     expect(bars).to_have_count(4)
     top_down = sorted(bars.all(), key=lambda bar: bar.bounding_box()["y"])
     values = [float(bar.text_content()) for bar in top_down]
     assert values == pytest.approx([row["value"] for row in rows], abs=0.006)
-    expect(cards.nth(1).locator(".scatterlayer .trace")).to_have_count(4)
+    expect(cards.nth(1).locator(".scatterlayer .point")).to_have_count(4 * 3)
     for element in (*names.all(), cards.first, cards.nth(1)):
         assert share_seen(element) > 0.99

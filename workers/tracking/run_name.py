@@ -1,6 +1,5 @@
 """Names a job's MLflow run so that the runs of a sweep can be told apart in a narrow column."""
 
-import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import PurePath
@@ -16,21 +15,37 @@ UNSHOWN_SECTIONS = ("name", "mlflow", "notify")
 # Last parts of keys that mean little by themselves.
 VAGUE_ENDINGS = {"type", "path", "train", "eval", "every", "rank", "weight", "function", "model"}
 VAGUE_ENDINGS |= {"checksum"}
+# For the long keys that are often swept.
+BRIEF_LABELS = {
+    "algorithm.type": "algo",
+    "entropy_bonus": "entropy",
+    "learning_rate": "lr",
+    "lora.rank": "rank",
+    "max_new_tokens": "tokens",
+    "prompts_per_step": "prompts",
+    "rollouts_per_prompt": "rollouts",
+    "temperature": "temp",
+    "warmup_steps": "warmup",
+    "weight_decay": "decay",
+}
 
 
 def run_name(job: Job, state: JobState) -> str:
     """Names a run by `mlflow.run_name` and the job's overrides, or else by the job's id."""
-    parts = [job.mlflow.run_name or "", *_short_pairs(state.overrides)]
+    own_name = job.mlflow.run_name or ""
     if state.sweep:
-        # Its swept values come last, and beside its charts MLflow shows some 20 characters.
-        parts = [re.sub(r"^learning_rate=", "lr=", part) for part in reversed(parts)]
+        # Beside a sweep's charts MLflow shows some 20 characters, and the swept values come last.
+        pairs = reversed(_labelled(state.overrides))
+        parts = [*(f"{BRIEF_LABELS.get(label, label)}={value}" for label, value in pairs), own_name]
+    else:
+        parts = [own_name, short_overrides(state.overrides)]
     one_line = " ".join(" ".join(parts).split())
     return one_line[:MAX_NAME_LENGTH] or state.id
 
 
 def short_overrides(overrides: list[str]) -> str:
     """Writes the overrides that say how a job trains, as briefly as keeps them clear."""
-    return " ".join(_short_pairs(overrides))
+    return " ".join(f"{label}={value}" for label, value in _labelled(overrides))
 
 
 def short_keys(keys: Collection[str]) -> dict[str, str]:
@@ -44,10 +59,11 @@ def short_keys(keys: Collection[str]) -> dict[str, str]:
     return labels
 
 
-def _short_pairs(overrides: list[str]) -> list[str]:
+def _labelled(overrides: list[str]) -> list[tuple[str, str]]:
+    """Returns the short key and the short value of each override that is shown."""
     shown = _shown_overrides(overrides)
     labels = short_keys(shown)
-    return [f"{labels[key]}={_shortened(value)}" for key, value in shown.items()]
+    return [(labels[key], _shortened(value)) for key, value in shown.items()]
 
 
 def _shown_overrides(overrides: list[str]) -> dict[str, str]:

@@ -28,6 +28,7 @@ DERIVED = (
     *("*_column", "*.revision", "*.store_weights", "*.concurrency", "*micro_batch_*"),
     *("*.timeout_seconds", "*.max_failed_fraction", "*.gpu_memory_utilization", "*.retries"),
     *("data.template_date", "data.offset", "data.prompt_parts", "eval.prompts"),
+    "eval.pass_reward",
     *("generate.prompts_per_batch", "train.recompute", "checkpoint.*", "unit.*"),
 )
 # The sections that a job without steps does not use.

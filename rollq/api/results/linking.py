@@ -43,10 +43,9 @@ def link_to(lookup: Lookup, job_ids: Sequence[str], base_url: str | None = None)
     if not experiment_ids:
         return experiments_link(base_url)
     view = _view_of(states)
-    # MLflow has saved views only on the page of one experiment.
-    is_saved = len(experiment_ids) == 1 and mlflow.set_experiment_tag(
-        experiment_ids[0], *view.as_tag(time.time())
-    )
+    # Only the page of one experiment has saved views, and one for each job would flood its menu.
+    can_save = len(experiment_ids) == 1 and len(states) > 1
+    is_saved = can_save and mlflow.set_experiment_tag(experiment_ids[0], *view.as_tag(time.time()))
     return runs_link(base_url, experiment_ids, view, is_saved=is_saved)
 
 
@@ -88,7 +87,7 @@ def _view_of(states: Sequence[JobState]) -> View:
     of_a_sweep = BEST_EVALUATION if are_evaluated else RECENT_REWARD
     training = REWARD if first.ranking_metric == REWARD_RANKING else "update/loss"
     return View(
-        name=first.id if len(states) == 1 else sweep or f"{len(states)} jobs",
+        name=sweep or f"{len(states)} jobs",
         search=_search_for(states, sweep),
         order_by=of_a_sweep if all(state.sweep for state in states) else metric,
         lowest_first=metric not in (REWARD_RANKING, REWARD),

@@ -20,6 +20,8 @@ def test_every_method_takes_a_prefix(queue, tmp_path):
     assert client.export("w", tmp_path / "out") == 3
     branch = client.submit(overrides=["train.steps=4"], branch_from="w@3", trials=False)
     assert client.status(branch).parent == f"{job_id}@3"
+    chained = client.submit(queue.job_file, ["model=job:w@3"], trials=False)
+    assert client.status(chained).source_job == job_id
 
 
 def test_an_exact_id_wins_and_an_ambiguous_prefix_lists_its_matches(queue):

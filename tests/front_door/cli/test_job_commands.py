@@ -94,6 +94,12 @@ def test_jobs_keep_their_first_columns_for_scripts_and_fit_a_terminal(queue, mon
     assert max(map(len, shown.splitlines())) <= 80
     assert all(text in shown for text in [*results, f"overrides: {short}"])
     assert shown.count("room") == 20
+    queue.add_copy("twin", overrides=[*overrides[:2], "seed=2"], submitted_at=2e9)
+    queue.client.remove(queue.id, force=True)
+    twins = CliRunner().invoke(app, ["jobs"])
+    assert "seed=2" in twins.stdout
+    assert "learning_rate" not in twins.stdout
+    assert "All have learning_rate=1e-5" in twins.stderr
 
 
 def test_the_owner_is_the_person_behind_a_shared_account(monkeypatch):

@@ -129,7 +129,7 @@ def test_the_schema_takes_the_shipped_job_files_and_no_wrong_one():
         validator.validate(jobs[0] | {"algorithm": algorithm})
     wrong = [
         {"trian": {}},
-        {"train": {"steps": 0}},
+        {"train": {"steps": -1}},
         {"algorithm": "pop"},
         {"rewards": [{"type": "x"}]},
     ]
