@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rollq.api.client import Client
     from rollq.api.status import JobStatus, LogLine, WorkerStatus
+    from rollq.local.evaluation import evaluate
     from rollq.local.one_job import resume, run
     from rollq.pipeline.algorithms.algorithm import Algorithm
     from rollq.pipeline.algorithms.grpo import Grpo
@@ -26,6 +27,7 @@ __all__ = [
     "RollqError",
     "Sample",
     "WorkerStatus",
+    "evaluate",
     "resume",
     "run",
 ]
@@ -43,6 +45,7 @@ _MODULES = {
     "RollqError": "schemas.errors",
     "Sample": "pipeline.algorithms.samples",
     "WorkerStatus": "api.status",
+    "evaluate": "local.evaluation",
     "resume": "local.one_job",
     "run": "local.one_job",
 }

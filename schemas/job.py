@@ -9,6 +9,7 @@ from rollq.schemas.errors import suggest
 from rollq.schemas.sections.algorithms import AlgorithmConfig
 from rollq.schemas.sections.algorithms.base import ClippedConfig
 from rollq.schemas.sections.algorithms.grpo import GrpoConfig
+from rollq.schemas.sections.algorithms.own import OwnConfig
 from rollq.schemas.sections.data import DataConfig
 from rollq.schemas.sections.environment import PYTHON_TOOL, EnvironmentConfig
 from rollq.schemas.sections.evaluation import EvalConfig
@@ -212,6 +213,11 @@ class Job(Section):
 
     def _check_evaluation(self) -> None:
         if self.eval is None:
+            if self.only_evaluates:
+                raise ValueError(
+                    "train.steps: with 0 a job only evaluates, and this one has no data.eval. "
+                    "Set it to 1 or more"
+                )
             return
         if not (self.data.eval or self.data.eval_split):
             raise ValueError(
@@ -284,6 +290,25 @@ class Job(Section):
         return stages
 
     @property
+    def code_by_stage(self) -> dict[Stage, dict[str, str]]:
+        """The names of the user's code that each stage runs, by the keys that name it."""
+        code: dict[Stage, dict[str, str]] = {stage: {} for stage in STAGES}
+        if self.environment:
+            code["generate"] |= self.environment.code_names
+        for index, reward in enumerate(self.rewards):
+            if reward.type == "python":
+                stage: Stage = "generate" if reward.in_episode else "reward"
+                code[stage][f"rewards.{index}.function"] = reward.function
+        if isinstance(self.algorithm, OwnConfig):
+            code["update"]["algorithm.type"] = self.algorithm.type
+        return code
+
+    @property
+    def only_evaluates(self) -> bool:
+        """Whether the job takes no step, and only evaluates the model that it starts from."""
+        return self.train.steps == 0 and self.train.epochs is None
+
+    @property
     def reward_names(self) -> list[str]:
         """The name of each reward, as its metrics and columns have it."""
         return reward_names(self.rewards)
@@ -331,6 +356,14 @@ class Job(Section):
     @property
     def batches_per_step(self) -> int:
         return math.ceil(self.train.prompts_per_step / self.prompts_per_batch)
+
+    def has_interval(self, metric: str) -> bool:
+        """Tells whether a mean of an evaluation comes with its confidence interval.
+
+        In training only the one that ranks the steps does, or the charts would be three times as
+        many.
+        """
+        return self.only_evaluates or metric == self.ranking_metric
 
     def groups_of(self, batch: int) -> range:
         """Returns the numbers of a batch's groups.

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 
 from rollq.schemas.errors import InputError
+from rollq.schemas.given import is_given
 from rollq.schemas.job import Job
 from rollq.schemas.job_errors import explain
 from rollq.schemas.job_yaml import parse_yaml
@@ -34,21 +35,28 @@ Locate = Callable[[str, str], Path]
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     """Returns the job in a YAML or JSON file, with its overrides applied and its paths absolute."""
-    fields = _read_fields(path)
-    fields.setdefault("name", path.stem)
+    return job_from(read_fields(path), path.parent, overrides)
+
+
+def job_from(fields: dict[str, Any], folder: Path, overrides: Sequence[str] = ()) -> Job:
+    """Returns the job with these fields and overrides, whose paths are relative to `folder`."""
     job = with_overrides(fields, overrides)
-    overridden = [override.partition("=")[0] for override in overrides]
 
     def locate(key: str, written: str) -> Path:
         """Finds a path beside the job file, or first in the working directory if it was typed."""
         given = Path(written).expanduser()
-        typed_in_shell = any(key == other or key.startswith(f"{other}.") for other in overridden)
-        beside_file = path.parent / given
-        if typed_in_shell and (_exists(given) or not _exists(beside_file)):
+        beside_file = folder / given
+        if is_overridden(key, overrides) and (_exists(given) or not _exists(beside_file)):
             return given.resolve()
         return beside_file.resolve()
 
     return _with_absolute_paths(job, locate)
+
+
+def is_overridden(key: str, overrides: Sequence[str]) -> bool:
+    """Tells whether an override sets this dotted key, or a section or list that it is in."""
+    keys = (override.partition("=")[0] for override in overrides)
+    return any(key == other or key.startswith(f"{other}.") for other in keys)
 
 
 def with_its_starts(job: Job) -> list[Job]:
@@ -141,7 +149,8 @@ def _is_position_in(entries: list[Any], text: str) -> bool:
     return text.isdecimal() and len(text) <= MAX_POSITION_DIGITS and int(text) < len(entries)
 
 
-def _read_fields(path: Path) -> dict[str, Any]:
+def read_fields(path: Path) -> dict[str, Any]:
+    """Returns what a job file says, with its own name as the job's unless it gives one."""
     try:
         with path.open("rb") as file:
             fields = parse_yaml(file.read(MAX_JOB_FILE_BYTES + 1), str(path))
@@ -154,7 +163,7 @@ def _read_fields(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is no job file: it needs the keys model, data and rewards.")
     if fields.get("lora", {}) is None:
         raise InputError("lora: it is empty. Write `lora: {}` for the defaults, or remove it.")
-    return fields
+    return {"name": path.stem} | fields
 
 
 def _exists(path: Path) -> bool:
@@ -218,8 +227,8 @@ def _absolute_source(key: str, source: Any, locate: Locate) -> Any:
     if isinstance(source, list):
         return [_absolute_source(f"{key}.{at}", entry, locate) for at, entry in enumerate(source)]
     if isinstance(source, dict) and "path" in source:
-        return source | {"path": str(locate(f"{key}.path", source["path"]))}
-    if isinstance(source, str):
+        return source | {"path": _absolute_source(f"{key}.path", source["path"], locate)}
+    if isinstance(source, str) and not is_given(source):
         return str(locate(key, source))
     return source
 

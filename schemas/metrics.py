@@ -209,6 +209,13 @@ EVALUATION = {
     "eval/seconds": "Seconds worked on the evaluation, summed over its units.",
 }
 
+# For the metric that ranks a job's steps, and in a job that only evaluates for every mean.
+PER_INTERVAL = {
+    "eval/MEAN_low": "The lower end of the 95% confidence interval of `eval/MEAN`, such as "
+    "`eval/reward_mean_low`. It has no value with fewer than two prompts.",
+    "eval/MEAN_high": "The upper end of the 95% confidence interval of `eval/MEAN`.",
+}
+
 # The cost of each step as a whole.
 PER_STEP = {
     "step/seconds": "Wall time of the step in seconds: since the previous step ended, or since "
@@ -323,7 +330,11 @@ def _evaluation_names(job: Job) -> set[str]:
     templates = [*EVALUATION, *_for_each(EVALUATION_WITH_REWARDS, "NAME", job.reward_names)]
     templates += EVALUATION_OF_EPISODES if job.episodes else []
     templates += filter(None, [job.algorithm.held_out_metric])
-    names = {name.replace("_at_K", f"_at_{k}") for name in templates for k in job.eval.ks}
+    names = {name for name in templates if "_at_K" not in name}
+    names |= {name.replace("_at_K", f"_at_{k}") for name in templates for k in job.eval.ks}
+    means = names - {"eval/seconds"}
+    for mean in filter(job.has_interval, means):
+        names.update(_for_each(PER_INTERVAL, "MEAN", [mean.removeprefix("eval/")]))
     of_each_set = names - {"eval/seconds"}
     return names | {for_set(name, one) for name in of_each_set for one in job.data.eval_names}
 

@@ -1,19 +1,25 @@
 """The statistics of one evaluation."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 import pyarrow as pa
 
 from rollq.pipeline.metrics.finite import only_finite
+from rollq.pipeline.metrics.intervals import interval
 from rollq.pipeline.metrics.sources import from_source, pass_scores, passes_of
-from rollq.pipeline.metrics.statistics import on_actions, teacher_kl, values_of
+from rollq.pipeline.metrics.statistics import on_actions, teacher_kl
 from rollq.pipeline.metrics.symptoms import NEVER_PASSED
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import Metrics, for_set
 from rollq.schemas.rollouts import response_lengths, score_column
 from rollq.schemas.token_columns import arrays_of
+
+# These may happen to lie from 0 to 1, and are no shares.
+COUNTS = ("eval/response_len_mean", "eval/turns_mean")
 
 
 def pass_at(k: int, rollouts: int, passed: int) -> float:
@@ -32,42 +38,73 @@ def evaluation_metrics(rollouts: pa.Table, job: Job) -> Metrics:
 
 def _means(rollouts: pa.Table, job: Job) -> Metrics:
     """Computes the metrics of some rollouts. Each is a mean, or None if there is none to take."""
-    to_average = _of_rewards(rollouts, job) if job.rewards else {}
-    to_average["response_len_mean"] = response_lengths(rollouts).tolist()
-    if job.episodes:
-        to_average["turns_mean"] = values_of(rollouts, "turns")
-    finish_reasons = rollouts["finish_reason"].to_pylist()
-    to_average["truncated_fraction"] = [reason == "length" for reason in finish_reasons]
-    means = {f"eval/{name}": fmean(some) if some else None for name, some in to_average.items()}
-    held_out = job.algorithm.held_out_metric
-    if held_out:
-        has_tokens = any(to_average["response_len_mean"])
-        means[held_out] = OF_LOGPROBS[held_out](rollouts) if has_tokens else None
-    return means
+    metrics: Metrics = {}
+    for name, by_prompt in _to_average(rollouts, job).items():
+        present = [some for some in by_prompt if some]
+        values = list(itertools.chain(*present))
+        metrics[name] = fmean(values) if values else None
+        if job.has_interval(name):
+            is_share = name not in COUNTS and all(0 <= value <= 1 for value in values)
+            totals = list(map(math.fsum, present))
+            ends = interval(totals, list(map(len, present)), is_share=is_share)
+            metrics |= _as_metrics(name, ends)
+    if job.algorithm.held_out_metric:
+        metrics |= _of_logprobs(rollouts, job, job.algorithm.held_out_metric)
+    return metrics
 
 
-def _of_rewards(rollouts: pa.Table, job: Job) -> dict[str, Sequence[float]]:
-    """Returns the values to average for each metric that comes from rewards."""
+def _to_average(rollouts: pa.Table, job: Job) -> dict[str, list[list[float]]]:
+    """Returns, for each metric that is a mean over rollouts or prompts, each prompt's values."""
+    groups = _rows_by_group(rollouts)
+
+    def by_prompt(values: Sequence[Any]) -> list[list[Any]]:
+        return [[values[row] for row in rows if values[row] is not None] for rows in groups]
+
     assert job.eval
-    groups = _passes_by_group(rollouts, job)
-    to_average: dict[str, Sequence[float]] = {"reward_mean": values_of(rollouts, "reward")}
-    for k in job.eval.ks:
-        to_average[f"pass_at_{k}"] = [
-            pass_at(k, len(passes), sum(passes)) for passes in groups if len(passes) >= k
-        ]
-    for name in job.reward_names:
-        to_average[f"{name}/mean"] = values_of(rollouts, score_column(name))
-    to_average["unscored_fraction"] = rollouts["reward"].is_null().to_pylist()
-    return to_average
+    found = {}
+    if job.rewards:
+        found["reward_mean"] = by_prompt(rollouts["reward"].to_pylist())
+        passes = by_prompt(passes_of(rollouts, job))
+        for k in job.eval.ks:
+            found[f"pass_at_{k}"] = [
+                [pass_at(k, len(some), sum(some))] for some in passes if len(some) >= k
+            ]
+        for name in job.reward_names:
+            found[f"{name}/mean"] = by_prompt(rollouts[score_column(name)].to_pylist())
+        found["unscored_fraction"] = by_prompt(rollouts["reward"].is_null().to_pylist())
+    found["response_len_mean"] = by_prompt(response_lengths(rollouts).tolist())
+    if job.episodes:
+        found["turns_mean"] = by_prompt(rollouts["turns"].to_pylist())
+    finish_reasons = rollouts["finish_reason"].to_pylist()
+    found["truncated_fraction"] = by_prompt([reason == "length" for reason in finish_reasons])
+    return {f"eval/{name}": values for name, values in found.items()}
 
 
-def _passes_by_group(rollouts: pa.Table, job: Job) -> list[list[bool]]:
-    """Returns, for each group, whether each of its scored rollouts passed."""
-    passes: dict[int, list[bool]] = {}
-    for group, passed in zip(rollouts["group"].to_pylist(), passes_of(rollouts, job), strict=True):
-        if passed is not None:
-            passes.setdefault(group, []).append(passed)
-    return list(passes.values())
+def _of_logprobs(rollouts: pa.Table, job: Job, name: str) -> Metrics:
+    """Computes a metric that is a mean over tokens."""
+    compute = OF_LOGPROBS[name]
+    lengths = response_lengths(rollouts)
+    metrics: Metrics = {name: compute(rollouts) if lengths.any() else None}
+    if job.has_interval(name):
+        groups = [rows for rows in _rows_by_group(rollouts) if lengths[rows].any()]
+        counts = [int(lengths[rows].sum()) for rows in groups]
+        # Slices, as `take` would first join the table's chunks, each time.
+        parts = (pa.concat_tables(rollouts.slice(row, 1) for row in rows) for rows in groups)
+        totals = [compute(part) * count for part, count in zip(parts, counts, strict=True)]
+        metrics |= _as_metrics(name, interval(totals, counts, is_share=False))
+    return metrics
+
+
+def _rows_by_group(rollouts: pa.Table) -> list[list[int]]:
+    rows: dict[int, list[int]] = {}
+    for row, group in enumerate(rollouts["group"].to_pylist()):
+        rows.setdefault(group, []).append(row)
+    return list(rows.values())
+
+
+def _as_metrics(name: str, ends: tuple[float | None, float | None]) -> Metrics:
+    low, high = ends
+    return {f"{name}_low": low, f"{name}_high": high}
 
 
 def _loss(rollouts: pa.Table) -> float:

@@ -60,7 +60,8 @@ def watch(
 
 def has_passes(evaluation: Metrics) -> bool:
     """Tells whether any rollout of an evaluation passed."""
-    return any(value for name, value in evaluation.items() if name.startswith("eval/pass_at_"))
+    names = [name for name in evaluation if re.fullmatch(r"eval/pass_at_\d+", name)]
+    return any(evaluation[name] for name in names)
 
 
 def _of_rewards(history: History, now: dict[str, float], steps: int, in_groups: bool) -> Found:

@@ -12,6 +12,7 @@ from rollq.pipeline.rewards.process import LoadInterrupted
 from rollq.pipeline.system.code_copy import copy_code
 from rollq.pipeline.system.user_code import find_copy
 from rollq.schemas.errors import InputError, RollqError
+from rollq.schemas.given import stored_code_for
 from rollq.schemas.job import Job
 from rollq.schemas.metrics import check_stop_rules
 from rollq.schemas.sections.rewards import PythonReward
@@ -58,7 +59,7 @@ def _copy(code_name: str, include: Sequence[str], key: str, folder: Path) -> Non
     """Copies one piece of code into the folder that all share, so that they share their modules."""
     copy_code(code_name, include, key, folder)
     source = Path(code_name.rpartition(":")[0])
-    if source.suffix != ".py":
+    if source.suffix != ".py" or stored_code_for(key):
         return
     if not filecmp.cmp(source, folder / find_copy(source, folder), shallow=False):
         raise InputError(

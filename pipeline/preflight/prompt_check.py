@@ -48,7 +48,7 @@ def check_prompts(inputs: Inputs) -> None:
     findings.notes |= template_check.check_template(job.data, tokenizer, examples)
     findings.notes |= check_tokenizer(inputs, tokenizer)
 
-    splits = [("train", inputs.train_file, tokenizer)]
+    splits = [] if job.only_evaluates else [("train", inputs.train_file, tokenizer)]
     if job.eval:
         eval_tokenizer = Tokenizer(job.for_evaluation(), inputs.model_folder, section="eval")
         splits.append(("eval", inputs.eval_file, eval_tokenizer))

@@ -6,7 +6,9 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rollq.pipeline.system.pickled_code import write_pickle
 from rollq.schemas.errors import InputError
+from rollq.schemas.given import is_given, stored_code_for
 
 
 def copy_code(
@@ -20,9 +22,21 @@ def copy_code(
     """Copies a user's file, its package, the local modules that they import, and `include`.
 
     `target` takes the place of the folder from which Python would import the file. An installed
-    module is not copied. `key` is the job's key that errors name. With `as_a_script`, the
-    file is copied without its package, unless it has relative imports.
+    module is not copied, and code in memory is pickled. `key` is the job's key that errors name.
+    With `as_a_script`, the file is copied without its package, unless it has relative imports.
     """
+    stored = stored_code_for(key)
+    if stored:
+        _copy_stored(stored, target)
+        return
+    if is_given(code_name):
+        if include:
+            raise InputError(
+                f"{key}: `include` names files beside the code's own, and this code is in memory. "
+                "Read them into a variable that it uses."
+            )
+        write_pickle(code_name, key, target)
+        return
     source = Path(code_name.rpartition(":")[0])
     if not source.name.endswith(".py"):
         return
@@ -49,6 +63,12 @@ def copy_code(
             shutil.copyfile(file, copy)
             if file.suffix == ".py":
                 pending += _local_imports(file, root)
+
+
+def _copy_stored(stored: Path, target: Path) -> None:
+    """Copies what another job has stored of the code, which is nothing for an installed module."""
+    if stored.exists():
+        shutil.copytree(stored, target, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
 def _import_root(source: Path, as_a_script: bool) -> Path:

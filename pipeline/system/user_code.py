@@ -12,7 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rollq.pipeline.system import pickled_code
 from rollq.schemas.errors import InputError, suggest
+from rollq.schemas.given import is_given
 
 # The folder of each job's code that this process has imported from. The last is on sys.path.
 _code_folders: list[Path] = []
@@ -26,6 +28,8 @@ def load_object(code_name: str, folder: Path) -> Any:
     """Imports the object that `code_name` names, from the copy in `folder` or a package."""
     source, _, name = code_name.rpartition(":")
     with _importing(Path(source).name):
+        if is_given(code_name):
+            return pickled_code.load_pickle(code_name, folder)
         if source.endswith(".py"):
             module = _import_copy(Path(source), folder)
         else:
@@ -58,9 +62,10 @@ def refuse_while_importing(call: str) -> None:
 
 
 def raised_in_user_code(error: BaseException) -> bool:
-    """Returns whether the error's traceback passes through a file that was copied for a job."""
+    """Returns whether the error's traceback passes through code that was stored for a job."""
+    places = [*_code_folders, Path(pickled_code.FILE_NAME)]
     files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(file.is_relative_to(folder) for file in files for folder in _code_folders)
+    return any(file.is_relative_to(place) for file in files for place in places)
 
 
 @contextlib.contextmanager

@@ -2,14 +2,17 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import pyarrow as pa
 
+from rollq.api.arguments import checked
 from rollq.api.draining import drain_workers
-from rollq.api.job_source import JobSource, Overrides, as_overrides, reading
+from rollq.api.following.steps import OnStep, check_on_step, step_rows
+from rollq.api.following.waiting import POLL_SECONDS, wait_for
+from rollq.api.job_source import JobSource, Overrides, as_overrides, as_swept, reading_if_any
 from rollq.api.lookup import Found, Lookup, one_at_a_time
 from rollq.api.removing import remove_job
 from rollq.api.results.comparing import compare_jobs
@@ -18,10 +21,11 @@ from rollq.api.results.linking import link_to
 from rollq.api.results.listing import filter_jobs, list_jobs, named_jobs
 from rollq.api.resuming import requeue, steps_to_resume
 from rollq.api.status import JobStatus, LogLine, WorkerStatus, worker_status
-from rollq.api.submitting import submit_job
+from rollq.api.submitting import submit_job, submit_sweep
 from rollq.api.summaries import summarise, summarise_evaluation
 from rollq.pipeline.system.user_code import refuse_while_importing
 from rollq.schemas.errors import InputError, RollqError
+from rollq.schemas.metrics import Metrics
 from rollq.workers.faults import Outage
 from rollq.workers.ledger.ledger import Ledger
 from rollq.workers.lifecycle.archive import archive
@@ -29,8 +33,6 @@ from rollq.workers.lifecycle.owners import this_user
 from rollq.workers.lifecycle.submit import check_priority
 from rollq.workers.plan import control
 from rollq.workers.settings import Settings
-
-POLL_SECONDS = 0.25
 
 
 class Client:
@@ -43,6 +45,7 @@ class Client:
     def __init__(self, redis_url: str | None = None, store: str | None = None) -> None:
         self._lookup = Lookup(Settings.from_environment(redis_url, store))
 
+    @checked
     def submit(
         self,
         job: JobSource | None = None,
@@ -52,14 +55,14 @@ class Client:
         branch_from: str | None = None,
         trials: bool = True,
     ) -> str:
-        """Checks and enqueues a job file or `example:NAME`, and returns the job's id.
+        """Checks and enqueues a job file, a dict or `example:NAME`, and returns the job's id.
 
         `branch_from` is a step to go on from, ID@STEP or ID@best. `job` then defaults to its job.
         With `trials`, each reward is first tried on made-up responses, as by `rollq check`. A
         job that its `model` names as `job:FILE` is submitted first.
         """
         refuse_while_importing("Client.submit")
-        with reading(job) as load:
+        with reading_if_any(job) as load:
             return submit_job(
                 self._lookup,
                 load,
@@ -69,10 +72,39 @@ class Client:
                 trials=trials,
             )
 
+    @checked
+    def sweep(
+        self,
+        job: JobSource | None,
+        values: Mapping[str, Iterable[Any]],
+        overrides: Overrides = (),
+        *,
+        priority: int = 0,
+        branch_from: str | None = None,
+        trials: bool = True,
+    ) -> list[str]:
+        """Enqueues a job for each combination of the keys' `values`, and returns their ids.
+
+        What the jobs have in common is checked and stored once. The rest is as for `submit`.
+        """
+        refuse_while_importing("Client.sweep")
+        with reading_if_any(job) as load:
+            return submit_sweep(
+                self._lookup,
+                load,
+                as_swept(values),
+                as_overrides(overrides),
+                priority=priority,
+                branch_from=branch_from,
+                trials=trials,
+            )
+
+    @checked
     def status(self, job_id: str) -> JobStatus:
         """Returns where the job stands."""
         return self._lookup.find(job_id).status()
 
+    @checked
     def jobs(
         self,
         *,
@@ -98,6 +130,7 @@ class Client:
             last=last,
         )
 
+    @checked
     def compare(self, *ids: str) -> list[dict[str, Any]]:
         """Returns a row for each job, best first, with its result and the settings that differ.
 
@@ -105,6 +138,7 @@ class Client:
         """
         return compare_jobs(self._lookup, ids).as_rows()
 
+    @checked
     def link(self, *job_ids: str) -> str | None:
         """Returns the link to a job's charts, or to those of several jobs or a sweep side by side.
 
@@ -116,26 +150,35 @@ class Client:
         """Lists the live workers of the queue."""
         return [worker_status(advert) for advert in self._lookup.ledger.live_workers()]
 
+    @checked
     def drain(self, name: str, *, wait: bool = False) -> list[str]:
         """Has a worker, or all of a machine, exit after its unit, and returns their ids."""
         return drain_workers(self._lookup.ledger.roster, name, wait=wait)
 
+    @checked
     def logs(self, job_id: str, steps: int = 100) -> list[LogLine]:
         """Lists what happened to the job on any worker, with a line for each of its last steps."""
         with self._lookup.job(job_id, needs_redis=False) as found:
             return _log_of(found, steps)
 
-    def wait(self, job_id: str, timeout: float | None = None) -> JobStatus:
-        """Returns the job's status once it has ended or is paused, or raises TimeoutError."""
-        started = time.monotonic()
-        while True:
-            status = self.status(job_id)
-            if not status.is_active and not status.worker:
-                return status
-            if timeout is not None and time.monotonic() - started > timeout:
-                raise TimeoutError(f"{job_id} is at step {status.step} of {status.steps}.")
-            time.sleep(POLL_SECONDS)
+    @checked
+    def metrics(self, job_id: str) -> list[Metrics]:
+        """Returns a row for each step so far: `step`, its metrics and those of its evaluation."""
+        with self._lookup.job(job_id, needs_redis=False) as found:
+            return step_rows(found.job_store, found.state)
 
+    @checked
+    def wait(
+        self, job_id: str, timeout: float | None = None, *, on_step: OnStep | None = None
+    ) -> JobStatus:
+        """Returns the job's status once it has ended or is paused, or raises TimeoutError.
+
+        `on_step` gets each row of `metrics`, from the first on. A notebook shows the progress.
+        """
+        check_on_step(on_step)
+        return wait_for(self._lookup, self._lookup.resolve(job_id), timeout, on_step)
+
+    @checked
     def pause(self, job_id: str, wait: bool = True) -> JobStatus:
         """Pauses the job, and with `wait` returns only once it has its checkpoint.
 
@@ -158,6 +201,7 @@ class Client:
                     raise
             return self._archive_and_get_status(found)
 
+    @checked
     def resume(self, job_id: str, steps: int | None = None, *, force: bool = False) -> JobStatus:
         """Queues a job again where it stopped, to run to `steps` in all if that is given."""
         job_id = self._lookup.resolve(job_id)
@@ -166,6 +210,7 @@ class Client:
             requeue(found, ledger, steps_to_resume(found, steps, force=force))
             return self._archive_and_get_status(Found(found.state, found.job_store, ledger))
 
+    @checked
     def set_priority(self, job_id: str, priority: int) -> JobStatus:
         """Gives a job of the queue another priority, from -100 to 100."""
         check_priority(priority)
@@ -179,6 +224,7 @@ class Client:
             ledger.change(job_id, control.set_priority, priority)
             return self._archive_and_get_status(found)
 
+    @checked
     def cancel(self, job_id: str) -> JobStatus:
         """Stops the job at once. It can still be resumed or exported."""
         job_id = self._lookup.resolve(job_id)
@@ -194,6 +240,7 @@ class Client:
                 self._lookup.settings.require_redis_url()
             return self._archive_and_get_status(found)
 
+    @checked
     def remove(self, job_id: str, *, force: bool = False) -> str:
         """Deletes the job from the ledger and the store, but not from MLflow, and returns its id.
 
@@ -204,10 +251,12 @@ class Client:
         remove_job(self._lookup, job_id, force=force)
         return job_id
 
+    @checked
     def size(self, job_id: str) -> int:
         """Returns how many bytes the job takes in the store."""
         return self._lookup.job_store(job_id).size()
 
+    @checked
     def export(
         self,
         job_id: str,
@@ -218,7 +267,7 @@ class Client:
         push_to_hub: str | None = None,
         public: bool = False,
     ) -> int:
-        """Writes model/, rollouts/, metrics.jsonl and job.yaml as of a step, and returns that.
+        """Writes the model, rollouts, metrics, job file and report as of a step, and returns that.
 
         The step is the last by default, and "best" is the one with the best evaluation. The model
         alone also goes to any repository in `push_to_hub`, which is private unless `public`.
@@ -233,6 +282,7 @@ class Client:
             public=public,
         ).step
 
+    @checked
     def rollouts(
         self, job_id: str, step: int | None = None, *, evaluation: bool = False
     ) -> pa.Table:

@@ -34,6 +34,7 @@ def find_chain(lookup: Lookup, job: Job) -> Chain | None:
         raise InputError(
             f"model: {error} If it was removed, name the folder that it was exported to."
         ) from None
+    wanted = wanted._replace(job_id=found.state.id)  # It may have been a prefix.
     status = found.status()
     # One that nothing is left to run has failed, although its state does not say so.
     state = found.state.model_copy(update={"state": status.state, "error": status.error})

@@ -22,6 +22,8 @@ def steps_to_resume(found: Found, steps: int | None, *, force: bool) -> int:
     if owner and found.is_in_a_run and (is_here(owner) or not force):
         fix = "" if is_here(owner) else " If that has ended, resume it with --force."
         raise InputError(f"{state.id} belongs to process {owner.pid} on {owner.host}.{fix}")
+    if not state.steps and (steps or state.state == "succeeded"):
+        raise InputError(f"{state.id} only evaluates, and has no step to go on from. Submit a job.")
     if steps is not None and steps < state.steps:
         raise InputError(f"a job can only be made longer. Give at least its {state.steps} steps.")
     length = steps or state.steps

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rollq.api.bottleneck import advice, limiting_stage
+from rollq.api.following.notebook import status_html
 from rollq.pipeline.system.sandbox.availability import SANDBOX
 from rollq.schemas.job import REWARD_RANKING, STAGES, Stage
 from rollq.schemas.metrics import Metrics
@@ -77,6 +78,10 @@ class JobStatus:
     def has_ended(self) -> bool:
         """Whether the job has succeeded, has failed or was cancelled."""
         return not self.is_active and self.state != "paused"
+
+    def _repr_html_(self) -> str:
+        """Shows the status as a notebook's result."""
+        return status_html(self)
 
 
 @dataclass(frozen=True)

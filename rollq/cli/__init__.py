@@ -24,6 +24,8 @@ PANELS = {
 }
 # Without this, a negative number would be taken for an option.
 CONTEXT_SETTINGS: dict[object, dict[str, bool]] = {jobs.priority: {"ignore_unknown_options": True}}
+# The commands whose functions have other names, as these are Python's own.
+NAMES: dict[object, str] = {machine.evaluate: "eval"}
 
 app = typer.Typer(
     help="A job queue for online RL training of language models. Try: rollq run example:arithmetic",
@@ -32,7 +34,8 @@ app = typer.Typer(
 )
 for panel, commands in PANELS.items():
     for command in commands:
-        app.command(rich_help_panel=panel, context_settings=CONTEXT_SETTINGS.get(command))(command)
+        settings = CONTEXT_SETTINGS.get(command)
+        app.command(NAMES.get(command), rich_help_panel=panel, context_settings=settings)(command)
 app.add_typer(workers.app, name="worker", rich_help_panel="Workers")
 
 

@@ -21,10 +21,10 @@ from rollq.cli.shared import (
     print_json,
     raise_all,
     treat_termination_as_interrupt,
-    watch_job,
 )
 from rollq.cli.terminal import clock, shorten_repeats, show_status
 from rollq.local.console import results, say
+from rollq.local.progress import watch_job
 from rollq.schemas.errors import InputError, RollqError
 
 if TYPE_CHECKING:

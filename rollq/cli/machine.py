@@ -63,6 +63,36 @@ def run(
     finish_run(status, out)
 
 
+def evaluate(
+    subject: Annotated[
+        str,
+        typer.Argument(
+            metavar="JOB|ID[@STEP]|MODEL",
+            help="What to evaluate: the model of a job file, a job's latest step, its step STEP or "
+            "`best`, or a model's folder or Hugging Face id. A model needs data.eval and rewards.",
+        ),
+    ],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    inline: Inline = False,
+    threads: Threads = None,
+    no_trials: NoTrials = False,
+) -> None:
+    """Evaluate a model without training, with confidence intervals: in the queue, or else here."""
+    from rollq.api.following.evaluations import evaluation_table
+    from rollq.cli.terminal import show_table
+    from rollq.local import evaluation
+
+    treat_termination_as_interrupt()
+    metrics = evaluation.evaluate(
+        subject, overrides or (), inline=inline, threads=threads, trials=not no_trials
+    )
+    if as_json:
+        print_json(metrics)
+    else:
+        show_table(("metric", "value", "95% interval"), evaluation_table(metrics), "")
+
+
 def check(
     job: JobFile,
     overrides: Overrides = None,
@@ -204,7 +234,8 @@ def init(
         str,
         typer.Argument(
             metavar="EXAMPLE",
-            help="The built-in example to copy: arithmetic, sentiment-ppo or sentiment-dpo.",
+            help="The built-in example to copy: arithmetic, calculator, notebook, sentiment-ppo or "
+            "sentiment-dpo.",
         ),
     ],
     folder: Annotated[
@@ -217,8 +248,11 @@ def init(
     """Copy a built-in example job into a folder, as a starting point for your own."""
     from rollq.examples import copy_example
 
-    copied_job = copy_example(example, folder)
-    say(f"Edit it, then: rollq run {copied_job}")
+    copied = copy_example(example, folder)
+    if copied.suffix == ".ipynb":
+        say(f"Open it in Jupyter: {copied}")
+    else:
+        say(f"Edit it, then: rollq run {copied}")
 
 
 def schema() -> None:
@@ -233,8 +267,8 @@ def ui(
         str | None,
         typer.Argument(
             metavar="[ID]",
-            help="The id of a job whose MLflow run to link to. By default the link is to all "
-            "experiments.",
+            help="The id of the job or the sweep whose charts to link to. By default the jobs that "
+            "`rollq compare` shows.",
         ),
     ] = None,
     port: Annotated[
@@ -266,4 +300,4 @@ def doctor() -> None:
     raise typer.Exit(1 if "problem" in levels else 0)
 
 
-COMMANDS = (run, check, up, init, schema, ui, doctor)
+COMMANDS = (run, evaluate, check, up, init, schema, ui, doctor)

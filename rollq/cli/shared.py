@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import signal
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,14 +11,13 @@ import typer
 
 from rollq.cli.completion import job_ids, override_keys
 from rollq.local.console import say
-from rollq.local.progress import ProgressDisplay
+from rollq.local.progress import how_it_stopped
 from rollq.schemas.errors import RollqError
 
 if TYPE_CHECKING:
     from rollq.api.client import Client
     from rollq.api.status import JobStatus
 
-WATCH_POLL_SECONDS = 0.5
 
 Overrides = Annotated[
     list[str] | None,
@@ -32,7 +30,9 @@ Overrides = Annotated[
 JobId = Annotated[
     str,
     typer.Argument(
-        metavar="ID", help="The job's id, as `rollq jobs` lists it.", autocompletion=job_ids
+        metavar="ID",
+        help="The job's id, as `rollq jobs` lists it, or a start of it that no other has.",
+        autocompletion=job_ids,
     ),
 ]
 Threads = Annotated[
@@ -86,25 +86,6 @@ def new_client() -> "Client":
     return Client()
 
 
-def watch_job(client: "Client", job_id: str) -> "JobStatus":
-    """Shows a job's progress until it has stopped and freed its worker, and returns its status."""
-    from rollq.workers.faults import Outage
-
-    found = client.status(job_id)
-    with ProgressDisplay() as display:
-        while True:
-            display.show(found)
-            if not (found.is_active or found.worker):
-                return found
-            if found.waiting:
-                display.say_once(f"waiting: {found.waiting}")
-            time.sleep(WATCH_POLL_SECONDS)
-            try:
-                found = client.status(job_id)
-            except Outage as error:
-                display.say_once(f"waiting: {error}", "yellow")
-
-
 def print_json(value: Any) -> None:
     """Prints the output of `--json`. A dataclass becomes an object, with its fields as keys."""
     print(json.dumps(value, indent=2, default=dataclasses.asdict))
@@ -112,12 +93,8 @@ def print_json(value: Any) -> None:
 
 def exit_unless_succeeded(status: "JobStatus") -> None:
     """Raises the error that ends the command, with a way to go on, unless the job succeeded."""
-    if status.state == "succeeded":
-        return
-    message = f"{status.id} {status.state}. {status.error or ''}".strip()
-    if "rollq resume" not in message:
-        message += f"\nTo go on from step {status.step}: rollq resume {status.id}"
-    raise RollqError(message)
+    if status.state != "succeeded":
+        raise RollqError(how_it_stopped(status))
 
 
 def raise_all(errors: Sequence[RollqError]) -> None:
@@ -130,10 +107,11 @@ def raise_all(errors: Sequence[RollqError]) -> None:
 
 def finish_run(status: "JobStatus", out: Path | None) -> None:
     """Says how a job that ran on this machine ended, and where its results are."""
-    exit_unless_succeeded(status)
-    say(f"Done. The model is in {out / 'model'}" if out else "Done.", "bold green")
+    if status.state != "succeeded":
+        raise typer.Exit(1)  # The run has said why.
+    say(f"Done. The model is in {out / 'model'}" if out and status.steps else "Done.", "bold green")
     say(f"To see the charts: rollq ui {status.id}")
-    if not out:
+    if status.steps and not out:
         say(f"To get the model:  rollq export {status.id} DIR")
 
 

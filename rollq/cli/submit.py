@@ -76,6 +76,7 @@ def submit(
         job_ids = _submit_sweep(job, sweep, overrides, priority, branch_from, not no_trials)
         for each_id in job_ids:
             say(each_id, console=results)
+        _say_link(client, job_ids)
         _say_what_to_know([client.status(each_id) for each_id in job_ids])
         if wait:
             _wait_for_all(client, job_ids)
@@ -84,6 +85,7 @@ def submit(
         job, overrides, priority=priority, branch_from=branch_from, trials=not no_trials
     )
     say(job_id, console=results)
+    _say_link(client, [job_id])
     if wait:
         exit_unless_succeeded(watch_job(client, job_id))
     else:
@@ -99,14 +101,14 @@ def _submit_sweep(
     trials: bool,
 ) -> list[str]:
     from rollq.api.combinations import parse_sweep
-    from rollq.api.job_source import reading
+    from rollq.api.job_source import reading_if_any
     from rollq.api.lookup import Lookup
     from rollq.api.submitting import submit_sweep
     from rollq.workers.settings import Settings
 
     sweep = parse_sweep(arguments, overrides)
     lookup = Lookup(Settings.from_environment())
-    with reading(job) as load:
+    with reading_if_any(job) as load:
         return submit_sweep(
             lookup,
             load,
@@ -116,6 +118,12 @@ def _submit_sweep(
             branch_from=branch_from,
             trials=trials,
         )
+
+
+def _say_link(client: "Client", job_ids: Sequence[str]) -> None:
+    link = client.link(*job_ids)
+    if link:
+        say(f"charts: {link}")
 
 
 def _say_what_to_know(submitted: Sequence["JobStatus"]) -> None:

@@ -7,10 +7,12 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 
+from rollq.api.following.steps import OnStep, StepFeed, last_complete_step
 from rollq.api.status import status_of
 from rollq.local.console import say
 from rollq.local.placement import place_for_job, ranks_that_fit
-from rollq.local.progress import ProgressDisplay
+from rollq.local.progress import new_display
+from rollq.local.run_ui import LocalUi
 from rollq.local.stack import Stack
 from rollq.pipeline.system.gpus import visible_gpus
 from rollq.schemas.errors import RollqError, describe
@@ -48,17 +50,24 @@ class LocalRun:
     """A stored job that this process trains, with the ledger and the display that it needs."""
 
     def __init__(
-        self, settings: Settings, store: Store, state: JobState, stack: Stack, ui_url: str | None
+        self,
+        settings: Settings,
+        store: Store,
+        state: JobState,
+        stack: Stack,
+        ui: LocalUi | None,
+        on_step: OnStep | None = None,
     ) -> None:
         self._settings = settings
         self._store = store
         self._job_store = JobStore(store, state.id)
         self._stack = stack
-        self._ui_url = ui_url
+        self._ui = ui
         # As it was last read from the ledger.
         self._state = state
-        self._display = ProgressDisplay()
-        self._display.step = state.step
+        self._display = new_display(after=state.step)
+        # A job that is resumed has had its earlier steps passed on.
+        self._feed = StepFeed(on_step, after=last_complete_step(state))
         self._ledger: Ledger = MemoryLedger()
         self._ledger.create(state)
         # This process's own, which an inline run has from the start.
@@ -75,6 +84,7 @@ class LocalRun:
                 with contextlib.closing(driver):
                     for _ in driver:
                         self._refresh()
+                        self._feed.advance(self._job_store, self._state)
             except KeyboardInterrupt:
                 self._close("cancelled", "Interrupted.")
                 self._refresh()
@@ -88,6 +98,7 @@ class LocalRun:
                 # Only a job that is still active gets this ending.
                 self._close("failed", "The job stopped with no unit left to run.")
             self._refresh()
+        self._feed.advance(self._job_store, self._state)
         return self._state
 
     def _drive_workers(self, redis_server: str, threads: int | None) -> Driver:
@@ -120,13 +131,16 @@ class LocalRun:
         self._job_store.write_state(state)
         gpus = [gpu.name for gpu in visible_gpus()]
         ranks = self._ranks_that_fit(len(gpus))
-        places = place_for_job(gpus, self._job_store.read_job(state), ranks)
+        job = self._job_store.read_job(state)
+        places = place_for_job(gpus, job.for_evaluation() if job.only_evaluates else job, ranks)
         self._stack.start_workers(redis_url, places, threads, logs=state.id)
 
     def _ranks_that_fit(self, gpus: int) -> int | None:
         """Returns the ranks that the job needs of so many GPUs, and warns if it does not fit."""
         if not gpus:
             return None
+        if not self._state.steps:
+            return 1
         with self._job_store.inputs(self._state, weights=False) as inputs:
             return ranks_that_fit(inputs, gpus, self._warn_of_memory)
 
@@ -165,21 +179,18 @@ class LocalRun:
         charts_url = self._charts_url()
         if charts_url and state.tracking.experiment_id and state.tracking.run_id:
             link = run_link(charts_url, state.tracking.experiment_id, state.tracking.run_id)
-            self._display.say_once(f"charts: {link}")
-        # The status has only the latest step, and several may have ended since the last look.
-        for step in range(self._display.step + 1, state.step):
-            record = self._job_store.read_record(state, step)
-            self._display.show_step(step, state.steps, record.metrics)
+            self._display.show_link(link)
+        self._display.show_steps(self._job_store, state)
         if state.origin and state.origin.waiting:
             self._display.say_once(f"waiting: {state.origin.waiting}")
         self._display.show(status_of(state))
 
     def _charts_url(self) -> str | None:
         """Returns the address of the user's MLflow, or of the local UI once that answers."""
-        if not self._ui_url:
+        if not self._ui:
             return self._settings.tracking_page
         try:
-            return self._ui_url if self._stack.ui_is_up() else None
+            return self._ui.url if self._ui.stack.ui_is_up() else None
         except RollqError as error:
             self._display.say_once(f"warning: {error} Training and logging go on.", "yellow")
             return None

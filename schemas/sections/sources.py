@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
+from rollq.schemas.given import is_given
 from rollq.schemas.sections.section import Section, Text
 
 MAX_NAME_LENGTH = 60
@@ -89,7 +90,8 @@ def name_of(entry: FileSource | HubSource) -> str:
     """Returns a source's own name, or else one made of its file's or its data set's."""
     if entry.name:
         return entry.name
-    path = PurePath(entry.path if isinstance(entry, FileSource) else entry.dataset)
+    written = entry.path if isinstance(entry, FileSource) else entry.dataset
+    path = PurePath(written.partition(":")[2] if is_given(written) else written)
     stem = next((part for part in reversed(path.parts) if "*" not in part), "").partition(".")[0]
     return re.sub(r"[^A-Za-z0-9_-]+", "_", stem)[:MAX_NAME_LENGTH] or "data"
 

@@ -16,9 +16,10 @@ class TrainConfig(Section):
 
     steps: int = Field(
         100,
-        ge=1,
+        ge=0,
         description="The number of training steps. Each samples responses, scores them, computes "
-        "their log-probs and updates the policy.",
+        "their log-probs and updates the policy. With 0 the job only evaluates, as those of "
+        "`rollq eval` do.",
     )
     epochs: float | None = Field(
         None,

@@ -21,6 +21,7 @@ from rollq.pipeline.system.sandbox.availability import SANDBOX, bubblewrap_probl
 from rollq.pipeline.system.vllm_setup import has_vllm
 from rollq.pipeline.training.ranks.nodes import Nodes
 from rollq.schemas.findings import Finding
+from rollq.schemas.given import THIS_PYTHON
 from rollq.schemas.job import Stage
 from rollq.workers.background import Repeating
 from rollq.workers.daemon.catching_up import CatchingUp
@@ -274,6 +275,7 @@ def _first_advert(stages: Sequence[Stage], nodes: Nodes, store: Store) -> Advert
 def _offers(findings: Sequence[Finding], stages: Sequence[Stage]) -> list[str]:
     """Returns what this worker has of all that a job's stage may require, unless it was faulty."""
     installed = ["vllm"] if has_vllm() else []
+    installed.append(THIS_PYTHON)
     if {"generate", "reward"} & set(stages):
         problem = bubblewrap_problem()
         if problem:

@@ -86,6 +86,9 @@ def _delete_unneeded(job_store: JobStore, state: JobState) -> None:
     job_store.delete_folders("versions", up_to=state.published_step, keep=kept)
     # This step's checkpoint may be on its way.
     job_store.delete_folders("checkpoints", up_to=state.step - 1, keep=kept)
+    if state.state == "succeeded" and not state.steps:
+        # Nothing goes on from an evaluation, and each would leave a whole model behind.
+        job_store.delete_starting_weights(state)
 
 
 def _needed_folders(state: JobState) -> set[str]:

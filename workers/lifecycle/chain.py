@@ -33,7 +33,7 @@ class Chain:
     def __init__(
         self, wanted: JobStep, source_store: JobStore, source: JobState, pin: Pin | None
     ) -> None:
-        self._wanted = wanted
+        self.wanted = wanted
         self._source_store = source_store
         self._source = source
         self._pin = pin
@@ -56,7 +56,7 @@ class Chain:
 
     def start(self, state: JobState) -> None:
         """Makes the new job wait, and has the other keep the step that it waits for."""
-        wanted = self._wanted
+        wanted = self.wanted
         outlook = self._outlook
         # Even a job that has ended may be resumed, and then move on from its last step.
         step = wanted.step if isinstance(wanted.step, int) else outlook.step

@@ -11,10 +11,9 @@ from typing import Literal
 from rollq.schemas.errors import InputError
 from rollq.schemas.job_file import dump_job
 from rollq.schemas.limits import MAX_ROW_BYTES
-from rollq.schemas.metrics import Metrics
 from rollq.schemas.rollouts import FROM_ROW
 from rollq.workers.lifecycle.model_folder import write_model
-from rollq.workers.plan.records import Record
+from rollq.workers.plan.records import Record, rows_by_step
 from rollq.workers.plan.state import JobState
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.rollout_file import PART_ROW_BYTES, write_parts
@@ -120,10 +119,7 @@ def _export_rollouts(job_store: JobStore, records: Sequence[Record], target: Pat
 
 def _export_metrics(records: Sequence[Record], target: Path) -> None:
     """Writes a line of JSON for each step, with the metrics of its training and its evaluation."""
-    by_step: dict[int, Metrics] = {}
-    for record in records:
-        by_step.setdefault(record.step, {}).update(record.metrics)
-    lines = [json.dumps({"step": step, **by_step[step]}) + "\n" for step in sorted(by_step)]
+    lines = [json.dumps(row) + "\n" for row in rows_by_step(records)]
     target.write_text("".join(lines), encoding="utf-8")
 
 

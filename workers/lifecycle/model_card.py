@@ -30,7 +30,7 @@ def model_card(job_store: JobStore, state: JobState, step: int) -> str:
         f"Step {step} of the rollq job {_code(state.id)}.",
         "\n".join(facts),
         "\n".join(table),
-        "Metrics are on the job's own prompts. `job.yaml` has every setting.",
+        "Metrics are on the job's own prompts. The export's `job.yaml` has every setting.",
     ]
     return "\n\n".join(paragraphs) + "\n"
 

@@ -13,10 +13,12 @@ from rollq.pipeline.preflight.gather import gather_inputs
 from rollq.pipeline.preflight.sharing import ALONE, Checks
 from rollq.pipeline.system.sandbox.availability import SANDBOX, bubblewrap_stages
 from rollq.schemas.errors import InputError, RollqError
+from rollq.schemas.given import python_of
 from rollq.schemas.job import Job, Stage
 from rollq.schemas.metrics import LOADING_STAGES
 from rollq.schemas.plans import plan_of, why_separate
 from rollq.schemas.redaction import redact
+from rollq.schemas.sections.model import JOB_PREFIX
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.chain import Chain
 from rollq.workers.lifecycle.owners import this_user
@@ -73,8 +75,8 @@ class Draft:
         branch: Branch | None = None,
         chain: Chain | None = None,
     ) -> None:
-        # Resolved, once it is gathered.
-        self.job = job
+        # With the whole id of any job that it starts from. It is resolved once it is gathered.
+        self.job = job.replace(model={"path": f"{JOB_PREFIX}{chain.wanted}"}) if chain else job
         self.id = new_id(job.name)
         self.job_store = JobStore(store, self.id)
         parent = branch or chain
@@ -181,7 +183,11 @@ def _first_state(job: Job, job_id: str) -> JobState:
 
 def _requirements(job: Job) -> dict[Stage, list[str]]:
     """Returns what a worker must offer to serve each of a job's stages."""
-    requires = {stage: ["vllm"] for stage in job.vllm_stages}
-    for stage in bubblewrap_stages(job):
-        requires[stage] = sorted([*requires.get(stage, []), SANDBOX])
+    needs = [(stage, "vllm") for stage in job.vllm_stages]
+    needs += [(stage, SANDBOX) for stage in bubblewrap_stages(job)]
+    for stage, code in job.code_by_stage.items():
+        needs += [(stage, python) for python in map(python_of, code.values()) if python]
+    requires: dict[Stage, list[str]] = {}
+    for stage, need in sorted(set(needs)):
+        requires.setdefault(stage, []).append(need)
     return requires

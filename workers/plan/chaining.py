@@ -18,6 +18,8 @@ class Outlook(NamedTuple):
 
 def outlook_for(source: JobState, wanted: WantedStep) -> Outlook:
     """Tells whether a job has the wanted version, is on its way there, or will never have it."""
+    if not source.steps:
+        return Outlook(problem=f"{source.id} only evaluates. Name the model that it evaluated.")
     if wanted == "best" and not source.eval_every:
         fix = f"Write job:{source.id} for its last step, or give it data.eval."
         return Outlook(problem=f"{source.id} has no evaluation, and so no best step. {fix}")

@@ -1,6 +1,7 @@
 """The records of what a job has written to the store: steps, evaluations and checkpoints."""
 
 import json
+from collections.abc import Iterable
 from typing import Any, Self
 
 from pydantic import BaseModel, Field
@@ -107,3 +108,11 @@ class Checkpoint(BaseModel):
     # The folders of the versions that sample the steps after it, which stay as long as it does.
     versions: list[str]
     permanent: bool = False
+
+
+def rows_by_step(records: Iterable[Record]) -> list[Metrics]:
+    """Returns a row for each step: `step`, and the metrics of its training and its evaluation."""
+    rows: dict[int, Metrics] = {}
+    for record in records:
+        rows.setdefault(record.step, {"step": record.step}).update(record.metrics)
+    return [rows[step] for step in sorted(rows)]

@@ -276,6 +276,18 @@ class JobStore:
         except CannotDelete:
             _warn_once_of_kept_folders(self.job_id, kind)
 
+    def delete_starting_weights(self, state: JobState) -> None:
+        """Deletes the job's own copy of the weights that it started from, and of its teacher's."""
+        manifests = [self._read(StoredJob, "job.json").inputs]
+        if state.origin and state.origin.model:
+            manifests.append(state.origin.model)
+        try:
+            for manifest in manifests:
+                for name in manifest.files.keys() - _without_weights(manifest).files.keys():
+                    self.delete(f"{manifest.folder}/{name}")
+        except CannotDelete:
+            _warn_once_of_kept_folders(self.job_id, "weights")
+
     def upload(self, source: Path, folder: str) -> None:
         self._store.upload(source, f"{self._root}/{folder}")
 

@@ -28,7 +28,7 @@ def parquet_rows(path: Path, name: str) -> Rows:
         open_bytes(path) as file,
         pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table,
     ):
-        yield from _rows_of(table.iter_batches(ROWS_PER_READ, use_threads=False), name)
+        yield from rows_of(table.iter_batches(ROWS_PER_READ, use_threads=False), name)
 
 
 def arrow_file_rows(path: Path, name: str) -> Rows:
@@ -37,10 +37,10 @@ def arrow_file_rows(path: Path, name: str) -> Rows:
         is_stream = file.read(4) != ARROW_FILE_SIGNATURE
         file.seek(0)
         if is_stream:
-            yield from _rows_of(pa.ipc.open_stream(file), name)
+            yield from rows_of(pa.ipc.open_stream(file), name)
         else:
             reader = pa.ipc.open_file(file)
-            yield from _rows_of(map(reader.get_batch, range(reader.num_record_batches)), name)
+            yield from rows_of(map(reader.get_batch, range(reader.num_record_batches)), name)
 
 
 def saved_files(folder: Path) -> list[Path]:
@@ -85,10 +85,10 @@ def hub_rows(source: HubData) -> Rows:
         ) from None
     if not len(loaded):
         raise InputError(f"{source.dataset} has no rows in '{source.split}'. Name another split.")
-    yield from _rows_of(loaded.with_format("arrow").iter(ROWS_PER_READ), source.dataset)
+    yield from rows_of(loaded.with_format("arrow").iter(ROWS_PER_READ), source.dataset)
 
 
-def _rows_of(batches: Iterable[Any], name: str) -> Rows:
+def rows_of(batches: Iterable[Any], name: str) -> Rows:
     """Yields the rows of Arrow record batches or tables."""
     number = 0
     for batch in batches:

@@ -4,6 +4,7 @@ import glob
 import os
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Literal
 
@@ -13,6 +14,7 @@ from rollq.pipeline.data.columns import PROMPT
 from rollq.pipeline.data.readers import arrow_rows
 from rollq.pipeline.data.readers.arrow_rows import Rows
 from rollq.pipeline.data.readers.json_rows import json_rows
+from rollq.pipeline.data.readers.memory_rows import memory_rows
 from rollq.pipeline.data.readers.table_rows import Table
 from rollq.pipeline.data.readers.text_file import (
     WINDOWS_1252,
@@ -22,6 +24,7 @@ from rollq.pipeline.data.readers.text_file import (
     open_text,
 )
 from rollq.schemas.errors import InputError
+from rollq.schemas.given import is_given
 from rollq.schemas.sections.data import DataConfig, Format
 from rollq.schemas.sections.sources import FileSource, HubData, Source
 from rollq.schemas.template import fields_of
@@ -49,36 +52,52 @@ def read_rows(source: Source | FileSource, data: DataConfig, notes: dict[str, st
         # It need not have the column that the job names.
         data = data.model_copy(update={"prompt_column": source.prompt_column or data.prompt_column})
         prompt_columns = list(dict.fromkeys([*_prompt_columns(data), *PROMPT.all]))
-    paths = files_of(source)
+    parts = _parts_of(source)
+    paths = [part for part in parts if isinstance(part, Path)]
     repeated = [path for path, count in Counter(paths).items() if count > 1]
     if repeated:
         notes["repeated_file"] = f"{repeated[0].name} is named twice, so its rows are there twice."
-    folder = os.path.commonpath([path.absolute().parent for path in paths])
-    for path in paths:
-        name = str(path.absolute().relative_to(folder))
-        is_empty = True
-        try:
-            for place, row in _file_rows(path, name, data, prompt_columns, notes):
-                is_empty = False
-                yield place, row
-        except UnicodeError as error:
-            raise InputError(f"{name}: {error}. Save it as UTF-8, or set data.encoding.") from None
-        except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
-            cause = getattr(error, "strerror", None) or str(error).strip().rstrip(".")
-            raise InputError(f"cannot read {path}: {cause}. Check that it is whole.") from None
-        if is_empty:
-            raise InputError(f"{name} has no rows. Add some, or leave the file out.")
+    folder = os.path.commonpath([path.absolute().parent for path in paths]) if paths else ""
+    for part in parts:
+        if isinstance(part, Path):
+            name = str(part.absolute().relative_to(folder))
+            yield from _explaining_errors(
+                _file_rows(part, name, data, prompt_columns, notes), part, name
+            )
+        else:
+            yield from memory_rows(part)
 
 
 def files_of(source: Source | FileSource | None) -> list[Path]:
     """Lists the files that a source names, in order. A hub data set has none."""
+    return [part for part in _parts_of(source) if isinstance(part, Path)]
+
+
+def _parts_of(source: Source | FileSource | None) -> Sequence[Path | str]:
+    """Lists a source's files, and the names of the objects in memory among them."""
     if isinstance(source, str):
-        return _expand(source)
+        return [source] if is_given(source) else _expand(source)
     if isinstance(source, FileSource):
-        return _expand(source.path)
+        return _parts_of(source.path)
     if isinstance(source, list):
-        return [path for entry in source for path in files_of(entry)]
+        return [part for entry in source for part in _parts_of(entry)]
     return []
+
+
+def _explaining_errors(rows: Rows, path: Path, name: str) -> Rows:
+    """Yields a file's rows, and raises InputError if it cannot be read or has none."""
+    is_empty = True
+    try:
+        for place, row in rows:
+            is_empty = False
+            yield place, row
+    except UnicodeError as error:
+        raise InputError(f"{name}: {error}. Save it as UTF-8, or set data.encoding.") from None
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or str(error).strip().rstrip(".")
+        raise InputError(f"cannot read {path}: {cause}. Check that it is whole.") from None
+    if is_empty:
+        raise InputError(f"{name} has no rows. Add some, or leave the file out.")
 
 
 def _expand(pattern: str) -> list[Path]:

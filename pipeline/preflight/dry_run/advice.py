@@ -24,7 +24,8 @@ def on_job(inputs: Inputs, prompts: Prompts, rewards: Sequence[RewardTrials]) ->
     """Lists all warnings, in the order in which every command shows them."""
     job = inputs.job
     on_data = on_prompts(job, prompts, survey_sources(inputs))
-    return [*on_settings(job), *on_data, *on_rewards(rewards)]
+    on_job_file = _on_pass_threshold(job) if job.only_evaluates else on_settings(job)
+    return [*on_job_file, *on_data, *on_rewards(rewards)]
 
 
 def on_settings(job: Job) -> Iterator[str]:

@@ -59,7 +59,7 @@ def review_job(inputs: Inputs, review: Review, checks: Checks) -> None:
     if job.episodes:
         episode = checks.run("episode", try_environment, inputs, SHOWN_TO_ENVIRONMENTS)
     warnings += episode.warnings if episode else []
-    if review.runs_on_this_cpu:
+    if review.runs_on_this_cpu and not job.only_evaluates:
         resolved = Inputs(job.replace(generate={"engine": possible_engine(inputs)}), inputs.folder)
         fit = Fitting(resolved, find_machine(gpus=0), longest_prompt(prompts)).fit()
         warnings += [] if fit.fits else [describe_shortfall(fit)]

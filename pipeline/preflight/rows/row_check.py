@@ -121,7 +121,8 @@ class RowCheck:
         """Checks that the prompt's columns are all there, and that every reward scores some row."""
         self.layout.finish(self.columns)
         for index, reward in enumerate(self._job.rewards):
-            if index in self._used_rewards:
+            # Held-out rows alone need not have every kind of row that the job trains on.
+            if index in self._used_rewards or self._job.only_evaluates:
                 continue
             column, wanted = next(iter(reward.when.items()))
             first_wanted = wanted[0] if isinstance(wanted, list) and wanted else wanted

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from rollq.api.lookup import Lookup
 from rollq.schemas.errors import InputError, RollqError
 from rollq.workers.faults import Corrupt
-from rollq.workers.lifecycle.export import check_target, export_job
+from rollq.workers.lifecycle.export import check_target, chosen_step, export_job
 from rollq.workers.store.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def export(
 
     if folder:
         check_target(folder)
-    _check_can_push(lookup, job_id, adapter_only)
+    _check_can_push(lookup, job_id, step, adapter_only)
     repo = HubRepo(push_to_hub, public=public)
     with contextlib.nullcontext(folder) if folder else scratch_folder() as target:
         written = _write(lookup, job_id, target, step, adapter_only)
@@ -82,12 +82,13 @@ def _write(lookup: Lookup, job_id: str, folder: Path, step: Step, adapter_only: 
                     raise
 
 
-def _check_can_push(lookup: Lookup, job_id: str, adapter_only: bool) -> None:
+def _check_can_push(lookup: Lookup, job_id: str, step: Step, adapter_only: bool) -> None:
     """Refuses a job without a model, and warns of an adapter that others could not load."""
     with lookup.job(job_id, needs_redis=False) as found:
         job = found.job_store.read_job(found.state)
     if not found.state.kept_steps:
         raise InputError(f"{job_id} has trained no step, so it has no model to push.")
+    chosen_step(found.state, step)  # Or a repository would be created for nothing.
     if adapter_only and job.lora and not job.model.revision:  # Only a model from the hub has one.
         logger.warning(
             "The adapter names its base model as %s, which is not on the hub, so it loads only "

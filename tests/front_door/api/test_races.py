@@ -23,8 +23,9 @@ def test_of_two_resumes_on_one_machine_the_second_is_told_who_has_the_job(queue,
     monkeypatch.delenv("ROLLQ_REDIS_URL")
     take_overs = []
 
-    def train(lookup, take_over, **options):
+    def train(lookup, take_over, options):
         take_overs.append(take_over)
+        return queue.client.status(queue.id)
 
     monkeypatch.setattr(one_job, "_train", train)
     for _ in range(2):

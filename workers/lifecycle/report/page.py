@@ -10,7 +10,7 @@ from rollq.schemas.errors import printable
 from rollq.schemas.job import STAGES
 from rollq.workers.lifecycle.model_card import facts_of
 from rollq.workers.lifecycle.report import plot
-from rollq.workers.lifecycle.report.curves import charts
+from rollq.workers.lifecycle.report.curves import Chart, charts
 from rollq.workers.lifecycle.report.distributions import distributions
 from rollq.workers.lifecycle.report.examples import examples
 from rollq.workers.lifecycle.report.history import History, Series, joined
@@ -57,23 +57,32 @@ def render_report(
     records = [record for record in (steps.latest, evaluations.latest) if record]
     latest = {name: value for record in records for name, value in record.metrics.items()}
     totals = _totals(steps) | _totals(evaluations)
-    return _template().render(
-        job=job,
-        state=state,
-        last=last,
-        steps=steps,
-        evaluations=evaluations,
-        facts=facts_of(job, state, quote=str),
-        headlines={name: latest[name] for name in HEADLINES if name in latest},
-        # What MLflow has refused says nothing about the training.
-        warnings=[text for text in state.warnings.values() if text not in refusals(state)],
-        distributions=distributions(steps.periods or evaluations.periods),
-        charts=charts(history, has_several_rewards=len(job.rewards) > 1),
-        work=_work(totals),
-        wall_seconds=totals.get("step/seconds"),
-        step_groups=examples(job_store, job, steps.latest) if steps.latest else [],
-        eval_groups=examples(job_store, job, evaluations.latest) if evaluations.latest else [],
+    return (
+        _templates()
+        .get_template("page.html.jinja")
+        .render(
+            job=job,
+            state=state,
+            last=last,
+            steps=steps,
+            evaluations=evaluations,
+            facts=facts_of(job, state, quote=str),
+            headlines={name: latest[name] for name in HEADLINES if name in latest},
+            # What MLflow has refused says nothing about the training.
+            warnings=[text for text in state.warnings.values() if text not in refusals(state)],
+            distributions=distributions(steps.periods or evaluations.periods),
+            charts=charts(history, has_several_rewards=len(job.rewards) > 1),
+            work=_work(totals),
+            wall_seconds=totals.get("step/seconds"),
+            step_groups=examples(job_store, job, steps.latest) if steps.latest else [],
+            eval_groups=examples(job_store, job, evaluations.latest) if evaluations.latest else [],
+        )
     )
+
+
+def render_chart(chart: Chart) -> str:
+    """Returns one of the report's pictures of curves as an SVG file."""
+    return _templates().get_template("chart.svg.jinja").render(chart=chart)
 
 
 def _totals(series: Series) -> dict[str, float]:
@@ -99,7 +108,7 @@ def _spelled_out(_context: Context, value: object) -> object:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -110,4 +119,4 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"number": plot.number, "duration": _duration}
     environment.globals["frame"] = plot
-    return environment.get_template("page.html.jinja")
+    return environment
