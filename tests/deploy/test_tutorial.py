@@ -25,7 +25,8 @@ def test_the_tutorial_goes_from_its_files_to_a_model_that_answers(tmp_path, monk
                 assert has_used_workers(tmp_path)
             words = [Client().jobs()[0].id if word == "ID" else word for word in line.split()]
             printed += run(*words)
-    for expected in ("succeeded", "step 2, group", "'role': 'assistant'"):
+    for expected in ("succeeded", "step 2, group", "95% INTERVAL", "'role': 'assistant'"):
         assert expected in printed
     assert_trained_for_two_steps(tmp_path / "result")
-    assert Client().jobs() == []
+    assert "Response length" in (tmp_path / "result/report.html").read_text()
+    assert [job.name for job in Client().jobs()] == ["orders-eval"]
