@@ -32,14 +32,12 @@ CPU = torch.device("cpu")
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 
-def load_start(
-    inputs: Inputs, *, trainable: bool = False, device: torch.device | None = None
-) -> Policy:
+def load_start(inputs: Inputs, *, trainable: bool = False) -> Policy:
     """Loads the model that a job starts from, without any adapter."""
     settings = inputs.job.model
     dtype = DTYPES[settings.dtype]
     weights_dtype = torch.float32 if trainable else dtype
-    device = device or find_device()
+    device = find_device()
     if inputs.is_quantised:
         model = empty_start(inputs, weights_dtype)
         _fill(model, read_start(inputs, model), device)
@@ -81,11 +79,10 @@ def load_policy(
     revision: str | None = None,
     trainable: bool = False,
     device: torch.device | None = None,
-    head_dtype: torch.dtype | None = None,
 ) -> Policy:
     """Loads a policy that computes in `dtype`. A `trainable` one has float32 weights."""
     model = load_model(path, torch.float32 if trainable else dtype, revision)
-    return policy_for(_move(model, device or find_device()), dtype, head_dtype)
+    return policy_for(_move(model, device or find_device()), dtype)
 
 
 def load_into(policy: Policy, folder: Path) -> None:
