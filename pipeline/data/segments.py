@@ -110,7 +110,7 @@ def _up_to_its_end(
 ) -> str:
     """Cuts the last message's text after the token that would stop sampling, or adds that."""
     message = messages[-1]
-    ending = re.compile("|".join(map(re.escape, tokenizer.eos_texts)) or "(?!)")
+    ending = re.compile(tokenizer.eos_pattern)
     ends = list(ending.finditer(turn))[len(ending.findall(message.get("content", ""))) :]
     if ends:
         return turn[: ends[0].end()]

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -123,6 +124,11 @@ class Tokenizer:
     def eos_texts(self) -> list[str]:
         """The text of each token that ends a response."""
         return [text for text in (self.text_of([eos]) for eos in sorted(self.eos_ids)) if text]
+
+    @functools.cached_property
+    def eos_pattern(self) -> str:
+        """A regular expression for any of `eos_texts`. With none, it matches nothing."""
+        return "|".join(map(re.escape, self.eos_texts)) or "(?!)"
 
     @functools.cached_property
     def end_of_turn(self) -> str:

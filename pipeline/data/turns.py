@@ -59,6 +59,11 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
+def calls_in(message: Message) -> list[Any]:
+    """Returns the name and arguments of each tool call, with or without OpenAI's wrapper."""
+    return [call.get("function", call) for call in message.get("tool_calls") or []]
+
+
 def _messages_of(turn: object) -> list[Message]:
     """Reads one entry of a chat: a message, or a question with its answer."""
     if isinstance(turn, list) and len(turn) == 2:

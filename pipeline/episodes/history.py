@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollq.pipeline.data.tokenizer import Tokenizer
-from rollq.pipeline.data.turns import REASONING_KEYS, Message
+from rollq.pipeline.data.turns import REASONING_KEYS, Message, calls_in
 from rollq.pipeline.engines.interface import Response
 from rollq.pipeline.episodes.verbatim import Verbatim
 from rollq.pipeline.models.tokens import Ids
@@ -83,8 +83,7 @@ class Renderer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.verbatim = Verbatim(tokenizer)
-        eos = "|".join(map(re.escape, tokenizer.eos_texts)) or "(?!)"
-        self._closing = re.compile(rf"(?:(?:{eos})\s*)+\Z")
+        self._closing = re.compile(rf"(?:(?:{tokenizer.eos_pattern})\s*)+\Z")
 
     def text(self, messages: list[Message], variables: Variables, *, opens_turn: bool) -> str:
         marked = self.verbatim.marked(messages)
@@ -187,7 +186,7 @@ class History:
 
 
 def _gist(message: Message) -> _Gist:
-    calls = [call.get("function", call) for call in message.get("tool_calls") or []]
+    calls = calls_in(message)
     content = message.get("content") or ""
     reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
     return _Gist((message["role"], content.strip(), calls), str(reasoning).strip())

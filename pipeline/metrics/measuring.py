@@ -2,14 +2,13 @@
 
 import contextlib
 import re
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 
+from rollq.pipeline.system.memory import cuda_in_use
 from rollq.schemas.report import Report
 
 
@@ -32,14 +31,8 @@ def loading(report: Report) -> Iterator[None]:
     report.load_seconds += time.perf_counter() - started
 
 
-def _cuda_in_use() -> Any:
-    """Returns `torch.cuda` if this process uses a GPU, and else None. It never imports torch."""
-    torch = sys.modules.get("torch")
-    return torch.cuda if torch and torch.cuda.is_initialized() else None
-
-
 def _reset_peak_memory() -> None:
-    cuda = _cuda_in_use()
+    cuda = cuda_in_use()
     if cuda:
         cuda.reset_peak_memory_stats()
     with contextlib.suppress(OSError):
@@ -49,7 +42,7 @@ def _reset_peak_memory() -> None:
 
 def _peak_memory_bytes() -> int:
     """Returns the peak on the GPU if one is in use, else the process's peak or present size."""
-    cuda = _cuda_in_use()
+    cuda = cuda_in_use()
     if cuda:
         cuda.synchronize()
         return int(cuda.max_memory_allocated())

@@ -9,7 +9,12 @@ from safetensors.torch import load_file, save_file
 from rollq.pipeline.inputs import ADAPTER_CONFIG, Inputs
 from rollq.pipeline.models.weights.loading import empty_start
 from rollq.pipeline.models.weights.lora import WEIGHTS_FILE, add_adapter
-from rollq.pipeline.models.weights.lora_targets import has_experts, matches, why_vllm_cannot_adapt
+from rollq.pipeline.models.weights.lora_targets import (
+    fused_experts,
+    has_experts,
+    matches,
+    why_vllm_cannot_adapt,
+)
 from rollq.pipeline.models.weights.wrappers import is_wrapper, name_of, text_modules
 from rollq.schemas.errors import InputError, suggest
 
@@ -49,7 +54,7 @@ def _try_adapter(inputs: Inputs) -> Any:
     model = empty_start(inputs)
     modules = text_modules(model) if inputs.keeps_model_whole else dict(model.named_modules())
     layers = [name for name, module in modules.items() if hasattr(module, "weight")]
-    layers += [name for name, weight in model.named_parameters() if weight.ndim == 3]
+    layers += fused_experts(model)
     try:
         with warnings.catch_warnings(action="ignore"):
             wrapped = add_adapter(model, inputs)

@@ -15,6 +15,7 @@ from rollq.schemas.errors import InputError, RollqError
 from rollq.schemas.job import Job
 from rollq.schemas.redaction import passwords_in
 from rollq.schemas.sections.remote_rewards import RemoteReward
+from rollq.schemas.sections.rewards import Reward
 
 SERVER = "rollq.pipeline.rewards.server"
 LOAD_TIMEOUT_SECONDS = 1800
@@ -49,11 +50,17 @@ def reward_environment() -> dict[str, str]:
     }
 
 
+def missing_key(reward: Reward) -> str | None:
+    """Names the variable with a reward's API key, if the reward's process would lack it."""
+    name = reward.api_key_env if isinstance(reward, RemoteReward) else None
+    return name if name and not reward_environment().get(name) else None
+
+
 def check_keys(job: Job) -> None:
     """Checks that the API keys of a job's servers are set, for a job that runs on this machine."""
     for index, reward in enumerate(job.rewards):
-        name = reward.api_key_env if isinstance(reward, RemoteReward) else None
-        if name and not reward_environment().get(name):
+        name = missing_key(reward)
+        if name:
             fix = "Rewards are not given it: use another." if os.environ.get(name) else "Export it."
             raise InputError(f"rewards.{index}.api_key_env: {name} is not set for rewards. {fix}")
     name = getattr(job.algorithm.taught_by, "api_key_env", None)

@@ -2,13 +2,14 @@
 
 import math
 import os
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 import pynvml
+
+from rollq.pipeline.system.memory import cuda_in_use
 
 Answer = TypeVar("Answer")
 
@@ -80,10 +81,10 @@ def cuda_failure() -> str | None:
 
     After an illegal address or an uncorrectable ECC error every CUDA call of a process fails.
     """
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
+    cuda = cuda_in_use()
+    if cuda:
         try:
-            torch.cuda.synchronize()
+            cuda.synchronize()
         except RuntimeError as error:
             return str(error).strip().partition("\n")[0].rstrip(".") + "."
     return None

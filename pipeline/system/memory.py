@@ -6,7 +6,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rollq.pipeline.system.progress import note_progress
 from rollq.schemas.errors import RollqError
@@ -130,12 +130,18 @@ def next_micro_batch(
     return end, size
 
 
+def cuda_in_use() -> Any:
+    """Returns `torch.cuda` if this process uses a GPU, and else None. It never imports torch."""
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
 def release_memory() -> None:
     """Gives memory that is not in use back to the device and the operating system."""
     gc.collect()
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    cuda = cuda_in_use()
+    if cuda:
+        cuda.empty_cache()
     release_heap()
 
 
@@ -148,6 +154,5 @@ def release_heap() -> None:
 
 def release_pinned_memory() -> None:
     """Gives back the pinned host memory that torch keeps for the next tensors to leave the GPU."""
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        torch.accelerator.empty_host_cache()
+    if cuda_in_use():
+        sys.modules["torch"].accelerator.empty_host_cache()

@@ -6,7 +6,7 @@ from rollq.schemas.job import Stage
 from rollq.schemas.plans import Plan, served_as
 from rollq.workers.plan.outbox.tracking import is_held_up
 from rollq.workers.plan.planner import Opening, openings
-from rollq.workers.plan.state import JobState, State
+from rollq.workers.plan.state import ACTIVE_STATES, JobState, State
 from rollq.workers.plan.units import Unit
 
 
@@ -45,7 +45,7 @@ class Listing(BaseModel):
     @property
     def is_active(self) -> bool:
         """Whether the job is queued or running."""
-        return self.state in ("queued", "running")
+        return self.state in ACTIVE_STATES
 
 
 def listing_of(state: JobState) -> Listing:

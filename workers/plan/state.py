@@ -24,6 +24,7 @@ from rollq.workers.plan.upgrading import upgraded
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 State = Literal["queued", "running", "paused", Ending]
+ACTIVE_STATES: tuple[State, ...] = ("queued", "running")
 
 # The training reward is smoothed over this many steps, all of which `history` keeps.
 RECENT_STEPS = 10
@@ -283,7 +284,7 @@ class JobState(Stored):
     @property
     def is_active(self) -> bool:
         """Whether the job is queued or running."""
-        return self.state in ("queued", "running")
+        return self.state in ACTIVE_STATES
 
     @property
     def has_ended(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from rollq.pipeline.data.turns import Message
+from rollq.pipeline.data.turns import Message, calls_in
 from rollq.schemas.episodes import EpisodeRecord
 from rollq.schemas.rollouts import SCORE_PREFIX, details_column
 from rollq.workers.store.rollout_file import RolloutFile
@@ -104,7 +104,7 @@ def episodes_of(group: list[Row]) -> tuple[list[Message], list[Episode]]:
 
 def calls_of(message: Message) -> list[tuple[str, str]]:
     """Returns the name of each tool that a message calls, with the arguments as JSON."""
-    calls = [call.get("function", call) for call in message.get("tool_calls") or []]
+    calls = calls_in(message)
     return [
         (call.get("name"), json.dumps(call.get("arguments"), ensure_ascii=False)) for call in calls
     ]

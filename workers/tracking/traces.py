@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mlflow.entities import Span, TraceInfo, TraceLocation, TraceState
 from mlflow.tracing.client import TracingClient
 
-from rollq.pipeline.data.turns import Message
+from rollq.pipeline.data.turns import Message, calls_in
 from rollq.schemas.episodes import EpisodeRecord
 from rollq.workers.plan.records import Record
 from rollq.workers.store.job_store import JobStore
@@ -127,7 +127,7 @@ def _span(trace_id: str, index: int, part: _Part, started_at: float) -> Span:
 
 def _as_openai_has_it(message: Message) -> Message:
     """Returns a message in the form that MLflow shows as a chat."""
-    calls = [call.get("function", call) for call in message.get("tool_calls") or []]
+    calls = calls_in(message)
     if not calls:
         return message
     written = [

@@ -27,6 +27,7 @@ from rollq.pipeline.rewards.outcomes import outcomes_of
 from rollq.pipeline.system.child import cause_of, serve
 from rollq.pipeline.system.forks import fork
 from rollq.pipeline.system.left_open import LeftOpen, open_now
+from rollq.pipeline.system.memory import cuda_in_use
 from rollq.schemas.errors import RollqError, ServiceAway, describe
 from rollq.schemas.job import Job
 from rollq.schemas.sections.rewards import is_scored_in_episode
@@ -135,7 +136,7 @@ class Host:
 
 
 def _refuse_cuda() -> None:
-    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+    if cuda_in_use():
         raise RollqError(
             "environment: importing its code puts something on a GPU, which the episodes' "
             "processes cannot share. Keep that on the CPU, or behind a server that the tools call."

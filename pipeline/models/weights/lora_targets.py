@@ -25,14 +25,18 @@ def has_experts(model: Any) -> bool:
     return any("expert" in type(module).__name__.lower() for module in text_modules(model).values())
 
 
+def fused_experts(model: Any) -> list[str]:
+    """Names the fused experts, which are weights with no layer of their own."""
+    return [name for name, weight in model.named_parameters() if weight.ndim == 3]
+
+
 def peft_targets(model: Any, named: list[str] | None) -> dict[str, Any]:
     """Returns the settings of peft's that put an adapter on the named layers, or the default."""
     if not named:
         is_dense_text_model = not (has_experts(model) or is_wrapper(model))
         return {"target_modules": ALL_LINEAR if is_dense_text_model else _default_layers(model)}
     modules = text_modules(model)
-    # Fused experts are weights with no layer of their own.
-    weights = [name for name, weight in model.named_parameters() if weight.ndim == 3]
+    weights = fused_experts(model)
     fused = [name for name in named if matches(name, weights) and not matches(name, modules)]
     return {
         "target_modules": [name for name in named if name not in fused],

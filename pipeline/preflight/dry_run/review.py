@@ -14,8 +14,7 @@ from rollq.pipeline.preflight.dry_run.trials import RewardTrials, try_reward
 from rollq.pipeline.preflight.fit.fitting import Fitting, describe_shortfall
 from rollq.pipeline.preflight.sharing import Checks
 from rollq.pipeline.preflight.tuning import untuned
-from rollq.pipeline.rewards.process import reward_environment
-from rollq.schemas.sections.remote_rewards import RemoteReward
+from rollq.pipeline.rewards.process import missing_key
 from rollq.schemas.sections.rewards import Reward, is_scored_in_episode
 
 # A slower reward does not hold a submit up. The job's first step says how it does.
@@ -70,5 +69,4 @@ def review_job(inputs: Inputs, review: Review, checks: Checks) -> None:
 
 def _can_be_tried_here(reward: Reward) -> bool:
     """Tells whether a reward needs nothing that only a worker may have: a GPU, or an API key."""
-    key_name = reward.api_key_env if isinstance(reward, RemoteReward) else None
-    return reward.type != "model" and not (key_name and not reward_environment().get(key_name))
+    return reward.type != "model" and not missing_key(reward)

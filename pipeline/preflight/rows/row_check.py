@@ -4,7 +4,6 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from rollq.pipeline.data.columns import (
     CHAT_COLUMNS,
@@ -18,7 +17,6 @@ from rollq.pipeline.data.columns import (
     matches,
     plain_name,
     text_of,
-    value_at,
     value_or_none,
 )
 from rollq.pipeline.data.conversation import Conversation
@@ -26,7 +24,7 @@ from rollq.pipeline.preflight.rows.code_check import check_tests
 from rollq.pipeline.preflight.rows.demonstration_check import check_demonstration
 from rollq.pipeline.preflight.rows.layout_check import LayoutCheck, without_media_bytes
 from rollq.pipeline.preflight.rows.row_json import encode_row
-from rollq.pipeline.preflight.rows.source_columns import SourceColumns, Wanted
+from rollq.pipeline.preflight.rows.source_columns import SourceColumns, Wanted, required_value
 from rollq.pipeline.rewards.interface import Needs
 from rollq.schemas.errors import InputError, suggest
 from rollq.schemas.job import Job
@@ -156,9 +154,9 @@ class RowCheck:
         if self._reads_prompt:
             named = self._job.data.prompt_column
             column = self._resolve_column(PROMPT_KEY, named, self._prompt_names, place, row)
-            _required_value(PROMPT_KEY, place, row, column)
+            required_value(PROMPT_KEY, place, row, column)
         for name in self._template_columns:
-            if _required_value("data.prompt_template", place, row, name, BRACES_HINT) is None:
+            if required_value("data.prompt_template", place, row, name, BRACES_HINT) is None:
                 raise InputError(f"{place}: '{name}' is null. Fill it in or remove the row.")
         if self._layout is None:
             data = self._job.data.model_copy(
@@ -201,7 +199,7 @@ class RowCheck:
         self._source_rewards.add(index)
         needs = self._needs[index]
         for name in needs.in_every_row:
-            _required_value(f"rewards.{index}.template", place, row, name, BRACES_HINT)
+            required_value(f"rewards.{index}.template", place, row, name, BRACES_HINT)
         named = getattr(self._job.rewards[index], "answer_column", None)
         if needs.reference_answer == "required" or (needs.reference_answer == "if_any" and named):
             self._check_reference_answer(index, place, row)
@@ -230,7 +228,7 @@ class RowCheck:
         key = f"rewards.{index}.answer_column"
         named = getattr(reward, "answer_column")  # noqa: B009
         column = self._resolve_column(key, named, self._answer_names(index), place, row)
-        answer = _required_value(key, place, row, column)
+        answer = required_value(key, place, row, column)
         if reward.type == "python":
             return  # Any value may mean something to it.
         if answer is None:
@@ -257,14 +255,6 @@ class RowCheck:
             except NoColumn as error:
                 raise InputError(f"{key}: {place} {error}{_wrapper_hint(row)}") from None
         return self.resolved[key]
-
-
-def _required_value(key: str, place: str, row: Row, column: str, hint: str = "") -> Any:
-    """Returns a row's value in a column, or raises an InputError about the job's `key`."""
-    try:
-        return value_at(row, column)
-    except NoColumn as error:
-        raise InputError(f"{key}: {place} {error}{hint}") from None
 
 
 def _wrapper_hint(row: Row) -> str:

@@ -86,7 +86,7 @@ class SourceColumns:
     def copy_response(self, place: str, row: Row) -> None:
         own = self._entry.response_column
         if own:
-            row[OWN_RESPONSE] = self._required(place, row, "response_column", own)
+            row[OWN_RESPONSE] = required_value(f"{self._key}.response_column", place, row, own)
             self._copied[OWN_RESPONSE] = own
 
     @contextlib.contextmanager
@@ -115,7 +115,7 @@ class SourceColumns:
             return None
         is_taken = target != reserved and (target in row or _has_in_another_spelling(row, target))
         if own:
-            self._required(place, row, entry_key, own)
+            required_value(f"{self._key}.{entry_key}", place, row, own)
             if is_taken and plain_name(own) != plain_name(target):
                 raise InputError(
                     f"{self._key}.{entry_key}: {place} also has '{target}', which {wanted.key} "
@@ -152,14 +152,16 @@ class SourceColumns:
         is_cut = is_chat_column(data) and self._job.algorithm.samples_responses
         return conversation_of(data, row).prompt if is_cut or is_alpaca else prompt
 
-    def _required(self, place: str, row: Row, entry_key: str, column: str) -> Any:
-        try:
-            return value_at(row, column)
-        except NoColumn as error:
-            raise InputError(f"{self._key}.{entry_key}: {place} {error}") from None
-
 
 def _has_in_another_spelling(row: Row, column: str) -> bool:
     if "." in column:
         return value_or_none(row, column) is not None
     return plain_name(column) in map(plain_name, row)
+
+
+def required_value(key: str, place: str, row: Row, column: str, hint: str = "") -> Any:
+    """Returns a row's value in a column, or raises an InputError about the job's `key`."""
+    try:
+        return value_at(row, column)
+    except NoColumn as error:
+        raise InputError(f"{key}: {place} {error}{hint}") from None
