@@ -18,13 +18,21 @@ from rollq.schemas.errors import valid_text
 from rollq.schemas.job import Job
 
 ROW_TEXTS = ("last_user_turn", "reference_answer")
+# Every step stores these again, and a reference answer may be megabytes of tests.
+MAX_LENGTH = 4000
 
 
 def texts_of(job: Job, row: Row) -> dict[str, str]:
     """Returns a row's text for each of the columns in ROW_TEXTS. One that it lacks is empty."""
     turn = last_user_turn(prompt_of(job, row).messages)
     answer = reference_answer(job, row) or ""
-    return dict(zip(ROW_TEXTS, map(valid_text, (turn, answer)), strict=True))
+    return dict(zip(ROW_TEXTS, map(_to_store, (turn, answer)), strict=True))
+
+
+def _to_store(text: str) -> str:
+    excess = len(text) - MAX_LENGTH
+    ending = f"\n[{excess:,} more characters are left out here.]" if excess > 0 else ""
+    return valid_text(text[:MAX_LENGTH]) + ending
 
 
 def last_user_turn(messages: Sequence[Message]) -> str:

@@ -1,5 +1,6 @@
 """Runs the costly checks of a submit, and for a sweep only once for the jobs that are alike."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Callable, Collection
@@ -98,11 +99,8 @@ def _fingerprint(folder: Path) -> str:
 
 
 def _digest(file: Path) -> str:
-    digest = xxhash.xxh3_128()
     with file.open("rb") as stream:
-        while chunk := stream.read(2**20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest()
 
 
 ALONE = Checks()

@@ -14,7 +14,7 @@ from rollq.workers.plan.adverts import Advert
 from rollq.workers.plan.failures.voting import failures_in
 from rollq.workers.plan.outbox.delays import delays
 from rollq.workers.plan.scheduling import unserved
-from rollq.workers.plan.state import JobState, State
+from rollq.workers.plan.state import ACTIVE_STATES, JobState, State
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class JobStatus:
     @property
     def is_active(self) -> bool:
         """Whether the job is queued or running."""
-        return self.state in ("queued", "running")
+        return self.state in ACTIVE_STATES
 
     @property
     def has_ended(self) -> bool:

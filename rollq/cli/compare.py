@@ -9,7 +9,7 @@ import typer
 from rollq.api.summaries import number
 from rollq.cli.completion import job_ids
 from rollq.cli.shared import AsJson, print_json
-from rollq.cli.terminal import NOTHING, show_table
+from rollq.cli.terminal import NOTHING, cut, show_table
 from rollq.local.console import results as stdout
 from rollq.local.console import say
 
@@ -140,8 +140,8 @@ def _as_cells(values: list[object]) -> list[str]:
     """Writes one setting's values as briefly as keeps them apart."""
     texts = [_as_text(value) for value in values]
     names = [PurePath(text).name if text.startswith("/") else text for text in texts]
-    beginnings = [_cut(name) for name in names]
-    endings = [_cut(text[::-1])[::-1] for text in texts]
+    beginnings = [cut(name, MAX_VALUE_LENGTH) for name in names]
+    endings = [cut(text[::-1], MAX_VALUE_LENGTH)[::-1] for text in texts]
     count = len(set(texts))
     return next(cells for cells in (beginnings, endings, texts) if len(set(cells)) == count)
 
@@ -150,7 +150,3 @@ def _as_text(value: object) -> str:
     if value is None:
         return NOTHING
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= MAX_VALUE_LENGTH else text[: MAX_VALUE_LENGTH - 1] + "…"

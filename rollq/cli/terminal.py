@@ -128,5 +128,8 @@ def _cell_text(cell: object, limit: int) -> str:
     """Returns a value as one line that fits a cell."""
     if cell is None:
         return ""
-    one_line = " ".join(str(cell).split())
-    return one_line if len(one_line) <= limit else one_line[: limit - 1] + "…"
+    return cut(" ".join(str(cell).split()), limit)
+
+
+def cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"

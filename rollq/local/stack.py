@@ -95,6 +95,10 @@ class _Service:
         return f"exited with status {status}"
 
 
+def unwritable_home(error: OSError) -> InputError:
+    return InputError(f"ROLLQ_HOME: {error}. Set it to a folder that you can write.")
+
+
 def find_redis_server() -> str | None:
     """Returns the path of redis-server or valkey-server, if either is installed."""
     # `make install` puts one beside Python, which is not on PATH unless the venv is active.
@@ -248,9 +252,7 @@ class Stack(contextlib.ExitStack):
         try:
             service.log_folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise InputError(
-                f"ROLLQ_HOME: {error}. Set it to a folder that you can write."
-            ) from None
+            raise unwritable_home(error) from None
         self._services.append(service)
         rotation = Repeating(lambda: rotate(service.log), ROTATION_SECONDS)
         self.callback(rotation.stop)

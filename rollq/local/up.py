@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from rollq.api.census import Census
 from rollq.local.console import say
 from rollq.local.placement import place_workers
-from rollq.local.stack import Stack, find_redis_server
+from rollq.local.stack import Stack, find_redis_server, unwritable_home
 from rollq.pipeline.preflight.gpu_findings import refuse_unusable_gpus
 from rollq.pipeline.system.gpus import visible_gpus
 from rollq.schemas.errors import InputError, RollqError
@@ -122,9 +122,7 @@ def _only_queue(settings: Settings) -> Iterator[None]:
         except Timeout:
             raise InputError(f"`rollq up` is already running for {settings.home}.") from None
         except OSError as error:
-            raise InputError(
-                f"ROLLQ_HOME: {error}. Set it to a folder that you can write."
-            ) from None
+            raise unwritable_home(error) from None
         yield
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from rollq.schemas.errors import InputError
+from rollq.schemas.job import Job
 from rollq.schemas.job_file import dump_job
 from rollq.schemas.limits import MAX_ROW_BYTES
 from rollq.schemas.rollouts import FROM_ROW
@@ -38,6 +39,11 @@ def check_target(folder: Path) -> None:
         ) from None
 
 
+def check_has_adapter(job: Job, state: JobState) -> None:
+    if not job.lora:
+        raise InputError(f"{state.id} trained all weights, and has no adapter. Export it whole.")
+
+
 def export_job(
     job_store: JobStore,
     state: JobState,
@@ -56,14 +62,14 @@ def export_job(
     last = chosen_step(state, step)
     check_target(folder)
     job = job_store.read_job(state)
-    if adapter_only and not job.lora:
-        raise InputError(f"{state.id} trained all weights, and has no adapter. Export it whole.")
+    if adapter_only:
+        check_has_adapter(job, state)
     with _staging_in(folder) as scratch:
         if state.steps:
             write_model(job_store, state, last, scratch, adapter_only=adapter_only)
         steps = range(state.first_step + 1, last + 1)
         records = [job_store.read_record(state, number) for number in steps]
-        evaluations = [entry for entry in job_store.read_evaluations(state) if entry.step <= last]
+        evaluations = job_store.read_evaluations(state, up_to=last)
         _export_rollouts(job_store, records, scratch / "rollouts")
         _export_rollouts(job_store, evaluations, scratch / "eval")
         _export_metrics([*records, *evaluations], scratch / "metrics.jsonl")

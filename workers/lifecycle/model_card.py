@@ -95,7 +95,7 @@ def _first_and_last_metrics(job_store: JobStore, state: JobState, last: int) -> 
     """Reads the metrics of the first and the last step, and of the first and last evaluation."""
     steps = sorted({state.first_step + 1, last})
     by_step = {step: dict(job_store.read_record(state, step).metrics) for step in steps}
-    evaluations = [entry for entry in job_store.read_evaluations(state) if entry.step <= last]
+    evaluations = job_store.read_evaluations(state, up_to=last)
     if evaluations:
         for evaluation in (evaluations[0], evaluations[-1]):
             by_step.setdefault(evaluation.step, {}).update(evaluation.metrics)

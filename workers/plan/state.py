@@ -248,8 +248,10 @@ class JobState(Stored):
 
     @property
     def recent_reward(self) -> float | None:
-        """The mean training reward of the last RECENT_STEPS, or of the later half of fewer."""
-        rewards = self.history.get(REWARD)
+        """The mean training reward of the later half of the steps, and at most RECENT_STEPS."""
+        latest = (record.metrics.get(REWARD) for record in self.records.values())
+        # A state of an earlier release may have no history of it.
+        rewards = self.history.get(REWARD) or [one for one in latest if one is not None]
         if not rewards:
             return None
         count = min(RECENT_STEPS, math.ceil(len(rewards) / 2))

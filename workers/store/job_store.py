@@ -186,16 +186,19 @@ class JobStore:
     def write_evaluation(self, record: Record) -> None:
         self._write(f"evaluations/{record.step:06}.json", record)
 
-    def read_evaluations(self, state: JobState, after: int = -1) -> list[Record]:
-        """Returns the records of the evaluations after that step, oldest first."""
-        if state.evaluated_step <= after:
+    def read_evaluations(
+        self, state: JobState, after: int = -1, up_to: int | None = None
+    ) -> list[Record]:
+        """Returns the records of the evaluations after one step and up to another, oldest first."""
+        last = state.evaluated_step if up_to is None else min(up_to, state.evaluated_step)
+        if last <= after:
             return []
         names = self._store.names_in(f"{self._root}/evaluations")
         stored_steps = {int(name.partition(".")[0]) for name in names if name[0].isdecimal()}
         return [
             state.evaluations.get(step) or self._read(Record, f"evaluations/{step:06}.json")
             for step in sorted(stored_steps | set(state.evaluations))
-            if after < step <= state.evaluated_step
+            if after < step <= last
         ]
 
     def write_rollouts(self, step: int, fence: str, rollouts: pa.Table, rows: JobRows) -> Manifest:

@@ -28,7 +28,7 @@ def step_rows(job_store: JobStore, state: JobState, after: int = -1) -> list[Met
         return []
     steps = range(max(after, state.first_step) + 1, last + 1)
     records = in_parallel(lambda step: job_store.read_record(state, step), steps)
-    evaluations = [one for one in job_store.read_evaluations(state, after) if one.step <= last]
+    evaluations = job_store.read_evaluations(state, after, up_to=last)
     return rows_by_step([*records, *evaluations])
 
 

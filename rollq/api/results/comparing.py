@@ -147,8 +147,8 @@ def _caveats(groups: Sequence[Sequence[Result]], results: Sequence[Result]) -> I
         return
     if any(result.metric == REWARD for result in results):
         yield (
-            f"Without an evaluation, a job is ranked by its mean training reward over its last "
-            f"{RECENT_STEPS} steps, or over the later half of fewer. data.eval_split gives it one."
+            f"Without an evaluation, a job is ranked by its mean training reward over the later "
+            f"half of its steps, at most {RECENT_STEPS}. data.eval_split gives it an evaluation."
         )
     if len(groups) > 1:
         yield (

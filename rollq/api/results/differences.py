@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -16,6 +17,7 @@ from rollq.api.lookup import Lookup
 from rollq.api.status import JobStatus
 from rollq.schemas.job import Job
 from rollq.schemas.sections.section import Section
+from rollq.schemas.sections.sources import named_sources
 from rollq.workers.plan.state import JobState
 
 # A job's settings, by dotted key.
@@ -25,7 +27,14 @@ Flat = dict[str, Any]
 LABELS = ("name", "mlflow.*", "notify", "notify.*", "mute")
 # Keys that follow from others, from the data or from the day, or that only affect speed and safety.
 DERIVED = (
-    *("*_column", "*.revision", "*.store_weights", "*.concurrency", "*micro_batch_*"),
+    *(
+        "*prompt_column",
+        "*answer_column",
+        "*.revision",
+        "*.store_weights",
+        "*.concurrency",
+        "*micro_batch_*",
+    ),
     *("*.timeout_seconds", "*.max_failed_fraction", "*.gpu_memory_utilization", "*.retries"),
     *("data.template_date", "data.offset", "data.prompt_parts", "eval.prompts"),
     "eval.pass_reward",
@@ -80,18 +89,26 @@ class Entry:
 
     def yardstick(self, metric: str) -> dict[str, object]:
         """Describes all that a value of the metric depends on but the policy, by plain names."""
+        job = self.job
+        data = job.data
+        columns = data.prompt_column, data.prompt_parts
         parts: dict[str, object] = {"metrics": metric}
         if metric.startswith("eval/"):
-            assert self.job.eval
-            parts["held-out prompts"] = self.checksum(COPIES["data.eval"]), self.job.eval.prompts
+            assert job.eval
+            rows = self.checksum(COPIES["data.eval"])
+            parts["held-out prompts"] = rows, job.eval.prompts, columns
         else:
-            parts["training prompts"] = self.checksum(COPIES["data.train"])
+            rows = self.checksum(COPIES["data.train"])
+            weights = [source.weight for source in named_sources(data.train)]
+            parts["training prompts"] = rows, weights, data.skip_solved, columns
+        parts["environments"] = _as_key(job.episodes.kwargs if job.episodes else {})
         if "reward" in metric:
             parts["rewards"] = self._scoring()
         else:
             # These are means over tokens.
             parts["tokenizers"] = self.checksum("model/tokenizer.json")
-            parts["teachers"] = _as_key(self.job.algorithm.taught_by)
+            parts["teachers"] = _as_key(job.algorithm.taught_by)
+            parts["responses"] = getattr(job.algorithm, "response_column", None)
         return parts
 
     def evaluation_sampling(self) -> Flat:
@@ -164,9 +181,10 @@ def _presets(job: Job) -> Flat:
 
 def _has_same_content(key: str, entries: Sequence[Entry]) -> bool:
     """Says whether a key names data that is the same in all jobs, wherever it was read from."""
-    if key not in ("data.train", "data.eval"):
+    of_rows = re.fullmatch(r"(?P<key>data\.(train|eval))(\.\d+(\.path)?)?", key)
+    if of_rows is None:
         return False
-    return len({entry.checksum(COPIES[key]) for entry in entries}) == 1
+    return len({entry.checksum(COPIES[of_rows["key"]]) for entry in entries}) == 1
 
 
 def _add_edited_files(entries: Sequence[Entry], rows: list[Flat]) -> None:
@@ -204,7 +222,7 @@ def _flatten(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(node, Section):
         for name, child in node:
             yield from _flatten(child, f"{key}.{name}" if key else name)
-    elif key == "rewards":
+    elif key in ("rewards", "data.train", "data.eval") and isinstance(node, list):
         for index, child in enumerate(node):
             yield from _flatten(child, f"{key}.{index}")
     else:

@@ -4,19 +4,18 @@ import contextlib
 import logging
 import shutil
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from rollq.api.lookup import Lookup
 from rollq.schemas.errors import InputError, RollqError
+from rollq.schemas.sections.model import WantedStep
 from rollq.workers.faults import Corrupt
-from rollq.workers.lifecycle.export import check_target, chosen_step, export_job
+from rollq.workers.lifecycle.export import check_has_adapter, check_target, chosen_step, export_job
 from rollq.workers.store.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
 
 EXPORT_TRIES = 5
-
-Step = int | Literal["best"] | None
 
 
 class Exported(NamedTuple):
@@ -31,7 +30,7 @@ def export(
     job_id: str,
     folder: Path | None,
     *,
-    step: Step,
+    step: WantedStep,
     adapter_only: bool,
     push_to_hub: str | None,
     public: bool,
@@ -64,7 +63,7 @@ def export(
     return Exported(written, repo.url)
 
 
-def _write(lookup: Lookup, job_id: str, folder: Path, step: Step, adapter_only: bool) -> int:
+def _write(lookup: Lookup, job_id: str, folder: Path, step: WantedStep, adapter_only: bool) -> int:
     """Writes the export, and returns its step."""
     tries = 0
     while True:
@@ -82,14 +81,17 @@ def _write(lookup: Lookup, job_id: str, folder: Path, step: Step, adapter_only: 
                     raise
 
 
-def _check_can_push(lookup: Lookup, job_id: str, step: Step, adapter_only: bool) -> None:
+def _check_can_push(lookup: Lookup, job_id: str, step: WantedStep, adapter_only: bool) -> None:
     """Refuses a job without a model, and warns of an adapter that others could not load."""
     with lookup.job(job_id, needs_redis=False) as found:
         job = found.job_store.read_job(found.state)
     if not found.state.kept_steps:
         raise InputError(f"{job_id} has trained no step, so it has no model to push.")
-    chosen_step(found.state, step)  # Or a repository would be created for nothing.
-    if adapter_only and job.lora and not job.model.revision:  # Only a model from the hub has one.
+    # Or a repository would be created for nothing.
+    chosen_step(found.state, step)
+    if adapter_only:
+        check_has_adapter(job, found.state)
+    if adapter_only and not job.model.revision:  # Only a model from the hub has one.
         logger.warning(
             "The adapter names its base model as %s, which is not on the hub, so it loads only "
             "where that is. Without --adapter-only, the merged model loads anywhere.",

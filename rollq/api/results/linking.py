@@ -13,6 +13,7 @@ from rollq.schemas.errors import RollqError
 from rollq.schemas.job import REWARD_RANKING
 from rollq.workers.plan.state import JobState
 from rollq.workers.settings import Settings
+from rollq.workers.tracking.experiments import artifact_location
 from rollq.workers.tracking.links import View, experiments_link, run_link, runs_link
 from rollq.workers.tracking.mlflow_run import BEST_EVALUATION, RECENT_REWARD, sweep_search
 from rollq.workers.tracking.mlflow_setup import server_name
@@ -39,7 +40,10 @@ def link_to(lookup: Lookup, job_ids: Sequence[str], base_url: str | None = None)
         return run_link(base_url, tracking.experiment_id, tracking.run_id)
 
     mlflow = QuickMlflow(lookup.settings, base_url)
-    experiment_ids = _experiments_of(jobs, mlflow)
+    # The workers' server keeps its artifacts where it will, and never on this machine.
+    is_the_workers = base_url in {state.tracking.server for state in states}
+    artifacts = None if is_the_workers else artifact_location(lookup.settings)
+    experiment_ids = _experiments_of(jobs, mlflow, artifacts)
     if not experiment_ids:
         return experiments_link(base_url)
     view = _view_of(states)
@@ -61,12 +65,14 @@ def _address(settings: Settings, states: Sequence[JobState]) -> str | None:
     return served_ui(settings) if is_logged_here else None
 
 
-def _experiments_of(jobs: Sequence[Found], mlflow: QuickMlflow) -> list[str]:
+def _experiments_of(jobs: Sequence[Found], mlflow: QuickMlflow, artifacts: str | None) -> list[str]:
     """Returns the ids of the experiments that have or will have the jobs' runs, as far as known."""
     experiment_ids = {found.state.tracking.experiment_id for found in jobs}
     not_started = [found for found in jobs if not found.state.tracking.experiment_id]
     names = set(in_parallel(_experiment_name, not_started))
-    experiment_ids.update(mlflow.find_or_create_experiment(name) for name in names if name)
+    experiment_ids.update(
+        mlflow.find_or_create_experiment(name, artifacts) for name in names if name
+    )
     return sorted(filter(None, experiment_ids))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from rollq.workers.settings import Settings
-from rollq.workers.tracking.experiments import artifact_location, candidate_names
+from rollq.workers.tracking.experiments import candidate_names
 
 # For all calls together.
 PATIENCE_SECONDS = 3.0
@@ -26,12 +26,12 @@ class QuickMlflow:
         self._base_url = base_url
         self._deadline = time.monotonic() + PATIENCE_SECONDS
 
-    def find_or_create_experiment(self, name: str) -> str | None:
+    def find_or_create_experiment(self, name: str, artifact_location: str | None) -> str | None:
         """Returns the id of the experiment that a worker will find by that name."""
         for candidate in candidate_names(name):
             answer = self._call("GET", "get-by-name", params={"experiment_name": candidate})
             if answer.get("error_code") == "RESOURCE_DOES_NOT_EXIST":
-                fields = {"name": candidate, "artifact_location": artifact_location(self._settings)}
+                fields = {"name": candidate, "artifact_location": artifact_location}
                 self._call("POST", "create", json=fields)  # A worker may have been quicker.
                 answer = self._call("GET", "get-by-name", params={"experiment_name": candidate})
             experiment = answer.get("experiment", {})

@@ -13,7 +13,7 @@ from rollq.cli import app
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from tests.drivers import submit_inline, train
-from tests.tiny import REWARDS, write_job
+from tests.tiny import CHAT_TEMPLATE, REWARDS, make_model, write_job
 
 SWEEP = "rates-0123abcd"
 EVALUATED = {"data": {"eval": "train.jsonl"}, "eval": {"every": 1, "rollouts_per_prompt": 4}}
@@ -177,6 +177,48 @@ def test_no_job_is_crowned_among_those_that_are_measured_differently(
     assert "rollq export" not in result.stderr
 
 
+TWO_WAYS = [{"prompt": "a", "other": "b", "short": "c", "long": "cd"}]
+SFT = {"rewards": None, "eval": {}, "generate": {"rollouts_per_prompt": 1}, "algorithm": "sft"}
+MIX = {"data": {"train": [{"name": name, "path": "train.jsonl"} for name in "ab"]}, "eval": None}
+GAME = """
+class Game:
+    def __init__(self, level): pass
+    def reset(self, **row): pass
+    def step(self, text): return "a", 1.0, True
+"""
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "files", "cause"),
+    [
+        ("data.prompt_column", ["prompt", "other"], {}, "held-out prompts"),
+        ("algorithm.response_column", ["short", "long"], SFT, "responses"),
+        ("data.train.0.weight", [1, 9], MIX, "training prompts"),
+        (
+            "environment.kwargs",
+            [{"level": 1}, {"level": 5}],
+            {"code": REWARDS + GAME, "environment": {"class": "rewards.py:Game"}},
+            "environments",
+        ),
+    ],
+)
+def test_a_setting_that_changes_the_task_is_shown_and_crowns_no_job(
+    add, tmp_path, key, values, files, cause
+):
+    chat_model = make_model(tmp_path / "chat", chat_template=CHAT_TEMPLATE)
+    files = files | {"rows": TWO_WAYS}
+    best = None if cause == "training prompts" else (1, 1.0)
+    results = {"history": {"reward/mean": [1.0]}, "best": best}
+    ids = [
+        add(f"model={chat_model}", f"{key}={json.dumps(value)}", files=files, **results)
+        for value in values
+    ]
+    rows = Client().compare(*ids)
+    assert settings_of(rows)[key] == values
+    assert f"measured with different {cause}." in rows[0]["caveats"]
+    assert not any(row["best"] for row in rows)
+
+
 def test_only_settings_that_were_chosen_to_differ_are_shown(sweep, add):
     # The files are in another folder, and `auto` is not resolved yet.
     other = add(
@@ -196,6 +238,10 @@ def test_only_settings_that_were_chosen_to_differ_are_shown(sweep, add):
 
 def test_what_names_no_job_is_an_input_error(tmp_path, monkeypatch):
     monkeypatch.setenv("ROLLQ_STORE", str(tmp_path))
-    for ids, message in [((), "no jobs to compare"), (("a",), "no job 'a'"), ((["a"],), "list")]:
+    for ids, message in [
+        ((), "no jobs to compare"),
+        (("a",), "no job 'a'"),
+        ((["a"],), "must be a valid string"),
+    ]:
         with pytest.raises(InputError, match=message):
             Client().compare(*ids)

@@ -38,6 +38,20 @@ def test_a_link_is_to_the_oldest_living_ui_or_to_the_server_that_has_the_run(que
     assert others[1] is None
 
 
+def test_an_experiment_on_the_workers_server_gets_no_folder_of_this_machine(queue, monkeypatch):
+    created = []
+
+    def answer(self, method, action, **request):
+        if action == "create":
+            created.append(request["json"])
+        return {"error_code": "RESOURCE_DOES_NOT_EXIST"}
+
+    monkeypatch.setattr(quick_mlflow.QuickMlflow, "_call", answer)
+    started = queue.add_copy("started", tracking=logged("r1", server="http://127.0.0.1:2"))
+    queue.client.link(started, queue.add_copy("queued", tracking=Tracking()))
+    assert created == [{"name": "tiny", "artifact_location": None}]
+
+
 def test_a_silent_mlflow_only_makes_a_link_plainer(queue, monkeypatch):
     monkeypatch.setattr(quick_mlflow, "PATIENCE_SECONDS", 0.2)
     queue.add_copy("a", sweep="both", tracking=logged("r1"), ranking_metric="eval/loss")

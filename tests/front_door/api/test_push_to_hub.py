@@ -113,6 +113,7 @@ def test_an_adapter_replaces_the_model_of_a_repository_and_leaves_the_rest(
         (TOKEN, {"push_to_hub": "a/b/c"}, "no name for a repository"),
         (TOKEN, {"push_to_hub": "tester/open"}, "is public. To publish there give --public"),
         (TOKEN, {"push_to_hub": "tester/closed", "public": True}, "is private"),
+        (TOKEN, {"step": 99}, "has not kept version 99"),
         (TOKEN, {"push_to_hub": None}, "name a folder"),
     ],
 )
@@ -125,6 +126,16 @@ def test_a_push_that_cannot_work_is_refused_before_the_export(
     with pytest.raises(InputError, match=message):
         Client().export(job_id, **{"push_to_hub": "new"} | options)
     assert [repo.files for repo in hub.repos.values()] == [{}, {}]
+
+
+def test_no_repository_is_created_for_an_adapter_that_the_job_lacks(
+    hub, model, tmp_path, monkeypatch
+):
+    whole = train(write_job(tmp_path, model), "train.steps=1").state.id
+    monkeypatch.setenv("ROLLQ_STORE", str(tmp_path / "store"))
+    with pytest.raises(InputError, match="has no adapter"):
+        Client().export(whole, push_to_hub="new", adapter_only=True)
+    assert hub.repos == {}
 
 
 def test_a_hub_that_is_silent_or_gone_is_found_before_the_export(hub, job_id, monkeypatch):

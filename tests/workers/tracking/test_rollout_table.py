@@ -1,6 +1,7 @@
 """The table of a step's rollouts: what it takes from their rows, and what it leaves out."""
 
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -50,6 +51,15 @@ def test_each_rollout_has_the_last_user_turn_and_the_answer_that_its_reward_read
     for shown, rollout in zip(table, finished.rollouts(), strict=True):
         assert (shown["last_user_turn"], shown["reference_answer"]) == expected[rollout["row"]]
         assert shown["prompt"] == rollout["prompt"] != shown["last_user_turn"]
+
+
+def test_a_step_stores_only_the_start_of_a_long_reference_answer(tmp_path, model):
+    answer = random.Random(0).randbytes(200_000).hex()
+    job = write_job(tmp_path, model, [{"prompt": "b", "answer": answer}])
+    finished = train(job, "train.steps=1")
+    shown = table_of(finished, tmp_path / "table.json")[0]["reference_answer"]
+    assert shown == answer[:4000] + "\n[396,000 more characters are left out here.]"
+    assert finished.job_store.own_size("rollouts") < 50_000
 
 
 def test_the_rollouts_of_an_earlier_release_get_those_from_their_rows(tmp_path):

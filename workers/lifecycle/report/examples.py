@@ -3,6 +3,7 @@
 import html
 import json
 import statistics
+from collections.abc import Collection
 from typing import NamedTuple
 
 from rollq.pipeline.data.columns import text_of
@@ -14,6 +15,7 @@ from rollq.workers.plan.records import Record
 from rollq.workers.store import groups
 from rollq.workers.store.groups import Row
 from rollq.workers.store.job_store import JobStore
+from rollq.workers.store.rollout_file import RolloutFile
 
 # The most bytes of HTML that a group's texts take: 16 responses of 16,000 tokens fit. In a group
 # with more, the longest lose their middle.
@@ -62,16 +64,29 @@ def examples(job_store: JobStore, job: Job, record: Record) -> list[Group]:
     """Reads the groups to show of a step or an evaluation, and no others."""
     with job_store.open_rollouts(record, in_part=True) as file:
         titles = _choose(groups.outline(file, "best"))
-        rollouts = file.read([*groups.shown_columns(file), "data"], titles)
+        rollouts = file.read(groups.shown_columns(file), titles)
+        answers = _reference_answers(file, job, titles)
     by_number = {rows[0]["group"]: rows for rows in groups.groups_of(rollouts, "best")}
     shown: list[Group] = []
     size = 0
     for number, title in titles.items():
-        group = _cut_to_fit(_group(job, title, by_number[number]))
+        group = _cut_to_fit(_group(job, title, by_number[number], answers[number]))
         size += _html_bytes(group)
         if len(shown) < 2 or size <= EXTRAS_BYTES:
             shown.append(group)
     return shown
+
+
+def _reference_answers(
+    file: RolloutFile, job: Job, numbers: Collection[int]
+) -> dict[int, str | None]:
+    """Returns each group's reference answer. Its row may be large, and so is read only once."""
+    answers = {}
+    for part in file.parts(["group", "data"], numbers):
+        for number, row in zip(part["group"].to_pylist(), part["data"], strict=True):
+            if number not in answers:
+                answers[number] = reference_answer(job, json.loads(row.as_py()))
+    return answers
 
 
 def _choose(ranked: list[list[Row]]) -> dict[int, str]:
@@ -96,7 +111,7 @@ def _spread(rows: list[Row]) -> float:
     return float(statistics.pstdev(row["reward"] for row in rows if row["reward"] is not None))
 
 
-def _group(job: Job, title: str, rows: list[Row]) -> Group:
+def _group(job: Job, title: str, rows: list[Row], answer: str | None) -> Group:
     first = rows[0]
     left_out = max(0, len(rows) - MAX_ROLLOUTS)
     shown = [*rows[: MAX_ROLLOUTS // 2], *rows[-MAX_ROLLOUTS // 2 :]] if left_out else rows
@@ -107,7 +122,6 @@ def _group(job: Job, title: str, rows: list[Row]) -> Group:
     else:
         passages = [Passage("prompt", first["prompt"])]
         rollouts = [_of_response(job, row) for row in shown]
-    answer = reference_answer(job, json.loads(first["data"]))
     if answer is not None:
         passages.append(Passage("reference answer", answer))
     place = groups.place_of(rows)

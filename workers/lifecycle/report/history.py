@@ -101,9 +101,8 @@ class History:
             for record, histograms in in_parallel(read, new_steps[start : start + RECORDS_AT_ONCE]):
                 self.steps.add(record, histograms)
         evaluated = self.evaluations.latest.step if self.evaluations.latest else -1
-        for evaluation in job_store.read_evaluations(state, after=evaluated):
-            if evaluation.step <= last:
-                self.evaluations.add(evaluation, _histograms(job_store, evaluation))
+        for evaluation in job_store.read_evaluations(state, after=evaluated, up_to=last):
+            self.evaluations.add(evaluation, _histograms(job_store, evaluation))
 
     def _has_lost_steps(self, job_store: JobStore, state: JobState, last: int) -> bool:
         """Tells whether the job no longer has a step that is here, as its ledger went back."""
