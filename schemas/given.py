@@ -6,6 +6,7 @@ the job's inputs have been gathered, and from then on the store has all that a w
 
 import contextlib
 import re
+import secrets
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -25,6 +26,8 @@ class Given:
     """The objects behind the names in one job."""
 
     objects: dict[str, object] = field(default_factory=dict)
+    # Tells this job's copies of classes from those of any other.
+    token: str = field(default_factory=secrets.token_hex)
     # The names of the tools, class and agent, which are pickled as one to share their globals.
     of_environment: set[str] = field(default_factory=set)
     # By a job's key, the folder in which another job has stored the code that the key names.

@@ -319,7 +319,8 @@ class Job(Section):
         if self.eval and self.eval.pass_reward:
             return [self.eval.pass_reward]
         names = self.reward_names
-        if not self.data.has_names and self.data.skip_solved is None:
+        # A job that only evaluates no longer knows whether its training data was a mix.
+        if not (self.data.has_names or self.only_evaluates) and self.data.skip_solved is None:
             return names[:1]
         # Those after a reward for every row are never reached.
         for_every_row = [index for index, reward in enumerate(self.rewards) if not reward.when]

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import glob
 import json
 import os
 import re
@@ -42,6 +43,8 @@ def as_written(value: Any, key: str = "") -> Any:
     data_key = DATA_KEY.fullmatch(key)
     if data_key and _are_rows(value):
         return _given(key).add(value, ROWS_ORIGIN, data_key["split"])
+    if data_key and _are_bare_prompts(value):
+        raise InputError(f"{key}: give rows as a list of dicts, such as [{{'prompt': 'Hi'}}].")
     if callable(value):
         return _as_code(value, key)
     if isinstance(value, Mapping):
@@ -84,6 +87,14 @@ def _are_rows(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], Mapping) and not _is_a_source(value[0])
     return hasattr(value, "__arrow_c_stream__") or hasattr(value, "with_format")
+
+
+def _are_bare_prompts(value: Any) -> bool:
+    """Tells a dict of columns, or a list of texts that name no file, from a source of data."""
+    if isinstance(value, Mapping):
+        return not value.keys() & SOURCE_KEYS
+    is_text = isinstance(value, list) and bool(value) and isinstance(value[0], str)
+    return is_text and " " in value[0] and not glob.glob(os.path.expanduser(value[0]))  # noqa: PTH111, PTH207
 
 
 def _is_a_source(entry: Mapping[Any, Any]) -> bool:

@@ -100,7 +100,7 @@ def _fingerprint(folder: Path) -> str:
 
 def _digest(file: Path) -> str:
     with file.open("rb") as stream:
-        return hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest()
+        return str(hashlib.file_digest(stream, cast(Any, xxhash.xxh3_128)).hexdigest())
 
 
 ALONE = Checks()

@@ -12,10 +12,10 @@ from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 from typing import Any
 
-from rollq.pipeline.system import pickled_code
 from rollq.pipeline.system.memory import is_out_of_memory
 from rollq.pipeline.system.messages import pack, unpack
 from rollq.pipeline.system.output import Output
+from rollq.pipeline.system.pickled_code.files import PICKLED_FILE_NAME
 from rollq.pipeline.system.process_group import ProcessGroup
 from rollq.pipeline.system.processes import PYTHON, spawn
 from rollq.schemas.errors import RollqError, ServiceAway, describe, valid_text
@@ -157,7 +157,7 @@ def _kind_of(error: BaseException) -> str:
 def _place_in(code_folder: str, error: BaseException) -> str:
     """Names the innermost line of the user's code that an error came through, if there is one."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.filename == pickled_code.FILE_NAME:
+        if frame.filename == PICKLED_FILE_NAME:
             return f" ({frame.name}, line {frame.lineno})"
         if frame.filename.startswith(code_folder):
             return f" ({Path(frame.filename).name}, line {frame.lineno})"

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rollq.pipeline.system.pickled_code import write_pickle
+from rollq.pipeline.system.pickled_code.files import write_pickle
 from rollq.schemas.errors import InputError
 from rollq.schemas.given import is_given, stored_code_for
 

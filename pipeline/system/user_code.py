@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rollq.pipeline.system import pickled_code
+from rollq.pipeline.system.pickled_code.files import PICKLED_FILE_NAME, load_pickle
 from rollq.schemas.errors import InputError, suggest
 from rollq.schemas.given import is_given
 
@@ -29,7 +29,7 @@ def load_object(code_name: str, folder: Path) -> Any:
     source, _, name = code_name.rpartition(":")
     with _importing(Path(source).name):
         if is_given(code_name):
-            return pickled_code.load_pickle(code_name, folder)
+            return load_pickle(code_name, folder)
         if source.endswith(".py"):
             module = _import_copy(Path(source), folder)
         else:
@@ -63,7 +63,7 @@ def refuse_while_importing(call: str) -> None:
 
 def raised_in_user_code(error: BaseException) -> bool:
     """Returns whether the error's traceback passes through code that was stored for a job."""
-    places = [*_code_folders, Path(pickled_code.FILE_NAME)]
+    places = [*_code_folders, Path(PICKLED_FILE_NAME)]
     files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(file.is_relative_to(place) for file in files for place in places)
 

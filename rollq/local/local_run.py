@@ -89,10 +89,12 @@ class LocalRun:
                 self._close("cancelled", "Interrupted.")
                 self._refresh()
                 say(f"To go on from step {self._state.step}: rollq resume {self._state.id}")
+                # The workers may have been ahead, and a resume starts after these steps.
+                self._feed.advance(self._job_store, self._state)
                 raise
             except Exception as error:
                 self._close("failed", describe(error))
-                if not isinstance(error, RollqError):
+                if self._feed.has_raised or not isinstance(error, RollqError):
                     raise
             else:
                 # Only a job that is still active gets this ending.

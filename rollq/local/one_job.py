@@ -25,7 +25,7 @@ from rollq.pipeline.preflight.check_model import Review
 from rollq.pipeline.preflight.gpu_findings import refuse_unusable_gpus
 from rollq.pipeline.rewards.process import check_keys
 from rollq.pipeline.system.gpus import visible_gpus
-from rollq.pipeline.system.pickled_code import check_python
+from rollq.pipeline.system.pickled_code.files import check_python
 from rollq.pipeline.system.sandbox.availability import check_sandbox
 from rollq.pipeline.system.user_code import refuse_while_importing
 from rollq.schemas.errors import InputError

@@ -39,7 +39,8 @@ class Chain:
         self._pin = pin
         self.parent_id = source.id
         self._outlook = _unless_hopeless(outlook_for(source, wanted.step))
-        if isinstance(wanted.step, int) and not source.has_ended and pin is None:
+        is_to_come = isinstance(wanted.step, int) and wanted.step not in source.kept_steps
+        if is_to_come and not source.has_ended and pin is None:
             raise InputError(
                 f"model: {source.id} is not in this queue, and so cannot be told to keep step "
                 f"{wanted.step}. Write job:{source.id} or job:{source.id}@best, or wait for it."

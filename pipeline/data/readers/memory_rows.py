@@ -28,7 +28,7 @@ def memory_rows(name: str) -> Rows:
         for place, row in _rows_in(object_named(name), name):
             is_empty = False
             yield place, row
-    except (pa.ArrowException, ValueError) as error:
+    except (pa.ArrowException, ValueError, OverflowError) as error:
         cause = ", ".join(map(str, error.args))
         raise InputError(
             f"{name} cannot be read as a table: {cause}. Give each column one type, or give a "
@@ -48,8 +48,9 @@ def _rows_in(data: Any, name: str) -> Rows:
             return _rows_of_dicts(data, name)  # Only so is its `set_transform` applied.
         return rows_of(data.with_format("arrow").iter(ROWS_PER_READ), name)
     if hasattr(data, "reset_index"):
-        # An index of pandas is a column only if it has a name.
-        data = data.reset_index(drop=not any(data.index.names))
+        # An index of pandas is a column only if it has a name of its own.
+        named = [name for name in data.index.names if name and name not in data.columns]
+        data = data.reset_index(named).reset_index(drop=True)
     return rows_of(pa.table(data).to_batches(ROWS_PER_READ), name)
 
 

@@ -7,12 +7,14 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from rollq.api.evaluating.settings import keep_pass_reward
 from rollq.api.lookup import Lookup
 from rollq.api.parents import pin_step
 from rollq.pipeline.data.dataset import Dataset
 from rollq.pipeline.data.mix import sources_of
 from rollq.pipeline.data.readers.memory_rows import StoredRows
 from rollq.pipeline.inputs import Inputs
+from rollq.pipeline.preflight.settling import NO_SAMPLING
 from rollq.schemas.errors import InputError
 from rollq.schemas.given import Given
 from rollq.schemas.job_file import is_overridden
@@ -29,6 +31,8 @@ def fields_for_step(
 
     They name what is added to `given`, and folders that stay open until `files` is closed.
     """
+    if is_overridden("data.eval_split", overrides):
+        raise InputError("data.eval_split: a job's rows were split at submit. Name data.eval.")
     found = lookup.find(wanted.job_id)
     state = found.state
     step = _step_of(state, wanted)
@@ -39,6 +43,10 @@ def fields_for_step(
     inputs = files.enter_context(found.job_store.inputs(state, weights=needs_weights))
 
     fields = job.as_fields()
+    fields["train"]["steps"] = 0
+    fields["eval"] = fields["eval"] or {}
+    if not any(override.startswith("rewards") for override in overrides):
+        keep_pass_reward(job, fields)
     if step:
         # That is the model as it is exported, with any adapter merged.
         fields["model"] |= {"path": f"{JOB_PREFIX}{state.id}@{step}", "revision": None}
@@ -48,8 +56,12 @@ def fields_for_step(
         _use_stored_start(fields, inputs)
     _use_stored_models(fields, inputs)
     _use_stored_rows(fields, inputs, given, origin=f"<{state.id}>")
-    if fields["eval"] and is_overridden("data.eval", overrides):
+    if any(override.startswith("data.eval") for override in overrides):
         fields["eval"]["prompts"] = None  # It had been set to the number of the job's own.
+    if not job.algorithm.samples_responses and is_overridden("algorithm.type", overrides):
+        # These were set for responses that come from the data.
+        for key in (*NO_SAMPLING["generate"], "max_new_tokens", "prompts_per_batch"):
+            fields["generate"].pop(key, None)
     given.stored_code = _stored_code(inputs, overrides)
     return fields
 
@@ -58,12 +70,12 @@ def _step_of(state: JobState, wanted: JobStep) -> int:
     """Returns the step to evaluate, which by default is the latest. 0 is the job's start."""
     if not state.steps:
         raise InputError(f"{state.id} only evaluates. `rollq status {state.id}` shows its result.")
-    if wanted.step == 0:
-        if state.lacks_model:
-            raise InputError(f"{state.id} does not have its model yet. Evaluate {state.parent}.")
+    if wanted.step in (0, state.first_step):
+        if state.lacks_model or state.first_step:
+            raise InputError(f"{state.id} starts from {state.parent}. Evaluate that.")
         return 0
     if not state.kept_steps:
-        raise InputError(f"{state.id} has finished no step. Its start is {state.id}@0.")
+        raise InputError(f"{state.id} has finished no step. To evaluate its start, add @0.")
     return chosen_step(state, wanted.step)
 
 

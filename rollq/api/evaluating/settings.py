@@ -25,10 +25,14 @@ def without_steps(job: Job, overrides: list[str]) -> Job:
     if job.data.eval:
         # The checks of a job look at its training rows.
         fields["data"]["train"] = fields["data"]["eval"]
-    if len(job.pass_rewards) == 1:
-        # The default depends on whether the training data was a mix.
-        fields["eval"]["pass_reward"] = job.pass_rewards[0]
+    keep_pass_reward(job, fields)
     return Job.model_validate(fields)
+
+
+def keep_pass_reward(job: Job, fields: dict[str, Any]) -> None:
+    """Names a job's only reward for passes, as a job of no steps has the default of a mix."""
+    if len(job.pass_rewards) == 1:
+        fields["eval"]["pass_reward"] = job.pass_rewards[0]
 
 
 def with_columns_of_its_data(job: Job, overrides: list[str]) -> Job:

@@ -21,6 +21,7 @@ from rollq.workers.lifecycle.submit import is_made_like_an_id
 
 # Stands in for the training data that an evaluation need not name.
 NO_DATA = "<none>:train"
+SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_k", "top_p")
 HELD_OUT_KEYS = ("eval", "eval_split")
 # Overrides that would have no effect, each with what to write.
 MISLEADING = {
@@ -69,7 +70,12 @@ def reading_evaluation(
         else:
             fields = {"name": Path(subject).name or "model", "model": os.fspath(subject)}
         lacks_held_out = _name_data_to_evaluate(fields, overrides)
+        _let_sampling_overrides_count(fields, overrides)
         job = job_from(fields, folder, overrides)
+        if job.model.start_file:
+            raise InputError(
+                f"model: {job.model.path} has to be trained first. Do so, and pass model=job:ID."
+            )
         if is_stored and is_overridden("data.eval", overrides):
             job = with_columns_of_its_data(job, overrides)
         warning = ON_TRAINING_DATA if lacks_held_out else None
@@ -116,6 +122,14 @@ def _name_data_to_evaluate(fields: dict[str, Any], overrides: list[str]) -> bool
         raise InputError("data.eval: missing. Name the prompts to evaluate on, as data.eval=FILE.")
     data["eval"] = _without_weights(data["train"])
     return True
+
+
+def _let_sampling_overrides_count(fields: dict[str, Any], overrides: list[str]) -> None:
+    """Drops each setting of `eval` that would hide an override of the same in `generate`."""
+    section = fields.get("eval")
+    for key in SAMPLING_KEYS:
+        if isinstance(section, dict) and is_overridden(f"generate.{key}", overrides):
+            section.pop(key, None)
 
 
 def _without_weights(source: Any) -> Any:

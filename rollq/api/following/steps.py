@@ -38,6 +38,8 @@ class StepFeed:
     def __init__(self, on_step: OnStep | None, after: int = -1) -> None:
         self._on_step = on_step
         self._after = after
+        # Whether the function itself has raised an error.
+        self.has_raised = False
 
     def advance(self, job_store: JobStore, state: JobState) -> None:
         """Passes on the rows that are new in this state."""
@@ -45,13 +47,19 @@ class StepFeed:
             return
         for row in step_rows(job_store, state, self._after):
             self._after = int(row["step"] or 0)
-            self._on_step(row)
+            try:
+                self._on_step(row)
+            except Exception:
+                self.has_raised = True
+                raise
 
 
 def check_on_step(on_step: OnStep | None) -> None:
     """Refuses a function that would only fail once the first step is done."""
     if on_step is None:
         return
+    if inspect.iscoroutinefunction(on_step):
+        raise InputError("on_step: nothing would await it. Give a function that is not async.")
     try:
         inspect.signature(on_step).bind({})
     except TypeError:

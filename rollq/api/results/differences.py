@@ -82,7 +82,12 @@ class Entry:
 
     def checksum(self, prefix: str) -> str | None:
         """Returns one checksum of the inputs whose paths start so, or None if there are none."""
-        checksums = sorted(value for path, value in self.files.items() if path.startswith(prefix))
+        paths = [path for path in self.files if path.startswith(prefix)]
+        # A pickle differs each time, and the digest beside it stands for it.
+        pickles = {
+            path.removesuffix(".digest") + ".pickle" for path in paths if path.endswith(".digest")
+        }
+        checksums = sorted(self.files[path] for path in paths if path not in pickles)
         if not checksums:
             return None
         return hashlib.sha256("".join(checksums).encode()).hexdigest()

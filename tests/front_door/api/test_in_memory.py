@@ -1,5 +1,6 @@
 """Jobs given as dicts, with rows and code that are in no file."""
 
+import asyncio
 import functools
 import importlib
 import threading
@@ -20,8 +21,8 @@ from rollq.pipeline.data.readers.sources import read_rows
 from rollq.pipeline.inputs import Inputs
 from rollq.pipeline.preflight.gather import gather_inputs
 from rollq.pipeline.rewards.interface import Needs
-from rollq.pipeline.system import pickled_code
 from rollq.pipeline.system.code_copy import copy_code
+from rollq.pipeline.system.pickled_code import pickling
 from rollq.pipeline.system.user_code import load_object
 from rollq.schemas import given, job_objects
 from rollq.workers.ledger.memory_ledger import MemoryLedger
@@ -140,6 +141,7 @@ FORMS = {
     "transformed": transformed,
     "frame": lambda: pd.DataFrame(CHATS, index=[7, 3]),
     "indexed frame": lambda: pd.DataFrame(CHATS).set_index("answer"),
+    "twice indexed": lambda: pd.DataFrame(CHATS).set_index("answer", drop=False),
     "frame of arrays": lambda: datasets.Dataset.from_list(CHATS).to_pandas(),
     "table": lambda: pa.Table.from_pylist(CHATS),
 }
@@ -194,17 +196,87 @@ def test_any_callable_is_a_reward_and_is_called_as_it_was_at_submit(tmp_path, mo
         assert rollout["reward"] == pytest.approx(sum(scores))
 
 
-def test_an_algorithm_in_memory_is_the_one_that_trains(tmp_path, model):
-    class Contrary(rollq.Grpo):
-        def loss(self, *arguments):
-            return -super().loss(*arguments)
+SCALE = 1
 
+
+class Scaled(rollq.Grpo):
+    def loss(self, *arguments):
+        return SCALE * super().loss(*arguments)
+
+
+def test_an_algorithm_in_memory_trains_as_it_is_at_each_submit(tmp_path, model, monkeypatch):
     one_step = {"steps": 1, "prompts_per_step": 4, "learning_rate": 1e-2, "recompute": "separate"}
-    usual = trained(tmp_path / "usual", tiny_job(model, train=one_step))
-    contrary = trained(tmp_path / "own", tiny_job(model, train=one_step, algorithm=Contrary))
-    assert usual.metric("update/loss")[0] != 0
-    assert contrary.metric("update/loss") == pytest.approx([-usual.metric("update/loss")[0]])
-    assert contrary.state.requires == {"reward": [given.THIS_PYTHON], "update": [given.THIS_PYTHON]}
+    (usual,) = trained(tmp_path, tiny_job(model, train=one_step)).metric("update/loss")
+    assert usual != 0
+    for scale in (-1, 3):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        own = trained(tmp_path, tiny_job(model, train=one_step, algorithm=Scaled))
+        assert own.metric("update/loss") == pytest.approx([scale * usual])
+    assert own.state.requires == {"reward": [given.THIS_PYTHON], "update": [given.THIS_PYTHON]}
+    # The stored class names only what is public.
+    (stored,) = tmp_path.glob(f"store/jobs/{own.state.id}/inputs/algorithm/*.pickle")
+    assert b"rollq.pipeline" not in stored.read_bytes()
+
+
+CELL = """
+import enum, functools
+
+class Kind(enum.Enum):
+    PLAIN = 1
+
+@functools.cache
+def triangle(number):
+    return number and number + triangle(number - 1)
+
+class Reward:
+    def __call__(self, completions):
+        return [triangle(len(text)) * WEIGHT * Kind.PLAIN.value for text in completions]
+"""
+
+
+def test_the_same_code_has_the_same_digest_wherever_it_was_typed(tmp_path):
+    def stored(folder, source, weight):
+        cell = {"__name__": "__main__", "WEIGHT": weight}
+        exec(source, cell)
+        with reading(tiny_job("a/model", rewards=[cell["Reward"]])) as load:
+            name = load([]).rewards[0].function
+            copy_code(name, [], "rewards.0.function", tmp_path / folder)
+        assert load_object(name, tmp_path / folder)()(["abc"]) == [6 * weight]
+        return (tmp_path / folder / "Reward.digest").read_text()
+
+    digest = stored("first", CELL, weight=1)
+    assert stored("moved", "# A comment.\n" + CELL, weight=1) == digest
+    assert stored("other global", CELL, weight=2) != digest
+    assert stored("edited", CELL.replace("* WEIGHT", "* abs(WEIGHT)"), weight=1) != digest
+
+
+def test_jobs_with_one_reward_class_are_ranked_together(tmp_path, model, monkeypatch):
+    class Share:
+        def __call__(self, completions):
+            return share_of_a(completions)
+
+    monkeypatch.setenv("ROLLQ_STORE", str(tmp_path / "store"))
+    jobs = [tiny_job(model, rewards=[Share], seed=seed, train={"steps": 1}) for seed in (0, 1)]
+    ids = [trained(tmp_path, job).state.id for job in jobs]
+    assert [row["group"] for row in rollq.Client().compare(*ids)] == [1, 1]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, rollq.InputError])
+def test_what_on_step_raises_stops_the_run_and_a_resume_gives_the_other_steps(
+    model, own_home, error
+):
+    steps = []
+
+    def stop_at_2(row):
+        steps.append(row["step"])
+        if row["step"] == 2:
+            raise error
+
+    with pytest.raises(error):
+        rollq.run(tiny_job(model), inline=True, ui=False, on_step=stop_at_2)
+    (stopped,) = rollq.Client().jobs()
+    status = rollq.resume(stopped.id, 4, inline=True, ui=False, on_step=stop_at_2)
+    assert (stopped.step, status.state, steps) == (2, "succeeded", [1, 2, 3, 4])
 
 
 def test_tools_share_their_globals_and_an_environment_may_be_its_class(tmp_path):
@@ -284,6 +356,9 @@ def holding(thing):
         ({"data": {"train": pd.DataFrame({"prompt": []})}}, "has no rows"),
         ({"data": {"train": pd.DataFrame({"prompt": ["b", 1]})}}, "column prompt.* one type"),
         ({"data": {"train": "<memory>:train"}}, "data.train: .* Give the object again"),
+        ({"data": {"train": pd.DataFrame({"prompt": ["b"], "x": [2**70]})}}, "cannot be read"),
+        ({"data": {"train": ["What is 2 + 2? " * 99]}}, "data.train: give rows as a list of dicts"),
+        ({"data": {"train": {"prompt": ["b"]}}}, "data.train: give rows as a list of dicts"),
         ({"data": pd.DataFrame(ROWS)}, "data: it cannot be a DataFrame"),
         ({"train": {"learning_rate": lambda step: 1.0}}, "train.learning_rate: it cannot be code"),
         ({"rewards": [holding(LOCK)]}, r"rewards.0.function: .*_thread.lock.* inside the function"),
@@ -293,7 +368,7 @@ def holding(thing):
     ],
 )
 def test_a_mistake_in_a_dict_is_an_input_error(tmp_path, model, monkeypatch, changes, message):
-    monkeypatch.setattr(pickled_code, "MAX_BYTES", 2000)
+    monkeypatch.setattr(pickling, "MAX_BYTES", 2000)
     with pytest.raises(rollq.InputError, match=message):
         gathered(tmp_path, tiny_job(model) | changes)
 
@@ -305,6 +380,7 @@ def test_a_mistake_in_a_dict_is_an_input_error(tmp_path, model, monkeypatch, cha
         (lambda job: rollq.run(job, "train.steps=1"), r"overrides: write \{'train.steps': 10\}"),
         (lambda job: rollq.run(job, on_step=lambda step, metrics: 0), "on_step: .* one argument"),
         (lambda job: rollq.run(job, on_step="log"), "on_step: give a function"),
+        (lambda job: rollq.run(job, on_step=asyncio.sleep), "on_step: nothing would await it"),
         (lambda job: rollq.run(job, thread=2), "no argument 'thread'. Did you mean 'threads'"),
         (lambda job: rollq.run(job, threads=0), "threads: it must be greater than 0"),
         (lambda job: rollq.run(job, out=5), "out: it must be"),

@@ -103,6 +103,12 @@ def test_the_held_out_loss_of_an_adapter_is_that_of_its_training(tmp_path, model
     finished = train(job, store_url=store_url)
     assert_as_in_training(finished.state.id, finished, step=3)
 
+    sampling = ["algorithm=grpo", "rewards=[{type: regex, pattern: a}]"]
+    _, sampled = evaluated(finished.state.id, [*sampling, "generate.max_new_tokens=30"])
+    assert {row["response"] for row in sampled} - {row["response"] for row in rows}
+    with pytest.raises(rollq.InputError, match="context of 128"):
+        evaluated(finished.state.id, sampling)  # The limit is not that of the data's responses.
+
     metrics, rollouts = evaluated(f"{finished.state.id}@0")
     # The ratio estimator's standard error, with a prompt as what is drawn.
     sums = [-sum(row["logprobs"]) for row in rollouts]
@@ -129,6 +135,30 @@ def test_a_step_is_evaluated_on_other_data_with_other_columns_and_rewards(
     metrics, rollouts = evaluated(job_id, {"data.eval": other, "rewards.1": share_of_a})
     assert [json.loads(row["data"]) for row in rollouts] == other
     assert metrics["eval/share_of_a/mean"] == 7
+
+
+def test_each_row_of_a_mix_passes_by_its_own_reward(tmp_path, model, store_url):
+    rows = [{"prompt": text, "kind": "xy"[at % 2]} for at, text in enumerate(PROMPTS)]
+    patterns = {"x": "never", "y": ".*"}
+    rewards = [
+        {"type": "regex", "pattern": patterns[kind], "when": {"kind": kind}} for kind in "xy"
+    ]
+    data = {"train": [{"name": "all", "path": "train.jsonl"}], "eval": "train.jsonl"}
+    job = write_job(tmp_path, model, rows, rewards=rewards, data=data)
+    finished = train(job, "train.steps=1", store_url=store_url)
+    assert finished.state.evaluations[1].metrics["eval/pass_at_1"] == 0.5
+    assert_as_in_training(finished.state.id, finished, step=1)
+
+
+def test_an_override_of_a_stored_job_has_its_whole_effect(tmp_path, model, store_url):
+    data = {"eval": [{"name": "few", "path": "train.jsonl"}]}
+    job = write_job(tmp_path, model, ROWS[:2], data=data, eval={"max_new_tokens": 8})
+    job_id = train(job, "train.steps=1", store_url=store_url).state.id
+    _, rollouts = evaluated(job_id, {"data.eval.0.path": ROWS, "generate.max_new_tokens": 2})
+    assert len(rollouts) == len(ROWS)
+    assert max(len(row["response_ids"]) for row in rollouts) == 2
+    with pytest.raises(rollq.InputError, match="were split at submit"):
+        evaluated(job_id, ["data.eval_split=1"])
 
 
 def test_a_job_file_is_evaluated_with_no_optimiser_and_no_advice_on_training(
@@ -189,6 +219,7 @@ def test_the_command_evaluates_a_model_on_the_queues_workers(
         ("a/model", ["generate.rollouts_per_prompt=8"], "Write eval.rollouts_per_prompt"),
         ("tiny-0123abcd", ["data.eval=x.jsonl"], "there is no job 'tiny-0123abcd'"),
         ("tiny@last", [], "write ID, ID@STEP or ID@best"),
+        ("example:calculator", [], "has to be trained first"),
         ("none.yaml", [], "cannot read the job file"),
     ],
 )

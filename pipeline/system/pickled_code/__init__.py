@@ -1,0 +1,1 @@
+"""The functions and classes that a job was given in memory."""
