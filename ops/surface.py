@@ -58,6 +58,13 @@ FULL_JOBS = [
 ]
 ALL_COLUMNS = {field.name: field.type for job in FULL_JOBS for field in exported_schema(job)}
 
+# The keys of a row of `rollq compare --json`, beside the settings that differ.
+COMPARE_KEYS = (
+    *("id", "best", "rank", "group", "metric", "value", "low", "high", "value_step"),
+    *("start_value", "recent_reward", "state", "step", "steps", "name", "sweep", "error"),
+    "caveats",
+)
+
 
 def current_entries() -> set[str]:
     """Returns the entries of the code as it is."""
@@ -219,6 +226,8 @@ def json_entries() -> Iterator[str]:
     yield from output_entries("json rollq jobs: ", list[rollq.JobStatus])
     yield from output_entries("json rollq status: ", rollq.JobStatus)
     yield from output_entries("json rollq worker list: ", list[rollq.WorkerStatus])
+    yield from (f"json rollq compare: [].{key}" for key in COMPARE_KEYS)
+    yield "json rollq eval: .METRIC"
     for column in ALL_COLUMNS:
         yield f"json rollq rollouts: [][].{column}"
 

@@ -1,4 +1,4 @@
-"""The settings that come from the environment: where things are, and how long a lease is."""
+"""The settings that come from the environment: where things are, who the user is, and leases."""
 
 import contextlib
 import math
@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rollq.schemas.errors import InputError
+import psutil
+
+from rollq.schemas.errors import InputError, printable, valid_text
 from rollq.workers.plan.leases import DEFAULT_LEASE_SECONDS
 
 # Where `rollq up` leaves the URL of its Redis, within the home folder.
 LOCAL_REDIS_URL_FILE = "redis/url"
+MAX_USER_LENGTH = 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,6 +64,20 @@ class Settings:
 def cache_folder() -> Path:
     """Returns the folder in which this machine keeps versions, and large files on their way."""
     return Path(os.environ.get("ROLLQ_CACHE") or _home() / "cache").expanduser().resolve()
+
+
+def this_user() -> str:
+    """Names the person who runs this process, who becomes the owner of the jobs that it submits.
+
+    The login name comes last, as it may be a shared account's or a container's root.
+    """
+    names = [
+        os.environ.get("ROLLQ_USER", ""),
+        os.environ.get("JUPYTERHUB_USER", ""),
+        os.environ.get("SUDO_USER", ""),
+    ]
+    name = next(filter(str.strip, names), None) or psutil.Process().username()
+    return printable(valid_text(" ".join(name.split())))[:MAX_USER_LENGTH]
 
 
 def _home() -> Path:

@@ -29,10 +29,9 @@ from rollq.schemas.metrics import Metrics
 from rollq.workers.faults import Outage
 from rollq.workers.ledger.ledger import Ledger
 from rollq.workers.lifecycle.archive import archive
-from rollq.workers.lifecycle.owners import this_user
 from rollq.workers.lifecycle.submit import check_priority
 from rollq.workers.plan import control
-from rollq.workers.settings import Settings
+from rollq.workers.settings import Settings, this_user
 
 
 class Client:

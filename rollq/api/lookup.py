@@ -106,8 +106,6 @@ class Lookup:
         A short prefix may mean another job tomorrow. So one `to_delete` by must reach well into
         the random ending.
         """
-        if not isinstance(prefix, str):
-            raise InputError(f"a job's id is text, not a {type(prefix).__name__}. Pass its id.")
         if _is_well_formed(prefix) and JobStore(self.store, prefix).exists():
             return prefix
         known = self.store.names_in("jobs")

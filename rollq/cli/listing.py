@@ -72,7 +72,7 @@ def jobs(
 
 def _show_jobs(statuses: list["JobStatus"], if_empty: str) -> None:
     """Prints every column for a script, and for a narrow terminal those that tell jobs apart."""
-    from rollq.workers.lifecycle.owners import this_user
+    from rollq.workers.settings import this_user
     from rollq.workers.tracking.run_name import short_overrides
 
     is_narrow = (terminal_width() or WIDE) < WIDE

@@ -98,9 +98,7 @@ def test_pause_resume_branch_cancel_and_rm_as_commands(pool, gated_job, command)
     assert all(word in command("logs", job_id) for word in ("Paused", "Extended", "step 5  reward"))
     assert "give more with --steps" in command("resume", job_id, status=2)
 
-    branch, link, warning = command("submit", "--from", f"{job_id}@2", "name=child").splitlines()
-    assert link.startswith("charts: http://127.0.0.1:")
-    assert branch in link
+    branch, warning = command("submit", "--from", f"{job_id}@2", "name=child").splitlines()
     assert warning.startswith("warning: train.learning_rate")
     assert "branch of" in command("status", branch, "--watch")
     assert pool.finish(branch).checksum == finished.checksum

@@ -21,10 +21,10 @@ from rollq.schemas.redaction import redact
 from rollq.schemas.sections.model import JOB_PREFIX
 from rollq.workers.lifecycle.branch import Branch
 from rollq.workers.lifecycle.chain import Chain
-from rollq.workers.lifecycle.owners import this_user
 from rollq.workers.plan.control import note
 from rollq.workers.plan.outbox.tracking import Tracking, Webhook
 from rollq.workers.plan.state import JobState, Owner
+from rollq.workers.settings import this_user
 from rollq.workers.store.job_store import JobStore
 from rollq.workers.store.store import Store
 from rollq.workers.store.submissions import Submission, Submissions

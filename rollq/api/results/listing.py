@@ -11,8 +11,8 @@ from rollq.api.status import JobStatus, status_of
 from rollq.pipeline.system.parallel import in_parallel
 from rollq.schemas.errors import InputError, RollqError, suggest
 from rollq.workers.ledger.redis_keys import ALL
-from rollq.workers.lifecycle.owners import this_user
 from rollq.workers.plan.state import State
+from rollq.workers.settings import this_user
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +73,6 @@ def filter_jobs(
 
 def named_jobs(lookup: Lookup, names: Sequence[str]) -> list[str]:
     """Returns the ids of the jobs meant by these ids of jobs or sweeps, or by their prefixes."""
-    for name in names:
-        if not isinstance(name, str):
-            raise InputError(f"an id is text, not a {type(name).__name__}. Pass a list as *ids.")
     stored = set(lookup.store.names_in("jobs"))
     # Only a list of all jobs tells which sweeps there are, and that takes longer.
     jobs = [] if stored.issuperset(names) else list_jobs(lookup)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
+from ops.surface import COMPARE_KEYS
 from rollq import Client, InputError
 from rollq.cli import app
 from rollq.workers.store.job_store import JobStore
@@ -79,6 +80,7 @@ def test_the_latest_sweep_is_ranked_by_its_best_evaluations(sweep, trained, add,
         (slow, False, 2),
     ]
     assert settings_of(rows) == {"train.learning_rate": [1e-2, 1e-7]}
+    assert rows[0].keys() == {*COMPARE_KEYS, "train.learning_rate"}
     run = trained.runs[1]
     start, *later = run.job_store.read_evaluations(run.state)
     best = max(later, key=lambda record: record.metrics["eval/reward_mean"])

@@ -52,6 +52,16 @@ def test_an_experiment_on_the_workers_server_gets_no_folder_of_this_machine(queu
     assert created == [{"name": "tiny", "artifact_location": None}]
 
 
+def test_submit_prints_the_id_alone_and_beside_it_a_link(queue, monkeypatch):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{refusing.getsockname()[1]}"
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        submitted = forked_rollq("submit", queue.job_file, "--no-trials")
+    assert submitted.stdout.strip() in queue.stored_ids() - {queue.id}
+    assert f"charts: {address}/#/experiments" in submitted.stderr
+
+
 def test_a_silent_mlflow_only_makes_a_link_plainer(queue, monkeypatch):
     monkeypatch.setattr(quick_mlflow, "PATIENCE_SECONDS", 0.2)
     queue.add_copy("a", sweep="both", tracking=logged("r1"), ranking_metric="eval/loss")

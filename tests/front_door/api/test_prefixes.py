@@ -33,7 +33,7 @@ def test_an_exact_id_wins_and_an_ambiguous_prefix_lists_its_matches(queue):
     for nothing in ("", "b", "../jobs"):
         with pytest.raises(InputError, match="there is no job"):
             queue.client.status(nothing)
-    with pytest.raises(InputError, match="is text, not a JobStatus"):
+    with pytest.raises(InputError, match=r"but got JobStatus.* Pass its `id`"):
         queue.client.status(queue.client.status("ab"))
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from rollq import Client, InputError, RollqError
 from rollq.api.exporter import StoreCollector
-from rollq.api.job_source import reading
+from rollq.api.job_source import reading_if_any
 from rollq.api.lookup import Lookup
 from rollq.api.pruning import find_waste
 from rollq.api.submitting import submit_sweep
@@ -63,7 +63,7 @@ class Site:
     lookup: Lookup
 
     def sweep(self, sweep, *overrides, branch_from=None, with_file=True, trials=True):
-        with reading(self.job if with_file else None) as load:
+        with reading_if_any(self.job if with_file else None) as load:
             options = {"priority": 3, "branch_from": branch_from, "trials": trials}
             return submit_sweep(self.lookup, load, sweep, overrides, **options)
 

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from rollq import InputError
 from rollq.cli import app, listing, terminal
 from rollq.workers.ledger.redis_keys import QUEUED
-from rollq.workers.lifecycle.owners import this_user
 from rollq.workers.plan import control
+from rollq.workers.settings import this_user
 from tests.front_door.queues import files_in
 from tests.processes.forking import forked_rollq
 
