@@ -79,6 +79,8 @@ def look_at_charts(pool: Pool, state: JobState) -> None:
             page.goto(link.replace("model-metrics", "artifacts/report.html"))
             report_in(page).locator("#response_length").wait_for()
             marks.append(time.perf_counter())
+            # Within the tab of artifacts, MLflow takes no notice of another address.
+            page.get_by_role("tab", name="Overview").click()
             page.goto(link.replace("model-metrics", f"artifacts/samples/step-{state.step:06}.json"))
             page.get_by_role("columnheader", name="response").wait_for()
             marks.append(time.perf_counter())
