@@ -120,7 +120,9 @@ def takeovers(pool: Pool, job: Path) -> None:
         for stage in STAGES:
             pool.start(stage)
     wait_until(lambda: len(pool.ledger.live_workers()) == 2 * len(STAGES), 300)
-    job_id = pool.client.submit(job, ["train.steps=100000", "checkpoint.every=10"])
+    # Under the fused plan, killing logprob and then update would leave no worker that updates.
+    overrides = ["train.steps=100000", "checkpoint.every=10", "train.recompute=separate"]
+    job_id = pool.client.submit(job, overrides)
     for stage in STAGES:
         pool.reach(job_id, pool.ledger.read(job_id).step + 5)
         pids = {worker.worker: worker.pid for worker in pool.ledger.live_workers()}
