@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import importlib
+import json
 import threading
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from rollq.workers.ledger.memory_ledger import MemoryLedger
 from rollq.workers.lifecycle.submit import store_job
 from rollq.workers.store.store import Store
 from tests.drivers import drive, undisturbed
+from tests.pipeline.episodes.rig import TOOLS, episode_job, make_caller
 from tests.tiny import PROMPTS, write_job
 
 ROWS = [{"prompt": prompt} for prompt in PROMPTS]
@@ -277,6 +279,19 @@ def test_what_on_step_raises_stops_the_run_and_a_resume_gives_the_other_steps(
     (stopped,) = rollq.Client().jobs()
     status = rollq.resume(stopped.id, 4, inline=True, ui=False, on_step=stop_at_2)
     assert (stopped.step, status.state, steps) == (2, "succeeded", [1, 2, 3, 4])
+
+
+def test_a_tool_in_memory_trains_as_one_in_a_file_does(tmp_path):
+    file = episode_job(tmp_path / "file", make_caller(tmp_path / "model"))
+    cell = {"__name__": "__main__"}
+    exec(TOOLS, cell)
+    job = json.loads(file.read_text())
+    job["data"]["train"] = file.with_name("train.jsonl")
+    job["environment"]["tools"] = [cell["add"]]
+    job["rewards"] = [cell["share_of_a"]]
+    finished = trained(tmp_path, job)
+    assert finished.metric("episode/tool_calls")[0] > 0
+    assert finished.checksum == undisturbed(file).checksum
 
 
 def test_tools_share_their_globals_and_an_environment_may_be_its_class(tmp_path):
