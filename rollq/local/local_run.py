@@ -192,7 +192,7 @@ class LocalRun:
         if not self._ui:
             return self._settings.tracking_page
         try:
-            return self._ui.url if self._ui.stack.ui_is_up() else None
+            return self._ui.url if self._ui.can_be_linked() else None
         except RollqError as error:
             self._display.say_once(f"warning: {error} Training and logging go on.", "yellow")
             return None

@@ -15,6 +15,11 @@ class LocalUi(NamedTuple):
 
     url: str
     stack: Stack
+    outlives_the_run: bool = False
+
+    def can_be_linked(self) -> bool:
+        """Tells whether it answers, or will although the run may end first. Raises if it died."""
+        return self.stack.ui_is_up() or self.outlives_the_run
 
 
 _of_this_kernel: dict[Settings, LocalUi] = {}
@@ -32,5 +37,5 @@ def start_ui_for_run(settings: Settings, stack: Stack) -> LocalUi:
         earlier.stack.close()
     own_stack = Stack(settings)
     atexit.register(own_stack.close)
-    ui = _of_this_kernel[settings] = LocalUi(own_stack.start_ui(), own_stack)
+    ui = _of_this_kernel[settings] = LocalUi(own_stack.start_ui(), own_stack, outlives_the_run=True)
     return ui

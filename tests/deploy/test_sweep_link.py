@@ -76,4 +76,4 @@ def _check_page(page, rows):
     assert values == pytest.approx([row["value"] for row in rows], abs=0.006)
     expect(cards.nth(1).locator(".scatterlayer .point")).to_have_count(4 * 3)
     for element in (*names.all(), cards.first, cards.nth(1)):
-        assert share_seen(element) > 0.99
+        wait_until(lambda element=element: share_seen(element) > 0.99)  # It may still be moving.

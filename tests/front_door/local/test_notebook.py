@@ -4,6 +4,7 @@ import base64
 import difflib
 import re
 import sys
+import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -91,11 +92,14 @@ def test_it_trains_and_evaluates_in_a_kernel_and_writes_no_file(tmp_path, notebo
 
 def execute(notebook, folder):
     """Runs every cell in a kernel of this Python, whose sockets are files."""
-    manager = KernelManager(transport="ipc", ip=str(folder.with_name("kernel")))
-    command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    manager._kernel_spec = KernelSpec(argv=command)
-    client = NotebookClient(notebook, km=manager, timeout=600, startup_timeout=240)
-    try:
-        client.execute(cwd=str(folder))
-    finally:
-        manager.shutdown_kernel()
+    # Short, as the path of a socket must be.
+    with tempfile.TemporaryDirectory() as sockets:
+        manager = KernelManager(transport="ipc", ip=f"{sockets}/kernel")
+        command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        manager._kernel_spec = KernelSpec(argv=command)
+        # The default for a cell's last outputs is 4 s, which a busy machine may miss.
+        limits = {"timeout": 600, "startup_timeout": 240, "iopub_timeout": 120}
+        try:
+            NotebookClient(notebook, km=manager, **limits).execute(cwd=str(folder))
+        finally:
+            manager.shutdown_kernel()
