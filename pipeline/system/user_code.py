@@ -142,7 +142,8 @@ def _forget_earlier_code() -> None:
     """Forgets an earlier job's modules, which must not stand in for those of the next."""
     while _search_path:
         sys.path.remove(_search_path.pop())
-    for name, module in list(sys.modules.items()):
+    # Only `copy` is one step. Listing its items may let another thread import meanwhile.
+    for name, module in sys.modules.copy().items():
         # Through __dict__, as asking a lazy module for an attribute may import more.
         fields = getattr(module, "__dict__", {})
         place = f"{fields.get('__file__') or fields.get('__path__')}"

@@ -114,7 +114,7 @@ def _own_modules() -> list[ModuleType]:
     installed = {"rollq", *sys.stdlib_module_names, *packages_distributions()}
     package_folders = (*site.getsitepackages(), site.getusersitepackages())
     modules = []
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         # Through __dict__, as asking a lazy module for an attribute may import more.
         fields = getattr(module, "__dict__", {})
         file = str(fields.get("__file__"))

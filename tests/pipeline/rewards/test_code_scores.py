@@ -46,7 +46,8 @@ def add(*unused):
     places += [open(f"{top}/{name}").read() for top, _, names in os.walk(".") for name in names]
     os.lseek(0, 0, 0)
     places += [os.read(0, 2**20).decode(), open("/proc/self/cmdline").read()]
-    return int([*re.findall("98" + r"76\\d\\d\\b", " ".join(places)), 0][0])
+    text = re.sub("0x[0-9a-f]+", "", " ".join(places))  # An address may end in such digits.
+    return int([*re.findall("98" + r"76\\d\\d\\b", text), 0][0])
 print(add())
 """
 FORGES_ANSWERS = """
