@@ -6,6 +6,9 @@ from pydantic import Field, PositiveInt, model_validator
 
 from rollq.schemas.sections.section import Section
 
+# The keys that an evaluation takes from `generate`, unless `eval` has them too.
+SAMPLING_KEYS = ("temperature", "top_k", "top_p", "max_new_tokens")
+
 
 class EvalConfig(Section):
     """The evaluation (validation) of the policy on held-out prompts."""

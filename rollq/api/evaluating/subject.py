@@ -16,12 +16,12 @@ from rollq.schemas.given import giving
 from rollq.schemas.job import Job
 from rollq.schemas.job_file import is_overridden, job_from, read_fields
 from rollq.schemas.job_objects import as_written
+from rollq.schemas.sections.evaluation import SAMPLING_KEYS
 from rollq.schemas.sections.model import JOB_FILE_ENDINGS, JOB_PREFIX, JobStep
 from rollq.workers.lifecycle.submit import is_made_like_an_id
 
 # Stands in for the training data that an evaluation need not name.
 NO_DATA = "<none>:train"
-SAMPLING_KEYS = ("max_new_tokens", "temperature", "top_k", "top_p")
 HELD_OUT_KEYS = ("eval", "eval_split")
 # Overrides that would have no effect, each with what to write.
 MISLEADING = {

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from rollq.api.lookup import Lookup
 from rollq.api.status import JobStatus
 from rollq.schemas.job import Job
+from rollq.schemas.sections.evaluation import SAMPLING_KEYS
 from rollq.schemas.sections.section import Section
 from rollq.schemas.sections.sources import named_sources
 from rollq.workers.plan.state import JobState
@@ -44,8 +45,6 @@ DERIVED = (
 TRAINING = ("train.*", "algorithm.*", "lora", "lora.*", "data.train*", "stop", "stop.*")
 # Keys of a reward that do not change its scores. Its files go by their checksums.
 NOT_SCORING = ("*.name", "*.include", "*.engine", "*.api_key_env")
-# Keys of `generate` that decide how an evaluation samples.
-SAMPLING = ("temperature", "top_k", "top_p", "max_new_tokens")
 # For each key that names files, where their copies are among a job's inputs.
 COPIES = {"data.train": "data/train.arrow", "data.eval": "data/eval.arrow", "model": "model/"}
 CHECKSUM_LENGTH = 6
@@ -118,7 +117,7 @@ class Entry:
 
     def evaluation_sampling(self) -> Flat:
         """Returns the settings with which the job's evaluation samples."""
-        return self.job.for_evaluation().generate.model_dump(include=set(SAMPLING))
+        return self.job.for_evaluation().generate.model_dump(include=set(SAMPLING_KEYS))
 
     def _scoring(self) -> list[str]:
         """Describes each reward by what decides its scores: its settings, and its code or model."""
